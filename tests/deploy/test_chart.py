@@ -17,7 +17,7 @@ pytestmark = pytest.mark.lab
 
 SET_BY_THE_CHART = {
     *("listen", "node_name", "peers", "kubernetes_service", "token_file", "probe_token_file"),
-    *("service_account_dir", "pod_resources", "state_dir", "node_conditions"),
+    *("service_account_dir", "pod_resources", "state_dir", "node_conditions", "status_token_file"),
 }
 ALERTS = REPOSITORY / "deploy" / "prometheus" / "alerts.yaml"
 

@@ -13,7 +13,7 @@ from ringwatch.web import pages as pages_module
 from ringwatch.web.pages import Pages
 
 MAX_AGE = 45
-ROUTES = ("healthz", "readyz", "metrics", "status")
+ROUTES = ("healthz", "readyz", "metrics")
 SNAPSHOT = Snapshot(
     findings=(), node="node", member="node:1", version="1", time=0, members=1, holds={}, backends=(),
     rails=(), lanes=(), collectors=(), readings=Readings(), known_gpus=GpuReading(),
@@ -31,7 +31,7 @@ async def statuses(pages):
 
 
 async def test_a_starting_agent_is_alive_but_not_ready():
-    assert await statuses(Pages(MAX_AGE)) == {"healthz": 200, "readyz": 503, "metrics": 503, "status": 503}
+    assert await statuses(Pages(MAX_AGE)) == {"healthz": 200, "readyz": 503, "metrics": 503}
 
 
 async def test_an_old_snapshot_gives_503_until_the_next(monkeypatch):

@@ -3,9 +3,9 @@
 import asyncio
 import contextlib
 import sys
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import click
 from click.core import ParameterSource
@@ -15,9 +15,13 @@ from ringwatch.config import values
 from ringwatch.config.tokens import read_token
 from ringwatch.config.values import Address
 
+if TYPE_CHECKING:
+    from ringwatch.web.client import AgentClient
+
 Reply = TypeVar("Reply")
 
 TIMEOUT = 30
+MOST_REPLY_BYTES = 64 << 20  # a probe of thousands of nodes
 
 
 def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:
@@ -61,15 +65,24 @@ def call_agent(
     *,
     probe_token: bool = True,
 ) -> Reply:
-    """Return the agent's reply, or say in one line why there is none and exit."""
+    """One call, as `talk_to_agent` makes it."""
+    return talk_to_agent(
+        token_file, lambda client: client.post(agent, path, request, reply, TIMEOUT), probe_token=probe_token
+    )
+
+
+def talk_to_agent(
+    token_file: Path | None, talk: Callable[["AgentClient"], Awaitable[Reply]], *, probe_token: bool = True
+) -> Reply:
+    """Return what `talk` does, or say in one line why the agent gave no reply and exit."""
     from ringwatch.rings.surroundings import PeerError  # noqa: PLC0415
     from ringwatch.web.client import AgentClient, RefusedError  # noqa: PLC0415
 
     token = _token(token_file) if probe_token else read_token("RINGWATCH_TOKEN", token_file)
 
     async def call() -> Reply:
-        async with contextlib.aclosing(AgentClient(lambda: token)) as client:
-            return await client.post(agent, path, request, reply, TIMEOUT)
+        async with contextlib.aclosing(AgentClient(lambda: token, MOST_REPLY_BYTES)) as client:
+            return await talk(client)
 
     try:
         return asyncio.run(call())

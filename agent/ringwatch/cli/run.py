@@ -50,6 +50,7 @@ def run(config: Path | None, **flags: str | None) -> None:
     tokens = Tokens(
         peer=Token("RINGWATCH_TOKEN", settings.token_file),
         probe=Token("RINGWATCH_PROBE_TOKEN", settings.probe_token_file),
+        status=Token("RINGWATCH_STATUS_TOKEN", settings.status_token_file),
     )
     logs.configure(settings.log_format, settings.log_level)
 

@@ -59,7 +59,16 @@ class Settings:
         values.path,
         "FILE",
         None,
-        "A file with the token for hold and release, in place of RINGWATCH_PROBE_TOKEN.",
+        "A file with the token for probe, hold and release, in place of RINGWATCH_PROBE_TOKEN.",
+    )
+    status_access: str = _option(
+        values.choice("open", "token", "off"),
+        "open|token|off",
+        "open",
+        "Who may read the page and the status API: anybody, holders of the status token, or nobody.",
+    )
+    status_token_file: Path | None = _option(
+        values.path, "FILE", None, "A file with the status token, in place of RINGWATCH_STATUS_TOKEN."
     )
     backend: tuple[str, ...] = _option(
         values.backends, "LIST", "auto", "The kinds of ring: auto (by hardware), none, or their names."

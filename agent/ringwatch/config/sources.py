@@ -10,7 +10,7 @@ from ringwatch.config.values import Raw, nearest
 from ringwatch.config.yaml_file import read_entries
 
 PREFIX = "RINGWATCH_"
-OTHER_VARIABLES = {"agent", "config", "probe_token", "token"}
+OTHER_VARIABLES = {"agent", "config", "probe_token", "status_token", "token"}
 # Kubernetes sets such variables in every pod for a Service whose name starts with "ringwatch".
 SERVICE_LINK = re.compile(r"\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_\w+=|PORT=[a-z]+://)")
 

@@ -45,6 +45,7 @@ class Token:
 class Tokens(NamedTuple):
     peer: Token  # good for every signed route
     probe: Token  # good for what people and prologs do, and not for joining rings
+    status: Token  # good for reading alone, since a browser sends it as it is
 
 
 def read_token(variable: str, file: Path | None) -> bytes | None:

@@ -31,8 +31,9 @@ class RefusedError(PeerError):
 
 
 class AgentClient:
-    def __init__(self, token: Callable[[], bytes | None]) -> None:
+    def __init__(self, token: Callable[[], bytes | None], most_reply_bytes: int = MAX_BODY_BYTES) -> None:
         self._token = token
+        self._most_reply_bytes = most_reply_bytes
         self._targets: dict[Address, str] = {}
         self._warn = ThrottledWarning(log)
         # Partners change every round, so a connection that was kept would seldom be used again.
@@ -86,7 +87,7 @@ class AgentClient:
             )
         url = f"http://{agent}{path}"
         async with self._session.post(url, data=body, headers=headers, allow_redirects=False) as response:
-            content = await _bounded_body(response)
+            content = await _bounded_body(response, self._most_reply_bytes)
         if response.status == HTTPStatus.UNAUTHORIZED:
             target = response.headers.get(signing.TARGET, "")
             self._targets[agent] = target[:64] if target.isascii() and target.isalnum() else "unknown"
@@ -104,10 +105,10 @@ def _reason(error: OSError) -> str:
     return os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
 
 
-async def _bounded_body(response: aiohttp.ClientResponse) -> bytes:
-    content = b""
+async def _bounded_body(response: aiohttp.ClientResponse, most: int) -> bytes:
+    content = bytearray()
     async for chunk in response.content.iter_any():
         content += chunk
-        if len(content) > MAX_BODY_BYTES:
-            raise PeerError(f"the reply of {response.url.host} is larger than {MAX_BODY_BYTES} bytes")
-    return content
+        if len(content) > most:
+            raise PeerError(f"the reply of {response.url.host} is larger than {most} bytes")
+    return bytes(content)

@@ -6,7 +6,6 @@ import time
 from collections.abc import Collection
 from functools import cached_property
 
-import msgspec
 from aiohttp import web
 
 from ringwatch.model.snapshot import Snapshot
@@ -43,8 +42,9 @@ class Pages:
             return web.Response(body=latest.metrics_gzipped, headers={**headers, "Content-Encoding": "gzip"})
         return web.Response(body=latest.metrics, headers=headers)
 
-    async def status(self, _request: web.Request) -> web.Response:
-        return web.Response(body=msgspec.json.encode(self._fresh().snapshot), content_type="application/json")
+    def snapshot(self) -> Snapshot:
+        """Raises 503 while there is no fresh one."""
+        return self._fresh().snapshot
 
     async def healthz(self, _request: web.Request) -> web.Response:
         """Fails only if the agent has stopped making snapshots, which a restart would mend."""

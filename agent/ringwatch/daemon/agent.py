@@ -4,22 +4,20 @@ import asyncio
 import contextlib
 import logging
 import random
-import signal
-import socket
 import time
+from collections.abc import Collection
 
 from ringwatch import __version__
 from ringwatch.cluster.conditions.fabric import failing_rails
 from ringwatch.cluster.discovery import is_loopback
 from ringwatch.cluster.parts import ClusterParts
-from ringwatch.config.settings import Settings, SettingsError
-from ringwatch.config.tokens import Tokens
+from ringwatch.config.settings import Settings
 from ringwatch.health.journal import Journal
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.health.stuck_workers import StuckWorkers
 from ringwatch.model.findings import Finding
 from ringwatch.model.memory import Memory
-from ringwatch.model.rings import Profile
+from ringwatch.model.rings import Member, Profile
 from ringwatch.model.snapshot import Readings, Snapshot
 from ringwatch.probes.holds import Holds
 from ringwatch.probes.station import ProbeStation
@@ -27,56 +25,16 @@ from ringwatch.rings.service import RingService
 from ringwatch.sensors.collector import STALE_INTERVALS
 from ringwatch.sensors.machine import Machine
 from ringwatch.state import StateKeeper
-from ringwatch.web import server
 from ringwatch.web.clear_desk import ClearDesk
 from ringwatch.web.client import AgentClient
 from ringwatch.web.hold_desk import HoldDesk
 from ringwatch.web.pages import Pages
+from ringwatch.web.signed_routes import Desks
 
 log = logging.getLogger(__name__)
 
 FIRST_READINGS_WAIT = 0.7  # a sensor that is slower than this joins a later snapshot
 PUBLISH_PAUSE = 0.2  # gathers a burst of changes, such as all sensors' readings, into one snapshot
-MOST_TOKEN_INTERVAL = 5
-
-
-def run(settings: Settings, tokens: Tokens) -> None:
-    """Run until SIGTERM or SIGINT. Raises SettingsError if the agent cannot start with these settings."""
-    remote = [source.host for source in settings.peers if not is_loopback(source.host)]
-    if remote and tokens.peer.value is None:
-        raise SettingsError(
-            f"the peer {remote[0]} is beyond loopback, so the agents need a shared token: "
-            "set RINGWATCH_TOKEN or --token-file"
-        )
-    with server.bind(settings.listen) as listener:
-        # By address, since Debian gives a machine's own name a loopback one.
-        if remote and is_loopback(bound := listener.getsockname()[0]):
-            raise SettingsError(
-                f"the peer {remote[0]} cannot reach an agent that listens on {bound}: "
-                "set --listen to this node's management address"
-            )
-        asyncio.run(_serve(settings, tokens, listener))
-
-
-async def _serve(settings: Settings, tokens: Tokens, listener: socket.socket) -> None:
-    stop = asyncio.Event()
-    for signal_number in (signal.SIGTERM, signal.SIGINT):
-        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
-    async with contextlib.aclosing(AgentClient(lambda: tokens.peer.value)) as client:
-        state = StateKeeper(settings.state_dir)
-        agent = Agent(settings, client, state, await state.load(), bound=listener.getsockname()[0])
-        app = server.application(
-            agent.pages, agent.rings.participant, agent.hold_desk, agent.clear_desk, tokens
-        )
-        async with server.serving(app, listener), asyncio.TaskGroup() as tasks:
-            log.info("ringwatch %s on %s listens at http://%s", __version__, settings.node, settings.listen)
-            reread = min(settings.collect_interval, MOST_TOKEN_INTERVAL)
-            jobs = agent.run(), *(token.follow(reread) for token in tokens)
-            running = [tasks.create_task(job) for job in jobs]
-            await stop.wait()
-            log.info("stopping")
-            for task in running:
-                task.cancel()
 
 
 class Agent:
@@ -123,8 +81,11 @@ class Agent:
             rng=random.Random(),
             changed=changed,
         )
-        self.hold_desk = HoldDesk(self._holds, self._station, self._machine, self._commit)
-        self.clear_desk = ClearDesk(self._health.engine, self._findings, self._commit)
+        self.desks = Desks(
+            participant=self.rings.participant,
+            holds=HoldDesk(self._holds, self._station, self._machine, self._commit),
+            clearing=ClearDesk(self._health.engine, self._findings, self._commit),
+        )
         self.pages = Pages(
             max_age=STALE_INTERVALS * max(settings.collect_interval, 1),
             detail=settings.detailed_metrics,
@@ -146,6 +107,9 @@ class Agent:
                     tasks.create_task(job)
         finally:
             await self._save()
+
+    def members(self) -> Collection[Member]:
+        return self._discovery.members.values()
 
     async def _ask_neighbours(self, rail: str) -> list[Profile | None]:
         return await self.rings.ask_neighbours(rail)
