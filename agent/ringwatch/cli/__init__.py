@@ -12,13 +12,14 @@ from ringwatch.cli.diagnose import diagnose
 from ringwatch.cli.doctor import doctor
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.cli.hold import hold, release
+from ringwatch.cli.probe import probe
 from ringwatch.cli.remove_conditions import remove_conditions
 from ringwatch.cli.run import run
 from ringwatch.config.settings import SettingsError
 
 
 @click.group(
-    commands=[run, demo, doctor, diagnose, hold, release, clear, remove_conditions],
+    commands=[run, demo, probe, doctor, diagnose, hold, release, clear, remove_conditions],
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ringwatch")
