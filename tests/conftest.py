@@ -1,4 +1,18 @@
 import pytest
+from hypothesis import HealthCheck, settings
+
+# The same examples on every run, and no verdict that depends on the machine's speed.
+# `pytest --hypothesis-profile thorough` looks for new ones.
+settings.register_profile(
+    "quick",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=60,
+    suppress_health_check=[HealthCheck.too_slow],
+)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=3000)
+settings.load_profile("quick")
 
 # Each of these keeps two cores busy: NCCL's workers spin, and so does a cluster of kubelets that starts.
 # Side by side they would starve each other's probes, so they take turns.
