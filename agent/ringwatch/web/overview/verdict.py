@@ -1,0 +1,68 @@
+"""The node in one line."""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ringwatch.model.findings import Severity
+from ringwatch.model.snapshot import Snapshot, State
+from ringwatch.web.overview.status import Level
+from ringwatch.web.overview.units import counted
+
+NOUNS = {Severity.CRITICAL: "critical finding", Severity.WARNING: "warning"}
+
+
+class Verdict(NamedTuple):
+    level: Level  # never INFO
+    headline: str
+    caveats: tuple[str, ...]  # what it does not cover
+
+    def __str__(self) -> str:
+        return f"{self.headline} ({'; '.join(self.caveats)})" if self.caveats else self.headline
+
+
+def verdict(snapshot: Snapshot) -> Verdict:
+    doubts = tuple(_doubts(snapshot))
+    caveats = doubts + tuple(_limits(snapshot))
+    counts = Counter(finding.severity for finding in snapshot.findings)
+    if found := [severity for severity in NOUNS if counts[severity]]:
+        headline = " and ".join(counted(counts[severity], NOUNS[severity]) for severity in found)
+        return Verdict(Level(found[0]), headline, caveats)
+    if doubts:
+        return Verdict(Level.UNKNOWN, "Cannot tell", caveats)
+    return Verdict(Level.OK, "No fault found", caveats)
+
+
+def _doubts(snapshot: Snapshot) -> Iterator[str]:
+    """Each could hide a fault that the agent is there to find."""
+    gpu, rdma = snapshot.readings.gpu, snapshot.readings.rdma
+    yield from (f"the {each.name} collector is failing" for each in snapshot.collectors if not each.success)
+    if snapshot.holds:
+        yield "the node is on hold"
+    if gpu and gpu.unreadable:
+        yield f"{counted(len(gpu.unreadable), 'GPU')} cannot be read"
+    if rdma and rdma.stalled:
+        yield f"{counted(len(rdma.stalled), 'RDMA device')} cannot be read"
+    if suspects := sum(lane.state is State.SUSPECT for lane in snapshot.lanes):
+        yield f"{counted(suspects, 'suspect lane')} being checked"
+    if snapshot.members > 1 and (rails := _unprobed_rails(snapshot)):
+        yield f"{counted(len(rails), 'rail')} not probed"
+
+
+def _limits(snapshot: Snapshot) -> Iterator[str]:
+    """These are how the node is meant to run, as when NCCL rings wait for a job to end."""
+    if snapshot.members <= 1:
+        yield "no peers, so no link is probed"
+        return
+    if not snapshot.lanes:
+        yield "no rails, so no link is probed"
+    unprobed = _unprobed_rails(snapshot)
+    waiting = Counter(
+        lane.backend for lane in snapshot.lanes if lane.state is State.UNKNOWN and lane.rail not in unprobed
+    )
+    yield from (f"{counted(count, f'{backend} lane')} not probed" for backend, count in waiting.items())
+
+
+def _unprobed_rails(snapshot: Snapshot) -> set[str]:
+    probed = {lane.rail for lane in snapshot.lanes if lane.state is not State.UNKNOWN}
+    return {lane.rail for lane in snapshot.lanes} - probed
