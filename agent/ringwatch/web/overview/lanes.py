@@ -3,8 +3,10 @@
 from typing import NamedTuple
 
 from ringwatch.model.faults import Fault
-from ringwatch.model.rings import Obstacle, Result, Ring
+from ringwatch.model.findings import ranked
+from ringwatch.model.rings import Lane, Obstacle, Result, Ring
 from ringwatch.model.snapshot import LaneStatus, Probe, Snapshot, State
+from ringwatch.rings.blame.evidence import finding_of
 from ringwatch.web.overview import units
 from ringwatch.web.overview.order import naturally
 from ringwatch.web.overview.status import Level, Status
@@ -57,14 +59,12 @@ def local_ring_status(snapshot: Snapshot) -> Status | None:
 
 def _row(lane: LaneStatus, snapshot: Snapshot) -> LaneRow:
     rounds = [_round(probe, snapshot) for probe in lane.history]
-    faults = tuple(map(_named, lane.faults))
-    why = _told(lane.why_unknown) if lane.why_unknown else ", ".join(faults)
     return LaneRow(
         backend=lane.backend,
         rail=lane.rail,
         device=lane.device,
-        status=Status(LEVELS[lane.state], lane.state, BEING_CHECKED if lane.state is State.SUSPECT else why),
-        faults=faults,
+        status=_status(lane),
+        faults=tuple(map(_named, lane.faults)),
         bandwidth=units.bandwidth(lane.bandwidth_bytes_per_second),
         latency=units.latency(lane.latency_seconds),
         passed=lane.results.get(Result.OK, 0),
@@ -72,6 +72,15 @@ def _row(lane: LaneStatus, snapshot: Snapshot) -> LaneRow:
         partners=next((each.partners for each in rounds if each.partners), ()),
         rounds=tuple(reversed(rounds)),
     )
+
+
+def _status(lane: LaneStatus) -> Status:
+    if lane.faults:
+        place = Lane(backend=lane.backend, rail=lane.rail, device=lane.device)
+        gravest = ranked(finding_of(fault, place) for fault in lane.faults)[0]
+        return Status(Level(gravest.severity), lane.state, ", ".join(map(_named, lane.faults)))
+    why = _told(lane.why_unknown) if lane.why_unknown else ""
+    return Status(LEVELS[lane.state], lane.state, BEING_CHECKED if lane.state is State.SUSPECT else why)
 
 
 def _round(probe: Probe, snapshot: Snapshot) -> Round:
