@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from ringwatch.blocking import Offloader
+from tests.labs.hostile import no_threads
 
 PATIENT = 600  # Longer than any test may run, so a call that waits this out fails the test.
 BRIEF = 0.05
@@ -72,3 +73,10 @@ except TimeoutError:
 """
     result = subprocess.run([sys.executable, "-c", program], capture_output=True, text=True, check=True)
     assert (result.stdout, result.stderr) == ("gave up\n", "")
+
+
+async def test_a_thread_that_cannot_start_is_an_error_of_the_system_and_frees_the_key():
+    offloader = Offloader()
+    with no_threads(), pytest.raises(OSError, match="allows no more threads"):
+        await offloader.run("key", lambda: 7, PATIENT)
+    assert await offloader.run("key", lambda: 7, PATIENT) == 7

@@ -1,6 +1,7 @@
 """The file that survives a restart, and the ways in which it can be missing or wrong."""
 
 import json
+import os
 from pathlib import Path
 
 import msgspec
@@ -12,8 +13,10 @@ from ringwatch.health.rules import RULES
 from ringwatch.model.faults import Kind, Scope
 from ringwatch.model.memory import FORMAT, Hold, Memory
 from ringwatch.model.rdma import RdmaPort, RdmaReading
-from ringwatch.state import StateFile
+from ringwatch.state import StateFile, StateKeeper
 from tests.health.support import Bench
+from tests.labs.hostile import no_descriptors, no_threads
+from tests.labs.support import until
 
 # Agents in the field have written such files, so this one must never be edited to make a test pass.
 FORMAT_1 = (Path(__file__).parent / "config/state-format-1.json").read_bytes()
@@ -101,3 +104,32 @@ def test_an_unwritable_folder_warns_once_and_is_tried_again(tmp_path, caplog):
     obstacle.unlink()
     file.save(FORMAT_1)
     assert file.load().holds
+
+
+def test_a_file_that_somebody_deleted_is_written_again(tmp_path):
+    file = StateFile(tmp_path)
+    file.save(FORMAT_1)
+    (tmp_path / "state.json").unlink()
+    file.save(FORMAT_1)
+    assert file.load().holds
+
+
+async def test_a_good_file_is_left_alone_by_a_start_without_descriptors(tmp_path, caplog):
+    (tmp_path / "state.json").write_bytes(FORMAT_1)
+    keeper = StateKeeper(tmp_path)
+    with no_descriptors(os.getpid()):
+        assert await keeper.load() == Memory()
+    await keeper.save(Memory())
+    assert (tmp_path / "state.json").read_bytes() == FORMAT_1
+    assert "Too many open files; restart to read it" in caplog.text
+
+
+async def test_a_save_without_a_thread_warns_and_the_next_makes_up_for_it(tmp_path, caplog):
+    keeper, memory = StateKeeper(tmp_path), Memory(holds={"job": Hold(until=1)})
+    await keeper.load()
+    with no_threads():
+        await keeper.save(memory)
+    assert "allows no more threads" in caplog.text
+    await keeper.save(memory)
+    await until((tmp_path / "state.json").exists, "the file")
+    assert StateFile(tmp_path).load().holds == memory.holds

@@ -2,12 +2,22 @@
 
 import asyncio
 import contextlib
+import errno
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
+
+
+class NoThreadError(OSError, RuntimeError):
+    """Python raises only the latter, which callers that expect the system to fail would not catch."""
+
+
+def is_shortage(error: Exception) -> bool:
+    """Whether a call failed for want of a descriptor, which says nothing of what it tried to open."""
+    return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
 class _Call(NamedTuple):
@@ -22,7 +32,7 @@ class Offloader:
         self._running: dict[str, _Call] = {}
 
     async def run(self, key: str, function: Callable[[], T], timeout: float) -> T:
-        """Return or raise what `function` does, or raise TimeoutError.
+        """Return or raise what `function` does, or raise TimeoutError, or NoThreadError.
 
         Calls with one key take turns. While one is past its deadline the others fail at once,
         so whatever is stuck costs one thread and one wait, however often it is asked.
@@ -50,7 +60,10 @@ class Offloader:
             with contextlib.suppress(RuntimeError):  # The loop has closed meanwhile.
                 loop.call_soon_threadsafe(self._finish, key)
 
-        threading.Thread(target=work, name=key, daemon=True).start()
+        try:
+            threading.Thread(target=work, name=key, daemon=True).start()
+        except RuntimeError:
+            raise NoThreadError(errno.EAGAIN, "the system allows no more threads", key) from None
         self._running[key] = call  # Only now: a thread that failed to start must not hold the key.
         return outcome
 

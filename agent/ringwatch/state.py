@@ -1,13 +1,15 @@
 """Reads and writes the one file that survives a restart. Without it the agent runs all the same."""
 
+import contextlib
 import functools
 import logging
+import os
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
-from ringwatch.blocking import Offloader
+from ringwatch.blocking import Offloader, is_shortage
 from ringwatch.model.memory import FORMAT, Memory
 
 log = logging.getLogger(__name__)
@@ -42,13 +44,15 @@ class StateFile:
         except (FileNotFoundError, NotADirectoryError):
             return Memory()
         except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
+            if is_shortage(error):
+                raise  # nothing is wrong with the file
             log.warning("starting without %s: %s%s", self._path, error, self._set_aside())
             return Memory()
         return memory if memory.boot_id == self.boot_id else Memory()
 
     def save(self, content: bytes) -> None:
         """Takes an encoded Memory, since the agent goes on changing it while this runs."""
-        if content == self._written:
+        if content == self._written and os.path.exists(self._path):  # noqa: PTH110 - Path's own can raise
             return
         # No fsync: the file only has to outlive the process, not the kernel.
         draft = self._path.with_suffix(".draft")
@@ -57,12 +61,16 @@ class StateFile:
             draft.write_bytes(content)
             draft.replace(self._path)
         except OSError as error:
+            with contextlib.suppress(OSError):
+                draft.unlink()  # a disk that is full needs the room
             if not self._failing:
                 log.warning(
                     "cannot write %s, so a restart would forget faults: %s", self._path, error.strerror
                 )
             self._failing = True
         else:
+            if self._failing:
+                log.info("%s can be written again", self._path)
             self._written, self._failing = content, False
 
     def _set_aside(self) -> str:
@@ -84,8 +92,8 @@ class StateKeeper:
     async def load(self) -> Memory:
         try:
             memory = await self._offloader.run("state file", self._file.load, LOAD_TIMEOUT)
-        except TimeoutError:
-            log.warning("starting without the state file, whose disk does not answer; restart to read it")
+        except OSError as error:
+            log.warning("starting without the state file: %s; restart to read it", _in_words(error))
             return Memory()
         self._has_loaded = True
         return memory
@@ -96,9 +104,13 @@ class StateKeeper:
         content = msgspec.json.encode(replace(memory, boot_id=self._file.boot_id))
         try:
             await self._offloader.run("state file", functools.partial(self._file.save, content), SAVE_TIMEOUT)
-        except TimeoutError:
+        except OSError as error:
             if not self._is_late:
-                log.warning("the disk of the state file is slow, so a restart may forget the latest changes")
+                log.warning("a restart may forget the latest changes: %s", _in_words(error))
             self._is_late = True
         else:
             self._is_late = False
+
+
+def _in_words(error: OSError) -> str:
+    return error.strerror or "the disk under state_dir does not answer in time"

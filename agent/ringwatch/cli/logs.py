@@ -2,15 +2,28 @@
 
 import json
 import logging
+import os
 from datetime import UTC, datetime
+
+from ringwatch.cli.log_writer import LogWriter
+
+STDERR = 2
 
 
 def configure(form: str, level: str) -> None:
-    handler = logging.StreamHandler()
+    _fill_standard_descriptors()
+    handler = LogWriter(STDERR)
     handler.setFormatter(_JsonFormatter() if form == "json" else _TextFormatter())
     logging.basicConfig(level=logging.WARNING, handlers=[handler])
     logging.getLogger("ringwatch").setLevel(level.upper())
     logging.captureWarnings(capture=True)
+
+
+def _fill_standard_descriptors() -> None:
+    """The number of one that is closed would go to the next socket, and log lines with it."""
+    while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:
+        pass
+    os.close(descriptor)
 
 
 def _time(record: logging.LogRecord) -> str:
