@@ -42,7 +42,8 @@ def test_after_each_storm_the_faults_are_the_truth_and_nothing_has_leaked(tmp_pa
                 cluster.wait_for_faults(*chaos.truth, timeout=CALM_TIMEOUT)
                 cluster.wait_for_rounds(2)
                 assert cluster.faults() == chaos.truth, cluster.logs()
-                blamed = {node for node, _ in cluster.findings_ever(since)}
+                owned_up = {(node, "probe_worker_failed") for node in chaos.bereaved}
+                blamed = {node for node, _ in cluster.findings_ever(since) - owned_up}
                 assert blamed <= {fault.node for fault in broken_before | chaos.truth}, cluster.logs()
 
             chaos.repair()

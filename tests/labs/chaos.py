@@ -20,7 +20,8 @@ class Chaos:
         self._rails = rails
         self._rng = random.Random(seed)
         self.truth = set()
-        self.story = []
+        self.bereaved = set()  # the nodes that have lost a worker
+        self._story = []
 
     def storm(self, blows):
         """Strike agents, and swap the broken links on the way. Only those links are broken afterwards."""
@@ -73,6 +74,7 @@ class Chaos:
         deadline = time.monotonic() + LONGEST_PAUSE  # an agent that is down or frozen starts none
         while not (workers := agent.workers("tcp")) and time.monotonic() < deadline:
             time.sleep(0.01)
+        self.bereaved.add(agent.name)
         for pid in workers:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(pid, signal.SIGKILL)
@@ -91,7 +93,7 @@ class Chaos:
         hosts = list(self._cluster.network.hosts.values())
         apart = self._rng.sample(hosts, self._rng.randint(1, len(hosts) // 2))
         others = ", ".join(host.address for host in hosts if host not in apart)
-        table = f"ip partition{len(self.story)}"
+        table = f"ip partition{len(self._story)}"
         self._tell(f"partition {' '.join(host.name for host in apart)}")
         chain = f"type filter hook input priority 0; ip saddr {{ {others} }} drop;"
         for host in apart:
@@ -106,5 +108,5 @@ class Chaos:
         return agent
 
     def _tell(self, deed):
-        self.story.append(deed)
+        self._story.append(deed)
         print(time.strftime("%T", time.gmtime()), deed)  # noqa: T201 - pytest shows it beside a failure
