@@ -12,10 +12,10 @@ VARIABLE = "RINGWATCH_TOKEN"
 def test_a_file_wins_over_the_variable(tmp_path, monkeypatch, content):
     monkeypatch.setenv(VARIABLE, "another")
     (tmp_path / "token").write_bytes(content)
-    assert read_token(VARIABLE, tmp_path / "token") == b"se cret"
+    assert read_token(VARIABLE, tmp_path / "token") == (b"se cret",)
 
 
-@pytest.mark.parametrize(("value", "token"), [("secret\n", b"secret"), ("", None), (" \n", None)])
+@pytest.mark.parametrize(("value", "token"), [("secret\n", (b"secret",)), ("", ()), (" \n", ())])
 def test_the_variable(monkeypatch, value, token):
     monkeypatch.setenv(VARIABLE, value)
     assert read_token(VARIABLE, None) == token
@@ -25,6 +25,19 @@ def test_the_variable(monkeypatch, value, token):
 def test_a_file_without_a_token_does_not_mean_no_token(tmp_path, content):
     (tmp_path / "token").write_text(content)
     with pytest.raises(SettingsError, match="must hold between 1 and"):
+        read_token(VARIABLE, tmp_path / "token")
+
+
+@pytest.mark.parametrize("content", [b"new\nold", b"\xef\xbb\xbfnew \r\n\r\n old\r\n"])
+def test_a_file_has_two_during_a_rotation(tmp_path, content):
+    (tmp_path / "token").write_bytes(content)
+    assert read_token(VARIABLE, tmp_path / "token") == (b"new", b"old")
+
+
+@pytest.mark.parametrize("content", [b"a\nb\nc", b"k\n\x93\x07\xe1", "token\r\n".encode("utf-16")])
+def test_a_line_of_something_else_is_not_taken_for_a_token(tmp_path, content):
+    (tmp_path / "token").write_bytes(content)
+    with pytest.raises(SettingsError, match="must hold one line of plain text"):
         read_token(VARIABLE, tmp_path / "token")
 
 

@@ -5,6 +5,7 @@ import json
 import os
 import signal
 import socket
+import ssl
 import subprocess
 import sys
 import urllib.request
@@ -17,6 +18,11 @@ from tests.labs.support import wait_for
 RINGWATCH = Path(sys.executable).with_name("ringwatch")
 TOKEN = "a token for tests"
 DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+ANY_CERTIFICATE = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+ANY_CERTIFICATE.check_hostname, ANY_CERTIFICATE.verify_mode = False, ssl.CERT_NONE
+TRUSTING = urllib.request.build_opener(
+    urllib.request.ProxyHandler({}), urllib.request.HTTPSHandler(context=ANY_CERTIFICATE)
+)
 
 
 def clean_environment(**variables):
@@ -163,9 +169,11 @@ class Agent:
     def log(self):
         return (self.folder / "log").read_text()
 
-    def get(self, path):
+    def get(self, path, headers=None):
+        scheme, opener = ("https", TRUSTING) if self.settings.get("tls_cert_file") else ("http", DIRECT)
+        request = urllib.request.Request(f"{scheme}://{self.address}{path}", headers=headers or {})
         try:
-            with DIRECT.open(f"http://{self.address}{path}", timeout=20) as response:
+            with opener.open(request, timeout=20) as response:
                 return response.read().decode()
         except urllib.error.HTTPError as error:
             error.close()

@@ -5,7 +5,7 @@ import re
 import signal
 from typing import NamedTuple
 
-from tests.labs.agent import TOKEN, Agent
+from tests.labs.agent import TOKEN, Agent, free_port
 from tests.labs.nccl import NcclLab, install_libnccl
 from tests.labs.network import network
 from tests.labs.nvml import NvmlLab, h100
@@ -105,6 +105,22 @@ class Cluster:
             timeout,
             self._poll,
         )
+
+
+def loopback_cluster(folder, nodes, **settings):
+    """A cluster that needs no root, and has no link to cut. It is not started yet."""
+    ports = {number: free_port() for number in range(1, nodes + 1)}
+    peers = ",".join(f"127.0.0.1:{port}" for port in ports.values())
+    settings = {"peers": peers, "backend": "tcp", "interval": "0.5s", "probe_timeout": "3s"} | settings
+    environment = {"RINGWATCH_TOKEN": TOKEN}
+    return Cluster(
+        {
+            number: Agent(
+                folder / f"node{number}", f"node{number}", port=port, environment=environment, **settings
+            )
+            for number, port in ports.items()
+        }
+    )
 
 
 @contextlib.contextmanager

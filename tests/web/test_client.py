@@ -11,7 +11,8 @@ from ringwatch.model.rings import Member, Profile
 from ringwatch.rings.protocol import Hello
 from ringwatch.rings.surroundings import PeerError
 from ringwatch.web import signing
-from ringwatch.web.client import MAX_BODY_BYTES, AgentClient
+from ringwatch.web.client import AgentClient
+from ringwatch.web.transport import MAX_BODY_BYTES, Transport
 from tests.labs.agent import free_port
 
 TOKEN = b"token"
@@ -19,7 +20,8 @@ PROFILE = b'{"node": "mock", "version": "1"}'
 
 
 async def hello(port, timeout=30):
-    async with contextlib.aclosing(AgentClient(lambda: TOKEN)) as client:
+    async with contextlib.aclosing(Transport()) as transport:
+        client = AgentClient(transport, lambda: [TOKEN])
         return await client.call(Member("mock", "127.0.0.1", port), Hello(), Profile, timeout)
 
 

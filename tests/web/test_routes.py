@@ -10,8 +10,9 @@ from typing import NamedTuple
 import pytest
 
 from ringwatch.web import signing
-from ringwatch.web.client import MAX_BODY_BYTES, PEER_PATH
+from ringwatch.web.client import PEER_PATH
 from ringwatch.web.hold_messages import RELEASE_PATH
+from ringwatch.web.transport import MAX_BODY_BYTES
 from tests.labs.agent import TOKEN, Agent, free_port
 from tests.labs.own_namespace import own_namespace
 from tests.labs.support import wait_for

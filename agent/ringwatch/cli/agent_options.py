@@ -5,23 +5,29 @@ import contextlib
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, TypeVar
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
 
 import click
 from click.core import ParameterSource
 
 from ringwatch.cli.exit_status import ExitStatus
-from ringwatch.config import values
+from ringwatch.cli.report import echo
+from ringwatch.config import tokens, values
+from ringwatch.config.tls import read_trust
 from ringwatch.config.tokens import read_token
 from ringwatch.config.values import Address
 
 if TYPE_CHECKING:
     from ringwatch.web.client import AgentClient
+    from ringwatch.web.status_client import StatusClient
+    from ringwatch.web.transport import Transport
 
 Reply = TypeVar("Reply")
+Command = Callable[..., Any]
 
 TIMEOUT = 30
 MOST_REPLY_BYTES = 64 << 20  # a probe of thousands of nodes
+FILE = click.Path(path_type=Path, readable=False)
 
 
 def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:
@@ -36,24 +42,29 @@ def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Par
     return callback
 
 
-def agent_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    agent = click.option(
-        "--agent",
-        metavar="HOST:PORT",
-        envvar=["RINGWATCH_AGENT", "RINGWATCH_LISTEN"],
-        default=f"127.0.0.1:{values.DEFAULT_PORT}",
-        show_default=True,
-        callback=parsed(values.address),
-        help="Where the agent listens.",
-    )
+def agent_options(command: Command) -> Command:
+    """For a command that makes the agent act."""
     token_file = click.option(
         "--token-file",
         metavar="FILE",
         envvar=["RINGWATCH_PROBE_TOKEN_FILE", "RINGWATCH_TOKEN_FILE"],
-        type=click.Path(path_type=Path, readable=False),
+        type=FILE,
         help="A file with the token, in place of RINGWATCH_PROBE_TOKEN or RINGWATCH_TOKEN.",
     )
-    return agent(token_file(command))
+    return _with_address(token_file(_with_tls(command)))
+
+
+def reader_options(command: Command) -> Command:
+    """For a command that only reads the agent."""
+    token_file = click.option(
+        "--status-token-file",
+        "token_file",
+        metavar="FILE",
+        envvar="RINGWATCH_STATUS_TOKEN_FILE",
+        type=FILE,
+        help="A file with the status token, if agents ask for one, in place of RINGWATCH_STATUS_TOKEN.",
+    )
+    return _with_address(token_file(_with_tls(command)))
 
 
 def call_agent(
@@ -75,27 +86,80 @@ def talk_to_agent(
     token_file: Path | None, talk: Callable[["AgentClient"], Awaitable[Reply]], *, probe_token: bool = True
 ) -> Reply:
     """Return what `talk` does, or say in one line why the agent gave no reply and exit."""
+    from ringwatch.web.client import AgentClient  # noqa: PLC0415
+
+    token = _either_token(token_file) if probe_token else read_token(tokens.PEER, token_file)
+    advice = f"check {tokens.PROBE if probe_token else tokens.PEER} or --token-file"
+    return _over_transport(lambda transport: talk(AgentClient(transport, lambda: token)), advice)
+
+
+def read_agent(token_file: Path | None, read: Callable[["StatusClient"], Awaitable[Reply]]) -> Reply:
+    """Like `talk_to_agent`."""
+    from ringwatch.web.status_client import StatusClient  # noqa: PLC0415
+
+    token = read_token(tokens.STATUS, token_file)
+    advice = f"check {tokens.STATUS} or --status-token-file"
+    return _over_transport(lambda transport: read(StatusClient(transport, token)), advice)
+
+
+def _with_address(command: Command) -> Command:
+    return click.option(
+        "--agent",
+        metavar="HOST:PORT",
+        envvar=["RINGWATCH_AGENT", "RINGWATCH_LISTEN"],
+        default=f"127.0.0.1:{values.DEFAULT_PORT}",
+        show_default=True,
+        callback=parsed(values.address),
+        help="Where the agent listens.",
+    )(command)
+
+
+def _with_tls(command: Command) -> Command:
+    """Only `_over_transport` needs these, so they go past the command."""
+
+    def keep(context: click.Context, parameter: click.Parameter, value: object) -> None:
+        context.meta[str(parameter.name)] = value
+
+    ca_file = click.option(
+        "--tls-ca-file", metavar="FILE", envvar="RINGWATCH_TLS_CA_FILE", type=FILE, callback=keep,
+        expose_value=False, help="Speak TLS, and trust the authorities in this file.",
+    )  # fmt: skip
+    server_name = click.option(
+        "--tls-server-name", metavar="NAME", envvar="RINGWATCH_TLS_SERVER_NAME", callback=keep,
+        expose_value=False, help="The name in the agents' certificates, if not their own.",
+    )  # fmt: skip
+    return ca_file(server_name(command))
+
+
+def _over_transport(talk: Callable[["Transport"], Awaitable[Reply]], token_advice: str) -> Reply:
     from ringwatch.rings.surroundings import PeerError  # noqa: PLC0415
-    from ringwatch.web.client import AgentClient, RefusedError  # noqa: PLC0415
+    from ringwatch.web.transport import RefusedError, TlsError, Transport, UnreachableError  # noqa: PLC0415
 
-    token = _token(token_file) if probe_token else read_token("RINGWATCH_TOKEN", token_file)
+    chosen = click.get_current_context().meta
+    trust = read_trust(chosen["tls_ca_file"], chosen["tls_server_name"]) if chosen["tls_ca_file"] else None
 
-    async def call() -> Reply:
-        async with contextlib.aclosing(AgentClient(lambda: token, MOST_REPLY_BYTES)) as client:
-            return await talk(client)
+    async def run() -> Reply:
+        async with contextlib.aclosing(Transport(trust, MOST_REPLY_BYTES)) as transport:
+            return await talk(transport)
 
     try:
-        return asyncio.run(call())
+        return asyncio.run(run())
     except RefusedError as error:
-        variable = "RINGWATCH_PROBE_TOKEN" if probe_token else "RINGWATCH_TOKEN"
-        click.echo(f"ringwatch: {error}; check {variable} or --token-file", err=True)
-        sys.exit(ExitStatus.BAD_INPUT)
+        _give_up(f"{error}; {token_advice}", ExitStatus.BAD_INPUT)
+    except TlsError as error:
+        _give_up(f"{error}; check --tls-ca-file and --tls-server-name", ExitStatus.CANNOT_TELL)
+    except UnreachableError as error:
+        _give_up(f"{error}; check that it runs, and --agent", ExitStatus.CANNOT_TELL)
     except PeerError as error:
-        click.echo(f"ringwatch: {error}; check that it runs, and --agent", err=True)
-        sys.exit(ExitStatus.CANNOT_TELL)
+        _give_up(str(error), ExitStatus.CANNOT_TELL)
 
 
-def _token(file: Path | None) -> bytes | None:
+def _give_up(why: str, status: ExitStatus) -> NoReturn:
+    echo(f"ringwatch: {why}", err=True)
+    sys.exit(status)
+
+
+def _either_token(file: Path | None) -> tuple[bytes, ...]:
     from_flag = click.get_current_context().get_parameter_source("token_file") is ParameterSource.COMMANDLINE
-    probe_token = None if from_flag else read_token("RINGWATCH_PROBE_TOKEN", None)
-    return probe_token or read_token("RINGWATCH_TOKEN", file)
+    probe_token = () if from_flag else read_token(tokens.PROBE, None)
+    return probe_token or read_token(tokens.PEER, file)

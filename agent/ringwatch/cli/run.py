@@ -11,7 +11,8 @@ from ringwatch.cli import logs
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.config import sources
 from ringwatch.config.settings import OPTIONS
-from ringwatch.config.tokens import Token, Tokens
+from ringwatch.config.tls import read_tls
+from ringwatch.config.tokens import read_tokens
 
 EXAMPLES = """\b
 Examples:
@@ -47,13 +48,9 @@ def run(config: Path | None, **flags: str | None) -> None:
     # Until the daemon takes over. A container's first process would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(ExitStatus.NOTHING_WRONG))
     settings = sources.load(config, os.environ, {key: raw for key, raw in flags.items() if raw is not None})
-    tokens = Tokens(
-        peer=Token("RINGWATCH_TOKEN", settings.token_file),
-        probe=Token("RINGWATCH_PROBE_TOKEN", settings.probe_token_file),
-        status=Token("RINGWATCH_STATUS_TOKEN", settings.status_token_file),
-    )
+    tokens, tls = read_tokens(settings), read_tls(settings)
     logs.configure(settings.log_format, settings.log_level)
 
     from ringwatch import daemon  # noqa: PLC0415
 
-    daemon.run(settings, tokens)
+    daemon.run(settings, tokens, tls)

@@ -70,6 +70,19 @@ class Settings:
     status_token_file: Path | None = _option(
         values.path, "FILE", None, "A file with the status token, in place of RINGWATCH_STATUS_TOKEN."
     )
+    tls_cert_file: Path | None = _option(
+        values.path, "FILE", None, "This agent's certificate chain. With it, the agent speaks only TLS."
+    )
+    tls_key_file: Path | None = _option(values.path, "FILE", None, "That certificate's private key.")
+    tls_ca_file: Path | None = _option(
+        values.path, "FILE", None, "The authorities that sign the agents' certificates."
+    )
+    tls_server_name: str | None = _option(
+        values.text,
+        "NAME",
+        None,
+        "A name that every agent's certificate has. If unset, each needs the name that it is listed under.",
+    )
     backend: tuple[str, ...] = _option(
         values.backends, "LIST", "auto", "The kinds of ring: auto (by hardware), none, or their names."
     )
@@ -217,6 +230,9 @@ class Settings:
             raise SettingsError(
                 "topology_label and group_label need `peers: kubernetes`; or set domain, group"
             )
+        tls_files = self.tls_cert_file, self.tls_key_file, self.tls_ca_file
+        if (any(tls_files) or self.tls_server_name) and not all(tls_files):
+            raise SettingsError("TLS needs all of tls_cert_file, tls_key_file and tls_ca_file")
         if self.group_label and self.group:
             raise SettingsError("set group or group_label, not both")
         if self.topology_label and EVERY in self.domain:

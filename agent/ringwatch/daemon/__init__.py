@@ -1,4 +1,4 @@
-"""The agent's process: its listener, its tokens and its signals."""
+"""The agent's process: its listener, its secrets and its signals."""
 
 import asyncio
 import contextlib
@@ -9,20 +9,23 @@ import socket
 from ringwatch import __version__
 from ringwatch.cluster.discovery import is_loopback
 from ringwatch.config.settings import Settings, SettingsError
+from ringwatch.config.tls import Tls
 from ringwatch.config.tokens import Tokens
 from ringwatch.daemon.agent import Agent
 from ringwatch.state import StateKeeper
 from ringwatch.web import server
 from ringwatch.web.client import AgentClient
+from ringwatch.web.signed_routes import signed_routes
 from ringwatch.web.status_access import StatusAccess
 from ringwatch.web.status_routes import StatusRoutes
+from ringwatch.web.transport import Transport
 
 log = logging.getLogger(__name__)
 
-MOST_TOKEN_INTERVAL = 5
+MOST_REREAD_INTERVAL = 5
 
 
-def run(settings: Settings, tokens: Tokens) -> None:
+def run(settings: Settings, tokens: Tokens, tls: Tls | None) -> None:
     """Run until SIGTERM or SIGINT. Raises SettingsError if the agent cannot start with these settings."""
     remote = [source.host for source in settings.peers if not is_loopback(source.host)]
     if remote and tokens.peer.value is None:
@@ -38,22 +41,29 @@ def run(settings: Settings, tokens: Tokens) -> None:
                 f"the peer {remote[0]} cannot reach an agent that listens on {bound}: "
                 "set --listen to this node's management address"
             )
-        asyncio.run(_serve(settings, tokens, access, listener))
+        asyncio.run(_serve(settings, tokens, tls, access, listener))
 
 
-async def _serve(settings: Settings, tokens: Tokens, access: StatusAccess, listener: socket.socket) -> None:
+async def _serve(
+    settings: Settings, tokens: Tokens, tls: Tls | None, access: StatusAccess, listener: socket.socket
+) -> None:
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
-    async with contextlib.aclosing(AgentClient(lambda: tokens.peer.value)) as client:
+    async with contextlib.aclosing(Transport(tls.trust if tls else None)) as transport:
+        client = AgentClient(transport, lambda: tokens.peer.current)
         state = StateKeeper(settings.state_dir)
         agent = Agent(settings, client, state, await state.load(), bound=listener.getsockname()[0])
         status = StatusRoutes(access, agent.pages.snapshot, agent.members)
-        app = server.application(agent.pages, status, agent.desks, tokens)
-        async with server.serving(app, listener), asyncio.TaskGroup() as tasks:
-            log.info("ringwatch %s on %s listens at http://%s", __version__, settings.node, settings.listen)
-            reread = min(settings.collect_interval, MOST_TOKEN_INTERVAL)
-            jobs = agent.run(), *(token.follow(reread) for token in tokens)
+        secrets = (*tokens, tls.identity, tls.trust.authorities) if tls else tokens
+        jobs = (
+            server.serve(listener, tls, agent.pages, status, signed_routes(agent.desks, tokens)),
+            agent.run(),
+            *(each.follow(min(settings.collect_interval, MOST_REREAD_INTERVAL)) for each in secrets),
+        )
+        url = f"{'https' if tls else 'http'}://{settings.listen}"
+        log.info("ringwatch %s on %s listens at %s", __version__, settings.node, url)
+        async with asyncio.TaskGroup() as tasks:
             running = [tasks.create_task(job) for job in jobs]
             await stop.wait()
             log.info("stopping")

@@ -65,7 +65,7 @@ class Gate:
             raise web.HTTPBadRequest(text="the body did not arrive whole") from None
         try:
             if tokens:
-                current = [token.value for token in tokens if token.value]
+                current = [value for token in tokens for value in token.current]
                 return body, self._verifier.verify(current, request.headers, request.path, body)
             # A page in a browser on this machine can post to loopback too, but always names its origin.
             if not is_loopback(request.remote or "") or "Origin" in request.headers:

@@ -1,23 +1,22 @@
 """The listener and its routes."""
 
-import contextlib
 import errno
 import socket
-from collections.abc import AsyncIterator
 
 from aiohttp import web
 
 from ringwatch.config.settings import SettingsError
-from ringwatch.config.tokens import Tokens
+from ringwatch.config.tls import Tls
 from ringwatch.config.values import Address
-from ringwatch.web.client import MAX_BODY_BYTES
+from ringwatch.web.connections import Connections
 from ringwatch.web.errors import protocol_log, report_bugs
 from ringwatch.web.pages import Pages
-from ringwatch.web.signed_routes import Desks, signed_routes
 from ringwatch.web.status_routes import StatusRoutes
+from ringwatch.web.transport import MAX_BODY_BYTES
 
 SHUTDOWN_TIMEOUT = 0.1
-KEEPALIVE_TIMEOUT = 150  # longer than the usual scrape intervals
+MOST_HEADERS = 64
+BACKLOG = 1024
 ADVICE = {
     errno.EADDRINUSE: "the port is in use; stop what holds it, or pick another with --listen",
     errno.EADDRNOTAVAIL: "this machine does not have that address",
@@ -31,7 +30,7 @@ def bind(address: Address) -> socket.socket:
         listener = socket.socket(family, kind)
         listener.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         listener.bind(endpoint)
-        listener.listen()
+        listener.listen(BACKLOG)
     except OSError as error:
         if listener:
             listener.close()
@@ -41,33 +40,32 @@ def bind(address: Address) -> socket.socket:
     return listener
 
 
-def application(pages: Pages, status: StatusRoutes, desks: Desks, tokens: Tokens) -> web.Application:
-    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[report_bugs])
+async def serve(
+    listener: socket.socket, tls: Tls | None, pages: Pages, status: StatusRoutes, signed: list[web.RouteDef]
+) -> None:
+    """Until it is cancelled."""
+    connections = Connections(tls.identity if tls else None)
+    app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[connections.watch, report_bugs])
     app.add_routes(
         [
             web.get("/metrics", pages.metrics),
             web.get("/healthz", pages.healthz),
             web.get("/readyz", pages.readyz),
             *status.routes(),
-            *signed_routes(desks, tokens),
+            *signed,
         ]
     )
-    return app
-
-
-@contextlib.asynccontextmanager
-async def serving(app: web.Application, listener: socket.socket) -> AsyncIterator[None]:
     runner = web.AppRunner(
         app,
         access_log=None,
         logger=protocol_log,
         auto_decompress=False,
-        keepalive_timeout=KEEPALIVE_TIMEOUT,
+        max_headers=MOST_HEADERS,
         shutdown_timeout=SHUTDOWN_TIMEOUT,
     )
     await runner.setup()
+    assert runner.server
     try:
-        await web.SockSite(runner, listener).start()
-        yield
+        await connections.accept(listener, runner.server)
     finally:
         await runner.cleanup()

@@ -15,12 +15,11 @@ CHALLENGE = {"WWW-Authenticate": 'Basic realm="ringwatch", charset="UTF-8"'}
 
 class StatusAccess:
     def __init__(self, mode: str, tokens: Tokens) -> None:
-        token = tokens.status.value
-        if mode == "token" and token is None:
+        if mode == "token" and not tokens.status.current:
             raise SettingsError(
                 "status_access is token, but there is none: set RINGWATCH_STATUS_TOKEN or --status-token-file"
             )
-        if mode == "token" and token in (tokens.peer.value, tokens.probe.value):
+        if mode == "token" and set(tokens.status.current) & {*tokens.peer.current, *tokens.probe.current}:
             raise SettingsError("browsers send the status token as it is, so it must differ from the others")
         self._mode = mode
         self._token = tokens.status
@@ -36,8 +35,8 @@ class StatusAccess:
         if self._mode == "off":
             raise web.HTTPNotFound(text="the page and the status API are off: see status_access\n")
         if self._mode == "token":
-            offered, token = _offered_token(request.headers.get("Authorization", "")), self._token.value
-            if not token or not hmac.compare_digest(offered, token):
+            offered = _offered_token(request.headers.get("Authorization", ""))
+            if not any(hmac.compare_digest(offered, token) for token in self._token.current):
                 raise web.HTTPUnauthorized(text="this needs the status token\n", headers=CHALLENGE)
 
 

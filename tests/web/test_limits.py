@@ -1,0 +1,119 @@
+"""Slow, idle and numerous clients meet the limits of docs/security.md, and the others go on."""
+
+import asyncio
+import contextlib
+import http.client
+import select
+import socket
+from pathlib import Path
+
+import pytest
+from aiohttp import web
+
+from ringwatch.web import connections
+from ringwatch.web.connections import MOST_CONNECTIONS, Connections
+from ringwatch.web.server import MOST_HEADERS
+from tests.labs.agent import Agent
+from tests.labs.cluster import loopback_cluster
+from tests.labs.support import until, wait_for
+
+GET = b"GET /metrics HTTP/1.1\r\nHost: a\r\n\r\n"
+DAWDLERS = {
+    "silent": b"",
+    "half a header": GET[:20],
+    "half a body": b"POST /peer/rings HTTP/1.1\r\nHost: a\r\nContent-Length: 9000\r\n\r\n{",
+    "idle after a reply": GET,
+    "never reading": GET * 2000,
+}
+
+
+def test_a_crowd_of_dawdlers_stops_neither_scrapes_nor_rings(tmp_path):
+    with loopback_cluster(tmp_path, 2) as cluster, contextlib.ExitStack() as crowd:
+        agent = cluster[1]
+        prometheus = http.client.HTTPConnection(agent.host, agent.port, timeout=30)
+        crowd.callback(prometheus.close)
+
+        def scrape_on_one_connection():
+            prometheus.request("GET", "/metrics")
+            return prometheus.getresponse().read()
+
+        assert scrape_on_one_connection()
+        for sent in [*DAWDLERS.values(), *list(DAWDLERS.values())[:-1] * (MOST_CONNECTIONS // 2)]:
+            line = socket.create_connection((agent.host, agent.port), 30, source_address=("127.0.0.2", 0))
+            crowd.enter_context(line).sendall(sent)
+        passed = agent.probes("ok")
+        wait_for(lambda: agent.probes("ok") > passed + 2, cluster.logs)
+        assert scrape_on_one_connection()
+        assert len(list(Path(f"/proc/{agent.process.pid}/fd").iterdir())) < MOST_CONNECTIONS + 40
+        assert agent.log.count("so one from 127.0.0.2 is closed") == 1
+        assert not cluster.faults()
+
+
+def test_oversized_headers_are_refused(tmp_path):
+    with Agent(tmp_path) as agent:
+        for headers in ({f"X-{each}": "1" for each in range(MOST_HEADERS)}, {"X": "1" * 8200}):
+            with pytest.raises(OSError, match="400"):
+                agent.get("/metrics", headers)
+
+
+@pytest.fixture
+async def address():
+    """Of a mock that has the agent's limits. /wait answers once /go has been asked for."""
+    limits, go = Connections(None), asyncio.Event()
+
+    async def answer(request):
+        if request.path == "/go":
+            go.set()
+        await (go.wait() if request.path == "/wait" else asyncio.sleep(0))
+        return web.Response(body=b"x" * 100_000)
+
+    app = web.Application(middlewares=[limits.watch])
+    app.router.add_get("/{any}", answer)
+    runner = web.AppRunner(app, shutdown_timeout=0.1)
+    await runner.setup()
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        accepting = asyncio.create_task(limits.accept(listener, runner.server))
+        yield listener.getsockname()
+        accepting.cancel()
+        await asyncio.wait([accepting])
+    await runner.cleanup()
+
+
+def is_ended(line):
+    poll = select.poll()
+    poll.register(line, select.POLLRDHUP)
+    return bool(poll.poll(0))
+
+
+@pytest.mark.parametrize(
+    ("dawdler", "limit"),
+    [
+        ("silent", "FIRST_REQUEST_TIMEOUT"),
+        ("half a header", "FIRST_REQUEST_TIMEOUT"),
+        ("idle after a reply", "IDLE_TIMEOUT"),
+        ("never reading", "IDLE_TIMEOUT"),
+    ],
+)
+async def test_a_dawdler_is_cut_off(address, monkeypatch, dawdler, limit):
+    monkeypatch.setattr(connections, limit, 0.2)
+    with socket.create_connection(address) as line:
+        await asyncio.to_thread(line.sendall, DAWDLERS[dawdler])
+        await until(lambda: is_ended(line), "the connection to end")
+
+
+async def test_a_call_that_is_being_answered_outlasts_a_crowd_from_its_own_address(address, monkeypatch):
+    monkeypatch.setattr(connections, "MOST_CONNECTIONS", 4)
+
+    async def ask(path):
+        reader, writer = await asyncio.open_connection(*address)
+        writers.append(writer)
+        writer.write(GET.replace(b"/metrics", path))
+        return reader
+
+    writers = []
+    waiting = await ask(b"/wait")
+    for path in [b"/metrics"] * 10 + [b"/go"]:
+        assert b"200" in await (await ask(path)).readline()
+    assert b"200" in await waiting.readline()
+    for writer in writers:
+        writer.close()
