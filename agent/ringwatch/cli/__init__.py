@@ -1,11 +1,17 @@
 """The `ringwatch` command. Each subcommand imports what it needs only when it runs."""
 
+import contextlib
+import errno
+import os
+import signal
 import sys
 import traceback
+from typing import NoReturn
 
 import click
 
 from ringwatch import __version__
+from ringwatch.cli.bundle import bundle
 from ringwatch.cli.clear import clear
 from ringwatch.cli.demo import demo
 from ringwatch.cli.diagnose import diagnose
@@ -15,11 +21,39 @@ from ringwatch.cli.hold import hold, release
 from ringwatch.cli.probe import probe
 from ringwatch.cli.remove_conditions import remove_conditions
 from ringwatch.cli.run import run
+from ringwatch.cli.status import status
 from ringwatch.config.settings import SettingsError
+
+EXAMPLES = """\b
+Examples:
+  ringwatch demo                       # needs no GPU and no root
+  ringwatch status --cluster           # what is wrong, and where
+  ringwatch probe --nodes 'gpu[01-16]' # before a long job
+  ringwatch diagnose log/              # after a failed one
+
+Exit status: 0 nothing wrong, 1 a finding, 2 bad usage or input, 3 could not tell.
+"""
+OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT)
+
+
+class Commands(click.Group):
+    """Click ends with status 1 on an interrupt or a closed pipe, and a prolog would drain the node for it."""
+
+    def invoke(self, ctx: click.Context) -> object:
+        try:
+            return super().invoke(ctx)
+        except KeyboardInterrupt:
+            sys.exit(128 + signal.SIGINT)
+        except OSError as error:
+            if error.errno not in OUTPUT_ERRORS:
+                raise
+            _abandon_output(error)
 
 
 @click.group(
-    commands=[run, demo, probe, doctor, diagnose, hold, release, clear, remove_conditions],
+    cls=Commands,
+    commands=[run, demo, status, probe, bundle, doctor, diagnose, hold, release, clear, remove_conditions],
+    epilog=EXAMPLES,
     context_settings={"help_option_names": ["-h", "--help"]},
 )
 @click.version_option(__version__, prog_name="ringwatch")
@@ -36,3 +70,12 @@ def main() -> None:
     except Exception:  # noqa: BLE001 - Python's own status, 1, would read as a finding
         traceback.print_exc()
         sys.exit(ExitStatus.CANNOT_TELL)
+
+
+def _abandon_output(error: OSError) -> NoReturn:
+    if error.errno != errno.EPIPE:  # a reader such as `head` has what it wanted
+        with contextlib.suppress(OSError):
+            click.echo(f"ringwatch: cannot write the output: {error.strerror}", err=True)
+    for descriptor in (1, 2):  # Python flushes them again as it exits
+        os.dup2(os.open(os.devnull, os.O_WRONLY), descriptor)
+    sys.exit(ExitStatus.CANNOT_TELL)

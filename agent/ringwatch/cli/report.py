@@ -30,12 +30,15 @@ def echo(text: str = "", *, colour: str | None = None, err: bool = False) -> Non
     click.secho(printable(text).encode(encoding, "replace").decode(encoding), fg=colour, err=err)
 
 
+def headline(finding: Finding) -> str:
+    return f"{finding.severity.upper()} {finding.cause}" + (f" on {finding.device}" if finding.device else "")
+
+
 def print_findings(findings: Sequence[Finding], meanings: Mapping[str, str] | None = None) -> None:
     """In the order given. Evidence and fixes are not wrapped, so that they can be searched and pasted."""
     width = min(shutil.get_terminal_size().columns, WIDEST)
     for finding in findings:
-        place = f" on {finding.device}" if finding.device else ""
-        echo(f"{finding.severity.upper()} {finding.cause}{place}", colour=COLOURS[finding.severity])
+        echo(headline(finding), colour=COLOURS[finding.severity])
         meaning = (meanings or {}).get(finding.cause) or CATALOGUE[finding.cause].meaning
         echo(textwrap.fill(meaning, width, initial_indent=INDENT, subsequent_indent=INDENT))
         _labelled("Evidence: ", finding.evidence)

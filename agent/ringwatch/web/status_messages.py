@@ -4,7 +4,9 @@ from msgspec import Struct
 
 from ringwatch.model.findings import Finding
 from ringwatch.model.rings import Member
-from ringwatch.model.snapshot import Snapshot, State
+from ringwatch.model.snapshot import Snapshot
+from ringwatch.web.overview.status import Level
+from ringwatch.web.overview.verdict import verdict
 
 STATUS_PATH = "/api/v1/status"
 SUMMARY_PATH = "/api/v1/summary"
@@ -12,6 +14,7 @@ MEMBERS_PATH = "/api/v1/members"
 
 
 class Members(Struct, frozen=True):
+    me: str  # the name of the one that answers
     members: list[Member]
 
 
@@ -21,15 +24,16 @@ class Summary(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...]
     node: str
     version: str
-    lanes: dict[State, int]
-    failed_collectors: tuple[str, ...]
+    level: Level
+    verdict: str
 
 
 def summarise(snapshot: Snapshot) -> Summary:
+    judged = verdict(snapshot)
     return Summary(
         findings=snapshot.findings,
         node=snapshot.node,
         version=snapshot.version,
-        lanes={state: sum(lane.state is state for lane in snapshot.lanes) for state in State},
-        failed_collectors=tuple(each.name for each in snapshot.collectors if not each.success),
+        level=judged.level,
+        verdict=str(judged),
     )

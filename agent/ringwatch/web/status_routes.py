@@ -24,7 +24,7 @@ class StatusRoutes:
         self._handlers = {
             STATUS_PATH: _as_json(snapshot),
             SUMMARY_PATH: _as_json(lambda: summarise(snapshot())),
-            MEMBERS_PATH: _as_json(lambda: Members(list(members()))),
+            MEMBERS_PATH: _as_json(lambda: Members(snapshot().member, list(members()))),
             **page_handlers(snapshot, members),
         }
 

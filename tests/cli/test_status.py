@@ -1,0 +1,150 @@
+"""`ringwatch status`, and who may read an agent."""
+
+import contextlib
+import json
+import os
+import re
+import signal
+import subprocess
+from pathlib import Path
+
+import pytest
+
+from ringwatch.cli.layout import table
+from tests.labs.agent import RINGWATCH, TOKEN, Agent, clean_environment, free_port, ringwatch
+from tests.labs.cluster import loopback_cluster
+from tests.labs.full_node import full_node
+from tests.labs.support import wait_for
+
+STATUS_TOKEN = "a token for reading"
+READ_ROUTES = ("/", "/api/v1/status", "/api/v1/summary", "/api/v1/members")
+
+
+def status(agent, *flags, **variables):
+    result = ringwatch("status", f"--agent={agent.address}", *flags, **variables)
+    assert "\x1b" not in result.stdout
+    assert "--json" in flags or all(len(line) <= 80 for line in result.stdout.splitlines())
+    return result
+
+
+@pytest.mark.lab
+def test_a_full_node(tmp_path):
+    with full_node(tmp_path, expect="gpus=9") as agent:
+        wait_for(agent.findings, "a finding")
+        result, document = status(agent), json.loads(status(agent, "--json").stdout)
+        finding = agent.findings()[0]
+    assert result.returncode == 1
+    assert document["findings"][0] == finding
+    assert len(document["readings"]["gpu"]["gpus"]) == 8
+    words = " ".join(result.stdout.split())
+    in_order = [finding["evidence"], finding["fix"], "7 ok 68 C 689/700 W", "mlx5_8 ok up 400 Gb/s"]
+    assert sorted(in_order, key=words.index) == in_order
+
+
+def test_a_cluster_shows_the_worst_first_and_names_the_silent(tmp_path):
+    cluster = loopback_cluster(tmp_path, 3)
+    with cluster:
+        cluster.wait_until_healthy()
+        alone, together = status(cluster[1]), status(cluster[1], "--cluster")
+        assert (alone.returncode, together.returncode) == (0, 0)
+        assert re.search(r"tcp lo +ok +[\d.]+ .B/s .* node[23]", alone.stdout)
+        assert "No fault found:\n  node1 node2 node3\n" in together.stdout
+
+        cluster[2].stop()
+        result = status(cluster[1], "--cluster")
+        assert result.returncode == 3
+        assert cluster[2].address in result.stdout.partition("Silent")[2]
+
+        cluster[3].settings["expect"] = "gpus=8"
+        cluster[3].restart()
+        wait_for(cluster[3].findings, "a finding")
+        result, document = status(cluster[1], "--cluster"), status(cluster[1], "--cluster", "--json")
+    assert (result.returncode, document.returncode) == (1, 1)
+    assert result.stdout.index("node3") < result.stdout.index("Silent") < result.stdout.index("node1")
+    answers = json.loads(document.stdout)
+    assert {finding["node"] for finding in answers["findings"]} == {"node3"}
+    assert [each["node"] for each in answers["nodes"]] == ["node3", "node1"]
+    assert [each["member"] for each in answers["silent"]] == [cluster[2].address]
+
+
+def test_a_failing_collector_is_not_shown_as_health(tmp_path):
+    with Agent(tmp_path, kmsg=tmp_path / "absent") as agent:
+        result = status(agent)
+    assert result.returncode == 3
+    assert "Cannot tell" in result.stdout
+    assert "The kmsg collector fails" in result.stdout
+
+
+def test_an_agent_that_is_not_there():
+    result = ringwatch("status", f"--agent=127.0.0.1:{free_port()}")
+    assert (result.returncode, result.stdout) == (3, "")
+    assert result.stderr.endswith("Connection refused; check that it runs, and --agent\n")
+
+
+def test_behind_a_token(tmp_path):
+    tokens = {"RINGWATCH_STATUS_TOKEN": STATUS_TOKEN, "RINGWATCH_TOKEN": TOKEN}
+    with Agent(tmp_path, status_access="token", environment=tokens) as agent:
+        for path in READ_ROUTES:
+            assert agent.get(path, {"Authorization": f"Bearer {STATUS_TOKEN}"})
+            for offered in ("", f"Bearer {TOKEN}", "Basic \xff=", "Bearer "):
+                with pytest.raises(OSError, match="401"):
+                    agent.get(path, {"Authorization": offered})
+        assert agent.metrics().value("build_info") == 1
+        assert status(agent, "--cluster", RINGWATCH_STATUS_TOKEN=STATUS_TOKEN).returncode == 0
+        refused = status(agent, RINGWATCH_STATUS_TOKEN="another")
+        assert refused.returncode == 2
+        assert refused.stderr.endswith("check RINGWATCH_STATUS_TOKEN or --status-token-file\n")
+        assert ringwatch("release", f"--agent={agent.address}", RINGWATCH_TOKEN=STATUS_TOKEN).returncode == 2
+
+
+def test_turned_off(tmp_path):
+    with Agent(tmp_path, status_access="off") as agent:
+        for path in READ_ROUTES:
+            with pytest.raises(OSError, match="404"):
+                agent.get(path)
+        assert agent.metrics().value("build_info") == 1
+        result = status(agent)
+    assert result.returncode == 3
+    assert "see status_access" in result.stderr
+
+
+@pytest.mark.parametrize(("token", "complaint"), [("", "there is none"), (TOKEN, "must differ")])
+def test_a_status_token_that_will_not_do(tmp_path, token, complaint):
+    flags = Agent(tmp_path, status_access="token").flags
+    result = ringwatch("run", *flags, RINGWATCH_TOKEN=TOKEN, RINGWATCH_STATUS_TOKEN=token)
+    assert result.returncode == 2
+    assert complaint in result.stderr
+
+
+def has_socket(pid):
+    with contextlib.suppress(OSError):
+        return any("socket:" in str(each.readlink()) for each in Path(f"/proc/{pid}/fd").iterdir())
+
+
+def test_a_command_that_cannot_finish_never_reads_as_a_finding(tmp_path):
+    def start(output):
+        command = [RINGWATCH, "status", f"--agent={agent.address}"]
+        return subprocess.Popen(command, env=clean_environment(), stdout=output, stderr=subprocess.PIPE)
+
+    def end_of(process):
+        return process.communicate(timeout=60)[1].decode(), process.returncode
+
+    with Agent(tmp_path) as agent, Path("/dev/full").open("wb") as full:
+        assert end_of(start(full)) == ("ringwatch: cannot write the output: No space left on device\n", 3)
+        reader, writer = os.pipe()
+        os.close(reader)
+        assert end_of(start(writer)) == ("", 3)
+        os.close(writer)
+
+        agent.process.send_signal(signal.SIGSTOP)
+        waiting = start(subprocess.DEVNULL)
+        wait_for(lambda: has_socket(waiting.pid), "the command to call")
+        waiting.send_signal(signal.SIGINT)
+        assert end_of(waiting) == ("", 130)
+
+
+def test_a_wide_table_folds_and_loses_nothing():
+    owner = "pod " + "n" * 63 + "/" + "p" * 63
+    lines = table(("GPU", "OWNER"), [("0", f"\x1b{owner}")], [None])
+    assert max(len(line.text) for line in lines) == 80
+    assert "".join("".join(line.text.split()) for line in lines[1:]) == "0" + owner.replace(" ", "")
