@@ -52,7 +52,7 @@ def test_it_installs_without_the_operator_keeps_its_tokens_and_leaves_nothing(pl
     assert "no Prometheus Operator" in release.install()
     assert permissions(release) == {"endpointslices.discovery.k8s.io [list]"}
     tokens = release.tokens()
-    assert len(set(tokens.values())) == 2
+    assert len(set(tokens.values())) == 3
 
     release.install(settings={"topology_label": "rack"})
     assert permissions(release) == {"endpointslices.discovery.k8s.io [list]", "nodes [get]"}
@@ -142,7 +142,7 @@ def test_the_operators_objects_pass_its_crds(plane):
 
         assert "serviceMonitor.additionalLabels.release" in release.install(serviceMonitor=monitor)
         assert [each["kind"] for each in release.get(kinds)["items"]] == ["ServiceMonitor", "PrometheusRule"]
-        release.install(podMonitor={"enabled": True, **monitor})
+        release.install(podMonitor={"enabled": True, **monitor}, tls={"secretName": "certificate"})
         assert [each["kind"] for each in release.get(kinds)["items"]] == ["PodMonitor", "PrometheusRule"]
         with pytest.raises(CommandError, match="targetLable"):
             release.install(serviceMonitor={"relabelings": [{"targetLable": "a"}]})

@@ -18,6 +18,7 @@ pytestmark = pytest.mark.lab
 SET_BY_THE_CHART = {
     *("listen", "node_name", "peers", "kubernetes_service", "token_file", "probe_token_file"),
     *("service_account_dir", "pod_resources", "state_dir", "node_conditions", "status_token_file"),
+    *("tls_cert_file", "tls_key_file", "tls_ca_file", "tls_server_name"),
 }
 ALERTS = REPOSITORY / "deploy" / "prometheus" / "alerts.yaml"
 
@@ -158,6 +159,24 @@ def test_with_an_existing_secret_every_rendering_is_the_same():
     assert objects == render(WITH_OPERATOR, existingSecret="mine")
     volumes = objects["DaemonSet"][0]["spec"]["template"]["spec"]["volumes"]
     assert [each["secret"]["secretName"] for each in volumes if "secret" in each] == ["mine"]
+
+
+@pytest.mark.parametrize(("given", "access"), [("token", "token"), ("off", "off"), (False, "off")])
+def test_the_status_token_is_needed_only_where_it_is_asked_for(tmp_path, given, access):
+    objects = render(settings={"status_access": given}, grafanaDashboard={"enabled": False})
+    (tmp_path / "settings").write_text(objects["ConfigMap"][0]["data"]["ringwatch.yaml"])
+    assert sources.load(tmp_path / "settings", {"RINGWATCH_NODE_NAME": "a"}, {}).status_access == access
+    for kind in ("DaemonSet", "Pod"):
+        assert ("status-token" in json.dumps(objects[kind])) == (access == "token")
+
+
+def test_with_tls_the_kubelet_and_prometheus_speak_it_too():
+    objects = render(WITH_OPERATOR, tls={"secretName": "certificate"})
+    (container,) = objects["DaemonSet"][0]["spec"]["template"]["spec"]["containers"]
+    assert {container[each]["httpGet"]["scheme"] for each in ("livenessProbe", "readinessProbe")} == {"HTTPS"}
+    (endpoint,) = objects["ServiceMonitor"][0]["spec"]["endpoints"]
+    assert (endpoint["scheme"], endpoint["tlsConfig"]["serverName"]) == ("https", "ringwatch.default.svc")
+    assert "tls.key" not in json.dumps(objects["Pod"])
 
 
 def test_an_alert_can_be_switched_off_and_the_rest_labelled(tmp_path):

@@ -30,6 +30,22 @@ def test_a_failing_collector_and_a_lack_of_rings_are_named(tmp_path):
     assert "lonely: no ring has completed; it knows 2 of the 3 agents" in problems
 
 
+def test_it_reads_an_agent_behind_a_token_and_says_what_it_cannot_see(tmp_path, capsys, monkeypatch):
+    token = tmp_path / "token"
+    token.write_text("for reading\n")
+    with Agent(tmp_path, status_access="token", status_token_file=token) as agent:
+        with pytest.raises(SystemExit, match="401"):
+            SCRIPT["main"](agent.host, agent.port, seconds=0)
+        monkeypatch.setenv("RINGWATCH_STATUS_TOKEN_FILE", str(token))
+        SCRIPT["main"](agent.host, agent.port)
+        assert capsys.readouterr().out == "agents that work: 1\n"
+
+        agent.settings["status_access"] = "off"
+        monkeypatch.setenv("RINGWATCH_STATUS_ACCESS", "off")
+        SCRIPT["main"](agent.restart().host, agent.port)
+        assert "collectors and rings were not checked" in capsys.readouterr().out
+
+
 @pytest.mark.parametrize(
     ("backend", "reason", "fails"),
     [("paddle", "gpu_owned", False), ("rdma", "unsupported", False), ("rdma", "no_partner", True)],

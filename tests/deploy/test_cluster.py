@@ -5,6 +5,7 @@ import json
 import pytest
 
 from tests.deploy.gpu_site import faults_in, gpu_site
+from tests.labs.certificates import Authority
 from tests.labs.cluster import Fault
 from tests.labs.nccl import NCCL_VERSION, install_libnccl
 
@@ -56,6 +57,20 @@ def test_the_rollout_of_the_manual_reaches_nccl_rings_and_conditions_can_be_turn
 
         site.install(settings=probing)
         assert our_conditions(site) == []
+
+
+@pytest.mark.soak
+def test_with_tls_and_a_status_token(tmp_path):
+    files = Authority(tmp_path / "ca").issue(tmp_path / "tls", "DNS:agents.test").values()
+    with gpu_site(tmp_path, nodes=3) as site:
+        site.plane.kubectl("create", "namespace", site.release.namespace)
+        site.release.kubectl("create", "secret", "generic", "tls", *(f"--from-file={each}" for each in files))
+        tls = {"secretName": "tls", "serverName": "agents.test"}
+        site.install(settings=SETTINGS | {"status_access": "token"}, tls=tls)
+        site.release.kubectl("rollout", "status", "daemonset", site.release.name, "--timeout=5m")
+        site.release.helm("test", site.release.name)
+        assert "node1 node2 node3" in site.run_in_pod("node1", "ringwatch", "status", "--cluster")
+        assert "node3" in site.run_in_pod("node1", "ringwatch", "probe", "--backend=tcp")
 
 
 def passed_nccl(scrapes):
@@ -141,6 +156,9 @@ def a_cut_link_is_named_and_marks_its_node(site):
     site.wait_for(lambda scrapes: faults_in(scrapes) and marked(), "a fault and a condition")
     assert site.faults_ever == {Fault("node2", "rail0")}
     assert marked() == {"node2"}
+    told = site.run_in_pod("node1", "sh", "-c", "ringwatch status --cluster; echo status $?")
+    assert "node2: 1 critical finding" in told
+    assert "status 1" in told
     events = ("get", "events", "--field-selector=involvedObject.name=node2")
     site.wait_for(lambda _: "rail0" in site.plane.kubectl(*events), "an event that names the link")
 

@@ -11,7 +11,7 @@ image:
 imagePullSecrets: []
 
 # The agent's settings, with the keys of docs/settings.md. The chart itself sets the address, the node's name,
-# peers, tokens and paths.
+# peers, tokens, TLS and paths.
 settings: {}
   # backend: none                # no probes, only readings
   # topology_label: topology.example.com/leaf
@@ -19,6 +19,7 @@ settings: {}
   # expect: {gpus: 8, rails: 8, mtu: 9000}
   # disable_rules: [acs_enabled]
   # dcgm_metrics: true
+  # status_access: token         # or off: the page and the status API
   # nccl_env:                    # the site's NCCL variables, as the jobs have them
   #   NCCL_IB_GID_INDEX: 3
   #   NCCL_IB_TC: 106
@@ -29,9 +30,15 @@ cabling: ""
 # On each node's own address, for Prometheus and for peers.
 port: 19476
 
-# A Secret with the keys `token` and `probe-token`. If empty, the chart makes one and keeps it across upgrades.
+# A Secret with the keys `token` and `probe-token`, and for `status_access: token` also `status-token`.
+# If empty, the chart makes one and keeps it across upgrades.
 # Argo CD, and whatever else applies `helm template`, needs this: there the chart cannot see its earlier Secret.
 existingSecret: ""
+
+# TLS for Prometheus, peers and commands alike. All agents share one certificate.
+tls:
+  secretName: "" # with tls.crt, tls.key and ca.crt, as cert-manager writes it. TLS is off if empty
+  serverName: "" # a DNS name in that certificate; FULLNAME.NAMESPACE.svc if empty
 
 # Set RingwatchGpuFault and RingwatchFabricFault on nodes, for drain tools to act on. Needs Kubernetes 1.30.
 nodeConditions:

@@ -1,16 +1,20 @@
 """`helm test`: every agent behind a Service answers, reads its hardware, and completes rings.
 
 Usage: check_agents.py SERVICE PORT [SECONDS]
+The status token and TLS come from the variables that `ringwatch status` reads.
 """
 
+import contextlib
+import http.client
 import json
+import os
 import socket
+import ssl
 import sys
 import time
-import urllib.request
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
-DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
 GOOD_REASONS = ("held", "no_device", "unsupported")
 
 
@@ -29,12 +33,33 @@ def problems_of(status, agents):
         yield f"no ring has completed; it knows {status['members']} of the {agents} agents"
 
 
+def get(address, port, path):
+    headers, name = {}, os.environ.get("RINGWATCH_TLS_SERVER_NAME", address)
+    if token_file := os.environ.get("RINGWATCH_STATUS_TOKEN_FILE"):
+        headers["Authorization"] = f"Bearer {Path(token_file).read_text().strip().splitlines()[0]}"
+    with contextlib.closing(http.client.HTTPConnection(address, int(port), timeout=10)) as connection:
+        connection.connect()
+        if ca_file := os.environ.get("RINGWATCH_TLS_CA_FILE"):
+            context = ssl.create_default_context(cafile=ca_file)
+            connection.sock = context.wrap_socket(connection.sock, server_hostname=name)
+        connection.request("GET", path, headers=headers)
+        response = connection.getresponse()
+        if response.status != http.HTTPStatus.OK:
+            raise ValueError(f"{response.status} {response.reason}")
+        return response.read()
+
+
+def is_status_off():
+    return os.environ.get("RINGWATCH_STATUS_ACCESS") == "off"
+
+
 def check_agent(address, port, agents):
-    host = f"[{address}]" if ":" in address else address
     try:
-        with DIRECT.open(f"http://{host}:{port}/api/v1/status", timeout=10) as response:
-            status = json.load(response)
-    except (OSError, ValueError) as error:
+        if is_status_off():
+            get(address, port, "/readyz")
+            return []
+        status = json.loads(get(address, port, "/api/v1/status"))
+    except (OSError, ValueError, http.client.HTTPException) as error:
         return [f"{address} does not answer: {error}"]
     return [f"{status['node']}: {problem}" for problem in problems_of(status, agents)]
 
@@ -56,6 +81,8 @@ def main(service, port, seconds="120"):
         agents, problems = check(service, port)
         if not problems:
             sys.stdout.write(f"agents that work: {agents}\n")
+            if is_status_off():
+                sys.stdout.write("status_access is off, so collectors and rings were not checked\n")
             return
         if time.monotonic() > deadline:
             sys.exit("\n".join(problems))

@@ -21,7 +21,7 @@ leaves and closes the driver. NotIn holds on a node without these labels, so thi
 {{- end }}
 
 {{/*
-The spec of a hook's pod, up to its one container's arguments. It goes where the agents go, since the image is there,
+The spec of a hook's pod, up to its one container's variables. It goes where the agents go, since the image is there,
 and shares their network, since the pods' own may not reach the nodes.
 */}}
 {{- define "ringwatch.hookPod" -}}
@@ -54,9 +54,6 @@ containers:
   - name: ringwatch
     image: {{ include "ringwatch.image" . | quote }}
     imagePullPolicy: {{ .Values.image.pullPolicy }}
-    env:
-      - name: NVIDIA_VISIBLE_DEVICES
-        value: void
     resources:
       requests: {cpu: 50m, memory: 64Mi}
       limits: {memory: 512Mi}
@@ -64,4 +61,7 @@ containers:
       allowPrivilegeEscalation: false
       readOnlyRootFilesystem: true
       capabilities: {drop: [ALL]}
+    env:
+      - name: NVIDIA_VISIBLE_DEVICES
+        value: void
 {{- end }}

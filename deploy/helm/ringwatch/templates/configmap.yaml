@@ -3,6 +3,7 @@
   "peers" "kubernetes"
   "kubernetes_service" (include "ringwatch.fullname" .)
   "probe_token_file" "/etc/ringwatch/tokens/probe-token"
+  "status_access" (include "ringwatch.statusAccess" .)
   "node_conditions" .Values.nodeConditions.enabled
 }}
 {{- with .Values.cabling }}

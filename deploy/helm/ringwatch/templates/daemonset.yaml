@@ -8,6 +8,13 @@
   value: "[$(NODE_ADDRESS)]:{{ .Values.port }}"
 - name: RINGWATCH_TOKEN_FILE
   value: /etc/ringwatch/tokens/token
+{{- include "ringwatch.readerEnv" . }}
+{{- if .Values.tls.secretName }}
+- name: RINGWATCH_TLS_CERT_FILE
+  value: /etc/ringwatch/tls/tls.crt
+- name: RINGWATCH_TLS_KEY_FILE
+  value: /etc/ringwatch/tls/tls.key
+{{- end }}
 - name: NVIDIA_VISIBLE_DEVICES
   value: all
 - name: NVIDIA_DRIVER_CAPABILITIES
@@ -94,13 +101,17 @@ spec:
               containerPort: {{ .Values.port }}
           {{- range $key := list "livenessProbe" "readinessProbe" "resources" "securityContext" }}
           {{- with get $.Values $key }}
-          {{ $key }}: {{- toYaml . | nindent 12 }}
+          {{- $tls := and $.Values.tls.secretName .httpGet | empty | ternary dict (dict "httpGet" (dict "scheme" "HTTPS")) }}
+          {{ $key }}: {{- merge (deepCopy .) $tls | toYaml | nindent 12 }}
           {{- end }}
           {{- end }}
           terminationMessagePolicy: FallbackToLogsOnError
           volumeMounts:
             - {name: settings, mountPath: /etc/ringwatch/settings, readOnly: true}
             - {name: tokens, mountPath: /etc/ringwatch/tokens, readOnly: true}
+            {{- if .Values.tls.secretName }}
+            - {name: tls, mountPath: /etc/ringwatch/tls, readOnly: true}
+            {{- end }}
             - {name: state, mountPath: /var/lib/ringwatch}
             - {name: pod-resources, mountPath: /var/lib/kubelet/pod-resources, readOnly: true}
             - {name: infiniband, mountPath: /dev/infiniband}
@@ -118,10 +129,18 @@ spec:
             name: {{ include "ringwatch.fullname" . }}
         - name: tokens
           secret:
-            secretName: {{ .Values.existingSecret | default (include "ringwatch.fullname" .) }}
+            secretName: {{ include "ringwatch.tokenSecret" . }}
             items:
               - {key: token, path: token}
               - {key: probe-token, path: probe-token}
+              {{- if eq (include "ringwatch.statusAccess" .) "token" }}
+              - {key: status-token, path: status-token}
+              {{- end }}
+        {{- with .Values.tls.secretName }}
+        - name: tls
+          secret:
+            secretName: {{ quote . }}
+        {{- end }}
         - name: state
           hostPath:
             path: {{ quote .Values.statePath }}

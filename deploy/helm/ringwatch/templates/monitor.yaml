@@ -16,6 +16,13 @@ spec:
       {{ $key }}: {{ toJson . }}
       {{- end }}
       {{- end }}
+      {{- with .Values.tls.secretName }}
+      scheme: https
+      tlsConfig:
+        serverName: {{ include "ringwatch.serverName" $ | quote }}
+        ca:
+          secret: {name: {{ quote . }}, key: ca.crt}
+      {{- end }}
       relabelings:
         # The alerts and dashboards select on these two.
         - {action: replace, targetLabel: job, replacement: ringwatch}

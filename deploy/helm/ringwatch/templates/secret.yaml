@@ -5,7 +5,7 @@ kind: Secret
 metadata:
   {{- include "ringwatch.metadata" (list .) | nindent 2 }}
 data:
-  {{- range list "token" "probe-token" }}
+  {{- range list "token" "probe-token" "status-token" }}
   {{ . }}: {{ dig "data" . (randAlphaNum 48 | b64enc) $earlier }}
   {{- end }}
 {{- end }}

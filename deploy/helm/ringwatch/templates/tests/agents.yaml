@@ -11,6 +11,9 @@ metadata:
 spec:
   automountServiceAccountToken: false
   {{- include "ringwatch.hookPod" . | nindent 2 }}
+        - name: RINGWATCH_STATUS_ACCESS
+          value: {{ include "ringwatch.statusAccess" . | quote }}
+        {{- include "ringwatch.readerEnv" . | nindent 8 }}
       command:
         - python3
         - -c
@@ -19,3 +22,19 @@ spec:
       args:
         - {{ include "ringwatch.fullname" . }}.{{ include "ringwatch.namespace" . }}.svc
         - {{ quote .Values.port }}
+      volumeMounts:
+        - {name: access, mountPath: /etc/ringwatch, readOnly: true}
+  volumes:
+    - name: access
+      projected:
+        sources:
+          {{- if eq (include "ringwatch.statusAccess" .) "token" }}
+          - secret:
+              name: {{ include "ringwatch.tokenSecret" . }}
+              items: [{key: status-token, path: tokens/status-token}]
+          {{- end }}
+          {{- with .Values.tls.secretName }}
+          - secret:
+              name: {{ quote . }}
+              items: [{key: ca.crt, path: tls/ca.crt}]
+          {{- end }}

@@ -1,0 +1,26 @@
+{{- define "ringwatch.tokenSecret" -}}
+{{ .Values.existingSecret | default (include "ringwatch.fullname" .) }}
+{{- end }}
+
+{{/* YAML reads a bare `off` as false. */}}
+{{- define "ringwatch.statusAccess" -}}
+{{ dig "status_access" "open" (.Values.settings | default dict) | default "off" }}
+{{- end }}
+
+{{- define "ringwatch.serverName" -}}
+{{ .Values.tls.serverName | default (printf "%s.%s.svc" (include "ringwatch.fullname" .) (include "ringwatch.namespace" .)) }}
+{{- end }}
+
+{{/* What it takes to read an agent. As variables, so that commands in `kubectl exec` have it too. */}}
+{{- define "ringwatch.readerEnv" -}}
+{{- if eq (include "ringwatch.statusAccess" .) "token" }}
+- name: RINGWATCH_STATUS_TOKEN_FILE
+  value: /etc/ringwatch/tokens/status-token
+{{- end }}
+{{- if .Values.tls.secretName }}
+- name: RINGWATCH_TLS_CA_FILE
+  value: /etc/ringwatch/tls/ca.crt
+- name: RINGWATCH_TLS_SERVER_NAME
+  value: {{ include "ringwatch.serverName" . | quote }}
+{{- end }}
+{{- end }}
