@@ -8,6 +8,7 @@ import msgspec
 
 from benchmarks.simulator import clock
 from benchmarks.simulator.fabric import Fabric
+from benchmarks.simulator.health import ModelHealth
 from benchmarks.simulator.network import ModelNetwork
 from benchmarks.simulator.prober import Exchanges, ModelProber
 from ringwatch.model.faults import LaneMemory
@@ -31,6 +32,7 @@ class Agent:
         self.max_bytes = MAX_PROBE_BYTES
         self.on_change = lambda _agent: None
         self.prober = ModelProber(node, site.layout.backend, site.layout.rails, site.exchanges)
+        self.health = ModelHealth()
         self.service = None
         self._rng = random.Random(site.rng.random())
         self.network = ModelNetwork(self, site.by_name, self._rng)
@@ -44,6 +46,7 @@ class Agent:
             cluster=self,
             network=self.network,
             probers=[self.prober],
+            health=self.health,
             remembered=msgspec.json.decode(self._state_file, type=list[LaneMemory]),
             max_bytes=self.max_bytes,
             wall=lambda: clock.now() + self.clock_offset,
@@ -62,7 +65,7 @@ class Agent:
             self._task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await self._task
-        await service.participant.close()
+        await service.close()
 
     def freeze(self, seconds):
         self.frozen_until = clock.now() + seconds

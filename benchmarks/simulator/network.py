@@ -22,7 +22,7 @@ class ModelNetwork:
         await self._travel(callee, deadline)
         if (service := callee.service) is None:
             raise PeerError(f"{member.name} refused the connection")
-        answer = await service.participant.answer(REQUESTS.decode(msgspec.json.encode(request)))
+        answer = await service.answer(REQUESTS.decode(msgspec.json.encode(request)))
         await self._travel(callee, deadline)
         if callee.service is not service:
             raise PeerError(f"the call to {member.name} broke off")

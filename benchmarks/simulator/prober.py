@@ -59,10 +59,10 @@ class ModelProber:
     def change_lanes(self, **changes):
         self._lanes = {rail: replace(lane, **changes) for rail, lane in self._lanes.items()}
 
-    def lanes(self):
+    def lanes(self, _waiver=None):
         return self._lanes
 
-    def open(self, rails):
+    def open(self, rails, _waiver=None):
         probe = _Probe(self, rails)
         self.open_probes.add(probe)
         self.most_open = max(self.most_open, len(self.open_probes))

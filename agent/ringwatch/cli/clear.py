@@ -16,6 +16,7 @@ EXAMPLES = """\b
 Examples:
   ringwatch clear xid_fatal            # after resetting the GPU
   ringwatch clear ib_port_down mlx5_3  # after unplugging it for good
+  ringwatch clear link_flaky mlx5_3    # after changing its cable
 """
 
 

@@ -13,6 +13,7 @@ from ringwatch.cluster.discovery import is_loopback
 from ringwatch.cluster.parts import ClusterParts
 from ringwatch.config.settings import Settings
 from ringwatch.health.journal import Journal
+from ringwatch.health.links import LinkHealth
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.health.stuck_workers import StuckWorkers
 from ringwatch.model.findings import Finding
@@ -29,6 +30,7 @@ from ringwatch.web.clear_desk import ClearDesk
 from ringwatch.web.client import AgentClient
 from ringwatch.web.hold_desk import HoldDesk
 from ringwatch.web.pages import Pages
+from ringwatch.web.probe_desk import ProbeDesk
 from ringwatch.web.signed_routes import Desks
 
 log = logging.getLogger(__name__)
@@ -75,16 +77,19 @@ class Agent:
             cluster=self._discovery,
             network=client,
             probers=self._station.probers,
+            health=LinkHealth(self._health, settings, self._commit),
             remembered=memory.lanes,
             max_bytes=settings.max_probe_bytes,
             wall=time.time,
             rng=random.Random(),
             changed=changed,
         )
+        keepers = self._health.engine.clear, self.rings.clear, self._station.local_ring.clear
         self.desks = Desks(
-            participant=self.rings.participant,
+            rings=self.rings,
+            probes=ProbeDesk(self.rings.campaign),
             holds=HoldDesk(self._holds, self._station, self._machine, self._commit),
-            clearing=ClearDesk(self._health.engine, self._findings, self._commit),
+            clearing=ClearDesk(keepers, self._findings, self._commit),
         )
         self.pages = Pages(
             max_age=STALE_INTERVALS * max(settings.collect_interval, 1),
@@ -103,7 +108,12 @@ class Agent:
                     tasks.create_task(part.run())
                 with contextlib.suppress(TimeoutError):
                     await asyncio.wait_for(self._machine.first_readings(), FIRST_READINGS_WAIT)
-                for job in (self._keep_publishing(), self._keep_saving(), self.rings.run()):
+                for job in (
+                    self._keep_publishing(),
+                    self._keep_saving(),
+                    self.rings.run(),
+                    self.desks.probes.run(),
+                ):
                     tasks.create_task(job)
         finally:
             await self._save()

@@ -27,6 +27,7 @@ class HealthMonitor:
         self._locator = Locator((), (), (), self._cabling)
         self.engine = Engine(RULES, memory.rules)
         self.parts = memory.parts
+        self.facts = Facts(readings=Readings())
 
     def look(
         self,
@@ -41,7 +42,7 @@ class HealthMonitor:
         self.parts = parts.updated(self.parts, readings)
         interfaces = readings.netdev.interfaces if readings.netdev else ()
         self._locator = Locator(self.parts, nics, interfaces, self._cabling)
-        facts = Facts(
+        self.facts = Facts(
             readings=readings,
             time=time.time(),
             collect_interval=self._settings.collect_interval,
@@ -53,15 +54,15 @@ class HealthMonitor:
             traits=traits,
             peers=peers,
         )
-        self.engine.look(facts, time.monotonic())
+        self.engine.look(self.facts, time.monotonic())
 
     def findings(self, others: Iterable[Finding]) -> tuple[Finding, ...]:
         """The rules' findings with those from elsewhere, less what the operator has turned off."""
-        return self._prepared([*self.engine.findings(), *others])
+        return self.prepared([*self.engine.findings(), *others])
 
     def symptoms(self) -> tuple[Finding, ...]:
         """What the rules see now, however briefly it has held."""
-        return self._prepared(self.engine.symptoms())
+        return self.prepared(self.engine.symptoms())
 
     def cables(self) -> tuple[Cable, ...]:
         return self._locator.cables()
@@ -72,5 +73,5 @@ class HealthMonitor:
             for cause, pattern in self._settings.disable_rules
         )
 
-    def _prepared(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+    def prepared(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
         return ranked(self._locator.located(each) for each in findings if not self.is_turned_off(each))

@@ -12,6 +12,11 @@ class Owner(Struct, frozen=True, order=True, omit_defaults=True, kw_only=True):
     container: str = ""
     job: str = ""
 
+    @property
+    def name(self) -> str:
+        """As `ringwatch probe --job` takes it."""
+        return self.job or f"{self.namespace}/{self.pod}"
+
     def __str__(self) -> str:
         return f"Slurm job {self.job}" if self.job else f"pod {self.namespace}/{self.pod}"
 

@@ -1,13 +1,14 @@
 """The vocabulary of rings: who takes part, on what, and with which result."""
 
 from enum import StrEnum
-from typing import Any, Self
+from typing import Annotated, Any, Self
 
-from msgspec import Struct
+from msgspec import Meta, Struct
 
 from ringwatch.model.traits import Traits
 
 Offer = dict[str, Any]  # how to reach one member's worker; only workers look inside
+JobName = Annotated[str, Meta(max_length=320)]  # a Slurm job's ID, or a pod's NAMESPACE/NAME
 
 
 class Result(StrEnum):
@@ -66,6 +67,12 @@ class Skip(StrEnum):
 class Obstacle(Struct, frozen=True):
     reason: Skip
     detail: str = ""
+
+
+class Waiver(Struct, frozen=True):
+    """Somebody has asked for this ring, so it need not wait until the GPUs have been idle for long."""
+
+    job: JobName = ""  # the caller's own; its allocation is no obstacle, but its processes are
 
 
 class Member(Struct, frozen=True):
@@ -195,6 +202,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     traits: Traits = Traits()
     group: str | None = ""  # None until its label has been read
     failing: dict[str, bool] = {}  # by rail, and under "" for any device; empty if it cannot tell
+    runs_errands: bool = False  # an older release does not
 
     def lane(self, backend: str, rail: str) -> LaneProfile | None:
         return self.lanes.get(backend, {}).get(rail)

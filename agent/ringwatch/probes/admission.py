@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 from ringwatch.model.backends import MIB
 from ringwatch.model.gpu import GpuReading, GpuUse
-from ringwatch.model.rings import Obstacle, Skip
+from ringwatch.model.rings import Obstacle, Skip, Waiver
 from ringwatch.probes.allocations import Allocations, ReadOwners
 from ringwatch.probes.turns import Turns
 from ringwatch.sensors.base import SensorError
@@ -76,10 +76,18 @@ class GpuAdmission:
         self._latest_reading: GpuReading | None = None
         self._probes: list[_OwnProbe] = []
         self._spotless = False  # free without any allowance for probes
+        # Of the one ring with peers that the node is in. The ring inside the node never has one.
+        self.waiver: Waiver | None = None
 
     def obstacle(self) -> Obstacle | None:
-        if owner := self.allocations.owner or self._owner:
+        """For a ring with peers."""
+        return self.obstacle_under(self.waiver)
+
+    def obstacle_under(self, waiver: Waiver | None) -> Obstacle | None:
+        if owner := self.allocations.owner(besides=waiver.job if waiver else "") or self._owner:
             return Obstacle(Skip.GPU_OWNED, owner)
+        if waiver:
+            return None
         # A job that has crashed is restarted within minutes, and must find its GPUs as it left them.
         if self._now() - max(self._idle_since, self.allocations.free_since) < self._idle_time:
             return Obstacle(Skip.GPU_OWNED, f"the GPUs have been idle for less than {self._idle_time:g} s")
@@ -99,21 +107,21 @@ class GpuAdmission:
             return refusal
         is_admitted = False
         try:
-            obstacle = await self.confirm_idle()
+            obstacle = await self.confirm_idle(self.waiver)
             is_admitted = not obstacle
         finally:
             self.turns.keep_for(START_TIME if is_admitted else 0)
         return obstacle
 
-    async def confirm_idle(self) -> Obstacle | None:
+    async def confirm_idle(self, waiver: Waiver | None = None) -> Obstacle | None:
         """Ask the driver now. What may be the last probe's traces must fade first, or it could hide a job."""
-        while not (obstacle := await self._look()) and not self._spotless:  # noqa: ASYNC110
+        while not (obstacle := await self._look(waiver)) and not self._spotless:  # noqa: ASYNC110
             await asyncio.sleep(POLL_INTERVAL)
         if not obstacle:
             await self.allocations.look(POLL_TIMEOUT)
-        return obstacle or self.obstacle()
+        return obstacle or self.obstacle_under(waiver)
 
-    async def _look(self) -> Obstacle | None:
+    async def _look(self, waiver: Waiver | None) -> Obstacle | None:
         try:
             async with asyncio.timeout(POLL_TIMEOUT):
                 self._note(self._first_owner(await self._read_use()))
@@ -121,18 +129,21 @@ class GpuAdmission:
             self._note(f"NVML did not say within {POLL_TIMEOUT} s who uses the GPUs")
         except SensorError as error:
             self._note(f"the GPUs cannot be read: {error}")
-        return self.obstacle()
+        return self.obstacle_under(waiver)
 
     async def watch(self, uuid: str, pid: int) -> Obstacle:
-        return await self.watch_several([uuid], pid)
+        return await self.watch_several([uuid], pid, self.waiver)
 
-    async def watch_several(self, uuids: Collection[str], pid: int) -> Obstacle:
+    async def watch_several(self, uuids: Collection[str], pid: int, waiver: Waiver | None = None) -> Obstacle:
         """Runs beside the worker `pid`, and returns as soon as any GPU of the node has an owner."""
         probe = _OwnProbe(uuids, group=pid, pids={pid})
         self._probes.append(probe)
         self.turns.keep_for(math.inf)
         # Side by side, since the probe itself can keep NVML from answering for seconds.
-        watches = [asyncio.create_task(self._watch_use()), asyncio.create_task(self.allocations.watch())]
+        watches = [
+            asyncio.create_task(self._watch_use(waiver)),
+            asyncio.create_task(self.allocations.watch(besides=waiver.job if waiver else "")),
+        ]
         try:
             done, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
         finally:
@@ -142,8 +153,8 @@ class GpuAdmission:
                 watch.cancel()
         return Obstacle(Skip.GPU_OWNED, done.pop().result())
 
-    async def _watch_use(self) -> str:
-        while not (obstacle := await self._look()):  # noqa: ASYNC110 - NVML has no event for it
+    async def _watch_use(self, waiver: Waiver | None) -> str:
+        while not (obstacle := await self._look(waiver)):  # noqa: ASYNC110 - NVML has no event for it
             await asyncio.sleep(POLL_INTERVAL)
         return obstacle.detail
 

@@ -1,9 +1,9 @@
 """Keeps probes off GPUs that a scheduler has given away, however idle they look."""
 
 import asyncio
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Sequence
 
-from ringwatch.model.owners import OwnersReading
+from ringwatch.model.owners import Owner, OwnersReading
 from ringwatch.sensors.base import SensorError
 
 ReadOwners = Callable[[], Awaitable[OwnersReading]]
@@ -17,38 +17,43 @@ class Allocations:
         self._read = read
         self._now = now
         self._latest_reading: OwnersReading | None = None
-        self.owner: str | None = "the GPUs' owners have not been read yet"
+        self._owners: Sequence[Owner] = ()
+        self._doubt: str | None = "the GPUs' owners have not been read yet"
         self.free_since = 0.0
+
+    def owner(self, besides: str = "") -> str | None:
+        """Why the GPUs are not free. The allocation of the job `besides` does not count."""
+        others = (each for each in self._owners if each.name != besides)
+        return self._doubt or next(
+            (f"{each} has {each.uuid or 'an allocation here'}" for each in others), None
+        )
 
     def observe(self, reading: OwnersReading | None) -> None:
         """Take in the collector's reading. One that was seen before says nothing about the present."""
         if reading is None:
-            self._note("the GPUs' owners cannot be read")
+            self._note(doubt="the GPUs' owners cannot be read")
         elif reading is not self._latest_reading:
-            self._note(_first_owner(reading))
+            self._note(reading.owners)
         self._latest_reading = reading
 
-    async def look(self, timeout: float) -> str | None:
+    async def look(self, timeout: float) -> None:
         try:
             async with asyncio.timeout(timeout):
-                self._note(_first_owner(await self._read()))
+                self._note((await self._read()).owners)
         except TimeoutError:
-            self._note(f"the GPUs' owners could not be read within {timeout:g} s")
+            self._note(doubt=f"the GPUs' owners could not be read within {timeout:g} s")
         except SensorError as error:
-            self._note(f"the GPUs' owners cannot be read: {error}")
-        return self.owner
+            self._note(doubt=f"the GPUs' owners cannot be read: {error}")
 
-    async def watch(self) -> str:
+    async def watch(self, besides: str = "") -> str:
         """Return as soon as there is an owner."""
-        while not (owner := await self.look(POLL_TIMEOUT)):  # noqa: ASYNC110
+        while True:
+            await self.look(POLL_TIMEOUT)
+            if owner := self.owner(besides):
+                return owner
             await asyncio.sleep(POLL_INTERVAL)
-        return owner
 
-    def _note(self, owner: str | None) -> None:
-        if self.owner and not owner:
+    def _note(self, owners: Sequence[Owner] = (), doubt: str | None = None) -> None:
+        if self.owner() and not (owners or doubt):
             self.free_since = self._now()
-        self.owner = owner
-
-
-def _first_owner(reading: OwnersReading) -> str | None:
-    return next((f"{owner} has {owner.uuid or 'an allocation here'}" for owner in reading.owners), None)
+        self._owners, self._doubt = owners, doubt

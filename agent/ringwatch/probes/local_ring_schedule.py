@@ -92,6 +92,12 @@ class LocalRingSchedule:
     def findings(self) -> list[Finding]:
         return [self._memory.finding] if self._memory.finding else []
 
+    def clear(self, cause: str, device: str) -> None:
+        """Forget the finding, and run again as soon as the GPUs are free."""
+        if (finding := self._memory.finding) and (finding.cause, finding.device) == (cause, device):
+            memory = self._memory  # a run that is under way holds on to this one
+            memory.finding = memory.last_run = memory.last_success = memory.last_search = None
+
     def memory(self) -> LocalRingMemory:
         return replace(self._memory)
 
@@ -111,7 +117,7 @@ class LocalRingSchedule:
         )
 
     def _obstacle(self) -> Obstacle | None:
-        return too_few(self._gpus) or self._holds.obstacle() or self._admission.obstacle()
+        return too_few(self._gpus) or self._holds.obstacle() or self._admission.obstacle_under(None)
 
     def _is_due(self) -> bool:
         memory = self._memory
@@ -143,12 +149,12 @@ class LocalRingSchedule:
     async def _examine(self, gpus: Sequence[Gpu]) -> Outcome:
         memory = self._memory
         # One trial tells whether a finding still holds. The search is repeated only once in an interval.
-        if memory.finding and self._is_within(memory.last_search, self._interval):
+        if (finding := memory.finding) and self._is_within(memory.last_search, self._interval):
             result = await self._trial([gpu.uuid for gpu in gpus])
             if isinstance(result, Obstacle):
                 return not_checked(result)
             if result:
-                return Outcome(summary=memory.finding.evidence, finding=memory.finding)
+                return Outcome(summary=finding.evidence, finding=finding)
         outcome = await examine(gpus, self._trial)
         if outcome.finding:
             memory.last_search = self._wall()

@@ -5,18 +5,11 @@ import logging
 from collections.abc import Callable
 
 from ringwatch.model.faults import Scope
-from ringwatch.model.rings import Ring, Skip
-from ringwatch.rings.blame.case import Case
-from ringwatch.rings.blame.check import Conclusion, NoFault, check
-from ringwatch.rings.blame.peers import Peers
-from ringwatch.rings.blame.trials import Trial
-from ringwatch.rings.blame.witnesses import WITNESS_PAIRS
-from ringwatch.rings.directory import Directory
+from ringwatch.model.rings import Skip
+from ringwatch.rings.blame.check import Conclusion, NoFault
+from ringwatch.rings.investigator import Investigator
 from ringwatch.rings.lanes import Lanes
 from ringwatch.rings.record import LaneRecord
-from ringwatch.rings.surroundings import Cluster
-from ringwatch.rings.survey import Surveyor
-from ringwatch.rings.trial_runner import TrialRunner
 
 log = logging.getLogger(__name__)
 
@@ -27,20 +20,9 @@ PAUSE_WHEN_CLOSED = 0.05
 
 
 class Checker:
-    def __init__(
-        self,
-        lanes: Lanes,
-        cluster: Cluster,
-        directory: Directory,
-        surveyor: Surveyor,
-        trials: TrialRunner,
-        changed: Callable[[], None],
-    ) -> None:
+    def __init__(self, lanes: Lanes, investigator: Investigator, changed: Callable[[], None]) -> None:
         self._lanes = lanes
-        self._cluster = cluster
-        self._directory = directory
-        self._surveyor = surveyor
-        self._trials = trials
+        self._investigator = investigator
         self._changed = changed
         self._checking: set[str] = set()
         self._wakened = asyncio.Event()
@@ -77,45 +59,15 @@ class Checker:
         self.wake()
 
     async def _check(self, record: LaneRecord) -> Conclusion:
-        peers = await self._ask_around(record)
+        peers = await self._investigator.ask_around(record.lane, record.standing.acquaintances)
         case = record.standing.begin_check(peers)
-        conclusion = await self._drive(case, record)
+        conclusion, _ = await self._investigator.check(case, record)
         # A card goes down on its way into a pod, too.
         if case.port_down and not _port_is_down(record):
             conclusion = Conclusion(NoFault.UNSURE)
         record.standing.conclude(conclusion, peers, self._lanes.wall())
         log.debug("the check of %s ended %s", record.lane, conclusion.verdict.name.lower())
         return conclusion
-
-    async def _ask_around(self, record: LaneRecord) -> Peers:
-        lane, survey = record.lane, self._surveyor.survey()
-        await survey.find_neighbours(lane.rail)
-        neighbours = self._directory.topology(lane.rail).neighbours(self._cluster.me.name)
-        nearby, free = await asyncio.gather(
-            survey.lanes_of([*neighbours, *record.standing.acquaintances], lane),
-            survey.free_members(lane, wanted=2 * WITNESS_PAIRS),
-        )
-        # The answers have placed more members, and some of those may be nearer.
-        me, topology = self._cluster.me.name, self._directory.topology(lane.rail)
-        nearby |= await survey.lanes_of(topology.neighbours(me), lane)
-        return Peers(me, topology, free | nearby)
-
-    async def _drive(self, case: Case, record: LaneRecord) -> Conclusion:
-        steps = check(case)
-        try:
-            trials = next(steps)
-            while True:
-                trials = steps.send(await self._run_trials(trials, case.me, record))
-        except StopIteration as stop:
-            conclusion: Conclusion = stop.value
-            return conclusion
-
-    async def _run_trials(self, trials: list[Trial], me: str, record: LaneRecord) -> list[Ring]:
-        rings = await asyncio.gather(*(self._trials.run(trial, record.lane.rail) for trial in trials))
-        for trial, ring in zip(trials, rings, strict=True):
-            if trial.one == me:
-                record.count(ring, me)
-        return rings
 
 
 def _is_due(record: LaneRecord) -> bool:

@@ -31,12 +31,19 @@ class Coordinator:
         self.profile = profile
         self.rng = rng
 
-    async def run(self, members: Sequence[Member], rails: Sequence[str]) -> dict[str, Ring]:
-        """Ring on each rail among those of the members that can take part. Return the outcomes by rail."""
+    async def run(self, members: Sequence[Member], rails: Sequence[str], needs: str = "") -> dict[str, Ring]:
+        """Ring on each rail among those of the members that can take part. Return the outcomes by rail.
+
+        Without the member that it `needs`, the others do not ring either.
+        """
         outcomes: dict[str, Ring] = {}
-        for batch in [[rail] for rail in rails] if self.backend.one_lane_per_worker else [rails]:
-            outcomes |= await _Meeting(self, members, dict.fromkeys(batch), trial=False).hold()
+        for batch in self.batches(rails):
+            outcomes |= await _Meeting(self, members, dict.fromkeys(batch), trial=False, needs=needs).hold()
         return outcomes
+
+    def batches(self, rails: Sequence[str]) -> list[Sequence[str]]:
+        """The rails that can share a worker."""
+        return [[rail] for rail in rails] if self.backend.one_lane_per_worker else [rails]
 
     async def run_trial(
         self, pair: Sequence[Member], flow_labels: Mapping[str, int | None]
@@ -70,7 +77,9 @@ class _Meeting:
         flow_labels: Mapping[str, int | None],
         *,
         trial: bool,
+        needs: str = "",
     ) -> None:
+        self._needs = needs
         self._coordinator = coordinator
         self._trial = trial
         self._timing = coordinator.timing
@@ -120,7 +129,8 @@ class _Meeting:
                     lane.faulted += [name] if their_lane.faulted else []
                 else:
                     lane.left_out[name] = answer.declined.get(rail, Obstacle(Skip.OTHER))
-            lane.keep(max(by_fabric.values(), key=len, default=[]))
+            choices = (names for names in by_fabric.values() if not self._needs or self._needs in names)
+            lane.keep(max(choices, key=len, default=[]))
         answered = {name: answer for name, answer in answers.items() if isinstance(answer, Answer)}
         self._nodes = {name: answer.profile.node for name, answer in answered.items()}
         return [name for name, answer in answered.items() if answer.accepted]

@@ -1,6 +1,6 @@
 """Turns the members' reports into a result for each hop."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 
 from msgspec.structs import replace
 
@@ -25,6 +25,12 @@ def judge(members: Sequence[str], reports: Mapping[str, Report], backend: Backen
         hops.append(hop)
     fastest = min((hop.seconds for hop in hops if hop.seconds), default=None)
     return tuple(replace(hop, result=Result.SLOW) if is_slow(hop, fastest, backend) else hop for hop in hops)
+
+
+def bandwidth(hops: Iterable[Hop], backend: Backend) -> float | None:
+    """Of the slowest hop, in bytes a second."""
+    slowest = max((hop.seconds for hop in hops if hop.seconds), default=None)
+    return backend.payload_bytes / slowest if slowest else None
 
 
 def is_slow(hop: Hop, reference_seconds: float | None, backend: Backend) -> bool:

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable
 from msgspec.structs import replace
 
 from ringwatch.model.faults import LaneMemory
-from ringwatch.model.rings import Obstacle, Skip
+from ringwatch.model.rings import Lane, Obstacle, Skip, Waiver
 from ringwatch.rings.record import LaneRecord
 from ringwatch.rings.surroundings import Prober
 
@@ -38,6 +38,11 @@ class Lanes:
             if self.wall() > self._forget_at:
                 del self._records[rail]
         return {rail: each for rail, each in self._records.items() if rail in lanes or each.standing.faults}
+
+    def shown(self, waiver: Waiver) -> dict[str, Lane]:
+        """Each record's lane as it is under the waiver."""
+        waived = self.prober.lanes(waiver)
+        return {rail: waived.get(rail, record.lane) for rail, record in self.records().items()}
 
     def memories(self) -> list[LaneMemory]:
         return [record.standing.memory for record in self._records.values()]

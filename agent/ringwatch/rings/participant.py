@@ -3,11 +3,11 @@
 import asyncio
 from collections.abc import Callable, Mapping
 
-from ringwatch.model.rings import Obstacle, Offers, Profile, Reports, Result, Ring, Skip
+from ringwatch.model.rings import Lane, Obstacle, Offers, Profile, Reports, Result, Ring, Skip, Waiver
 from ringwatch.rings import protocol
 from ringwatch.rings.budget import Budget
 from ringwatch.rings.lanes import Lanes
-from ringwatch.rings.protocol import Answer, Finish, Hello, Invite, Prepare, Request, Run
+from ringwatch.rings.protocol import Answer, Finish, Hello, Invite, Prepare, RingRequest, Run
 from ringwatch.rings.record import LaneRecord
 from ringwatch.rings.surroundings import PeerError, Probe
 
@@ -22,6 +22,7 @@ class _Seat:
         self.ring = invite.ring
         self.my_name = invite.guest
         self.trial = invite.trial
+        self.waiver = invite.waiver
         self.lanes = lanes
         self.rails = rails
         self.probe: Probe | None = None
@@ -36,7 +37,7 @@ class Participant:
     def __init__(
         self,
         lanes: Mapping[str, Lanes],
-        profile: Callable[[], Profile],
+        profile: Callable[[Waiver | None], Profile],
         meet: Callable[[Profile], None],
         max_bytes: int,
         changed: Callable[[], None],
@@ -52,11 +53,11 @@ class Participant:
         self._seats: dict[str, _Seat] = {}
         self._closed = False
 
-    async def answer(self, request: Request) -> Profile | Answer | Offers | Reports | None:
+    async def answer(self, request: RingRequest) -> Profile | Answer | Offers | Reports | None:
         """Raises PeerError for a request that is out of turn or makes no sense."""
         match request:
             case Hello():
-                return self._profile()
+                return self._profile(request.waiver)
             case Invite():
                 self._meet(request.profile)
                 return self._invite(request)
@@ -82,26 +83,26 @@ class Participant:
             return self._decline(invite, Obstacle(Skip.NO_DEVICE, f"it does not run {invite.backend} rings"))
         if refusal := self._refusal(invite, lanes):
             return self._decline(invite, refusal)
-        records = lanes.records()
+        records, shown = lanes.records(), lanes.prober.lanes(invite.waiver)
         accepted, declined = [], {}
         for rail in dict.fromkeys(invite.rails):
-            if obstacle := self._obstacle(invite, records.get(rail)):
+            if obstacle := self._obstacle(invite, records.get(rail), shown.get(rail)):
                 declined[rail] = obstacle
             else:
                 accepted.append(rail)
-                records[rail].reached |= not invite.trial
+                records[rail].reached |= invite.is_scheduled
         if accepted:
             seat = self._seats[invite.ring] = _Seat(invite, lanes, accepted)
             self._renew(seat, lanes.timing.control)
-        return Answer(self._profile(), accepted, declined)
+        return Answer(self._profile(None), accepted, declined)
 
     def _decline(self, invite: Invite, reason: Obstacle) -> Answer:
-        return Answer(self._profile(), declined=dict.fromkeys(invite.rails, reason))
+        return Answer(self._profile(None), declined=dict.fromkeys(invite.rails, reason))
 
     def _refusal(self, invite: Invite, lanes: Lanes) -> Obstacle | None:
         if invite.protocol != protocol.VERSION:
             return Obstacle(Skip.PROTOCOL, f"it speaks protocol {protocol.VERSION}, not {invite.protocol}")
-        if invite.profile.group is None or invite.profile.group != self._profile().group:
+        if invite.profile.group is None or invite.profile.group != self._profile(None).group:
             return Obstacle(Skip.NO_PARTNER, "it is not known to be of the same group")
         if lanes.backend.one_lane_per_worker and len(invite.rails) > 1:
             return Obstacle(Skip.PROTOCOL, f"{invite.backend} takes one rail at a time")
@@ -114,12 +115,12 @@ class Participant:
             return Obstacle(Skip.BUSY, "it is in a ring of another backend")
         return None
 
-    def _obstacle(self, invite: Invite, record: LaneRecord | None) -> Obstacle | None:
+    def _obstacle(self, invite: Invite, record: LaneRecord | None, lane: Lane | None) -> Obstacle | None:
         if record is None:
             return Obstacle(Skip.NO_DEVICE, "it has no such rail")
-        if record.lane.obstacle:
-            return record.lane.obstacle
-        if record.standing.sidelined and not invite.trial:
+        if obstacle := (lane or record.lane).obstacle:
+            return obstacle
+        if record.standing.sidelined and invite.is_scheduled:
             return Obstacle(Skip.FAULTED, "it has a fault on this rail")
         rail, lanes = record.lane.rail, self._lanes[invite.backend]
         reserved = sum(
@@ -135,13 +136,13 @@ class Participant:
             raise PeerError("it did not accept these rails, or has made its offers already")
         self._renew(seat, seat.lanes.timing.offer)
         # A port may have dropped, or a job have started, since the invitation.
-        lanes = seat.lanes.prober.lanes()
+        lanes = seat.lanes.prober.lanes(seat.waiver)
         gone = Obstacle(Skip.NO_DEVICE, "the rail has gone")
         obstacles = {rail: lanes[rail].obstacle if rail in lanes else gone for rail in request.rails}
         blocked = {rail: obstacle for rail, obstacle in obstacles.items() if obstacle}
         offers = Offers()
         if free := [rail for rail in obstacles if rail not in blocked]:
-            seat.probe = seat.lanes.prober.open(free)
+            seat.probe = seat.lanes.prober.open(free, seat.waiver)
             offers = await seat.probe.offer()
         seat.offers = Offers(offers.offers, offers.obstacles | blocked)
         return seat.offers
@@ -197,6 +198,9 @@ class Participant:
             if rail not in seat.rails:
                 continue
             ring = outcomes.get(rail) or Ring(left_out={me: COORDINATOR_SILENT})
+            if seat.waiver:
+                record.add_requested(ring, me, seat.reports.reports.get(rail))
+                continue
             if seat.probe:
                 record.add_scheduled(ring, me, seat.reports.reports.get(rail))
             # A ring that fell through is made up for, unless this node was the cause.

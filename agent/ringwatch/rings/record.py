@@ -1,16 +1,18 @@
 """One lane of this node, as operators and peers get to see it."""
 
 from collections.abc import Callable
+from typing import NamedTuple
 
 from ringwatch.model.backends import Backend, Timing
 from ringwatch.model.catalogue import ring as causes
-from ringwatch.model.faults import LaneMemory
+from ringwatch.model.faults import Fault, LaneMemory
 from ringwatch.model.findings import Finding
 from ringwatch.model.rings import Hop, Lane, LaneProfile, Obstacle, Report, Result, Ring, Skip
 from ringwatch.model.snapshot import LaneStatus, Probe, State
 from ringwatch.rings.blame import losses
 from ringwatch.rings.blame.evidence import finding_of
 from ringwatch.rings.blame.standing import Standing
+from ringwatch.rings.judge import bandwidth
 from ringwatch.rings.tally import Tally
 
 NOT_PROBED = Obstacle(Skip.NO_PARTNER, "no ring has reached this lane lately")
@@ -18,6 +20,21 @@ TROUBLE_CAUSES = {
     Skip.WORKER_FAILED: causes.PROBE_WORKER_FAILED,
     Skip.SOCKET_FALLBACK: causes.SOCKET_FALLBACK,
 }
+
+
+class OwnRing(NamedTuple):
+    """A ring that this node was in, and the name by which it speaks of this node."""
+
+    ring: Ring
+    me: str
+
+    @property
+    def result(self) -> Result:
+        return self.ring.result_of(self.me)
+
+    @property
+    def hops(self) -> list[Hop]:
+        return self.ring.hops_of(self.me)
 
 
 class LaneRecord:
@@ -30,6 +47,7 @@ class LaneRecord:
         self._timing = timing
         self._wall = wall
         self._tally = Tally()
+        self.requested: OwnRing | None = None  # the latest ring on request, whoever asked
 
     @property
     def lane(self) -> Lane:
@@ -42,6 +60,13 @@ class LaneRecord:
     def add_scheduled(self, ring: Ring, me: str, report: Report | None) -> None:
         self.count(ring, me, report)
         self.standing.note_ring(ring, me, self._wall())
+
+    def add_requested(self, ring: Ring, me: str, report: Report | None) -> None:
+        """It makes no suspect: whoever asked for it has a failure checked."""
+        if (own := OwnRing(ring, me)).result is not Result.SKIPPED:
+            self.requested = own
+            self.standing.memory.has_passed |= own.result is Result.OK
+            self.count(ring, me, report)
 
     def add_obstacle(self, obstacle: Obstacle, me: str) -> None:
         """Count a round in which the lane could not take part."""
@@ -59,8 +84,9 @@ class LaneRecord:
     def skip(self, obstacle: Obstacle) -> None:
         self._tally.add_skip(self.lane, obstacle)
 
-    def profile(self, cluster_size: int) -> LaneProfile:
-        lane, standing = self.lane, self.standing
+    def profile(self, cluster_size: int, shown: Lane | None = None) -> LaneProfile:
+        """`shown` is the lane under a waiver."""
+        lane, standing = shown or self.lane, self.standing
         obstacle = lane.obstacle or self._tally.lasting_trouble
         return LaneProfile(
             fabric=lane.fabric,
@@ -83,12 +109,25 @@ class LaneRecord:
             found.append(causes.ROCE_GID_LOST.found(f"{lane}: {lane.obstacle.detail}", lane.device))
         return found
 
+    def clear(self, cause: str) -> None:
+        """Forget what gives findings of this cause. What is still broken fails its next ring."""
+        lane, standing, trouble = self.lane, self.standing, self._tally.trouble
+
+        def cause_of(fault: Fault) -> str:
+            is_first_install = fault is standing.never_passed
+            return causes.RAIL_NEVER_PASSED.name if is_first_install else finding_of(fault, lane).cause
+
+        standing.forget(lambda fault: cause_of(fault) == cause)
+        if trouble and TROUBLE_CAUSES[trouble.reason].name == cause:
+            self._tally.forget_troubles()
+        if cause == causes.ROCE_GID_LOST.name:
+            standing.memory.has_passed = False
+
     def status(self) -> LaneStatus:
         tally = self._tally
         latest = tally.latest if tally.latest and self._is_fresh(tally.latest.time) else None
         state, why_unknown = self._state(latest)
         measured = tally.latest_hops if latest and latest.result in (Result.OK, Result.SLOW) else []
-        slowest = max((hop.seconds for hop in measured if hop.seconds), default=None)
         report = tally.latest_report if latest else None
         return LaneStatus(
             backend=self.lane.backend,
@@ -99,7 +138,7 @@ class LaneRecord:
             faults=tuple(self.standing.faults),
             results=dict(tally.results),
             skips=dict(tally.skips),
-            bandwidth_bytes_per_second=self._backend.payload_bytes / slowest if slowest else None,
+            bandwidth_bytes_per_second=bandwidth(measured, self._backend),
             latency_seconds=max((hop.latency for hop in measured if hop.latency), default=None),
             last_success=tally.last_success,
             transport=report.transport if report else "",

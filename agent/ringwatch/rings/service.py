@@ -5,10 +5,13 @@ import random
 from collections.abc import Callable, Sequence
 from typing import TypeVar, cast
 
+from msgspec.structs import replace
+
 from ringwatch import __version__
 from ringwatch.model.faults import LaneMemory
 from ringwatch.model.findings import Finding
-from ringwatch.model.rings import Member, Profile
+from ringwatch.model.preflight import Order
+from ringwatch.model.rings import Member, Profile, Waiver
 from ringwatch.model.snapshot import LaneStatus
 from ringwatch.model.traits import Traits
 from ringwatch.rings.acquaintances import Acquaintances
@@ -16,12 +19,16 @@ from ringwatch.rings.checker import Checker
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.directory import Directory
 from ringwatch.rings.group import Group
+from ringwatch.rings.investigator import Investigator
 from ringwatch.rings.lanes import Lanes
 from ringwatch.rings.participant import Participant
-from ringwatch.rings.protocol import Answer, Request
+from ringwatch.rings.preflight.campaign import Campaign
+from ringwatch.rings.preflight.courier import Courier
+from ringwatch.rings.preflight.runner import ErrandRunner
+from ringwatch.rings.protocol import Answer, ErrandRequest, Request
 from ringwatch.rings.record import LaneRecord
 from ringwatch.rings.rounds import Rounds
-from ringwatch.rings.surroundings import Cluster, Network, Prober
+from ringwatch.rings.surroundings import Cluster, Health, Network, Prober
 from ringwatch.rings.survey import Survey, Surveyor
 from ringwatch.rings.trial_runner import TrialRunner
 
@@ -38,6 +45,7 @@ class RingService:
         cluster: Cluster,
         network: Network,
         probers: Sequence[Prober],
+        health: Health,
         remembered: Sequence[LaneMemory],
         max_bytes: int,
         wall: Callable[[], float],
@@ -45,6 +53,7 @@ class RingService:
         changed: Callable[[], None],
     ) -> None:
         self._node = node
+        self._all_groups = cluster
         self._cluster = cluster = Group(cluster)
         self._network = network
         self._changed = changed
@@ -56,14 +65,28 @@ class RingService:
         self.participant = Participant(
             self._lanes, self.profile, self._acquaintances.meet, max_bytes, self._ring_ended
         )
+        self._nodes: dict[str, str] = {}  # each member's node name, so that a silent one still has one
+        self._courier = Courier(self, rng)
+        self._errands = ErrandRunner(
+            lanes=self._lanes,
+            cluster=cluster,
+            directory=self._directory,
+            network=self,
+            profile=self.profile,
+            health=health,
+            rng=rng,
+            changed=self._ring_ended,
+        )
         self._rounds: list[Rounds] = []
         self._checkers: list[Checker] = []
         for lanes in self._lanes.values():
             coordinator = Coordinator(self, lanes.prober, self.profile, rng)
             surveyor = Surveyor(cluster, self._directory, lanes.timing.control, rng)
-            trials = TrialRunner(coordinator, cluster, rng)
+            investigator = Investigator(
+                cluster, self._directory, surveyor, TrialRunner(coordinator, cluster, rng)
+            )
             self._rounds.append(Rounds(lanes, cluster, coordinator, self._directory, surveyor, rng, changed))
-            self._checkers.append(Checker(lanes, cluster, self._directory, surveyor, trials, changed))
+            self._checkers.append(Checker(lanes, investigator, changed))
 
     async def run(self) -> None:
         try:
@@ -73,7 +96,29 @@ class RingService:
                     tasks.create_task(checker.run())
                 await asyncio.Future()
         finally:
-            await self.participant.close()
+            await self.close()
+
+    async def close(self) -> None:
+        await asyncio.gather(self._errands.close(), self.participant.close())
+
+    async def answer(self, request: Request) -> object:
+        """A peer's call. Raises PeerError for one that is out of turn or makes no sense."""
+        if isinstance(request, ErrandRequest):
+            return await self._errands.answer(request)
+        return await self.participant.answer(request)
+
+    def campaign(self, order: Order) -> Campaign:
+        if order.soak_seconds and not order.nodes:
+            order = replace(order, nodes=(self._cluster.me.name,))
+        members = self._all_groups.members
+        self._nodes = {name: node for name, node in self._nodes.items() if name in members}
+        self._nodes[self._cluster.me.name] = self._node
+        return Campaign(order, members, self._nodes, self._courier)
+
+    def clear(self, cause: str, device: str) -> None:
+        for record in self._records():
+            if record.lane.device == device:
+                record.clear(cause)
 
     def lanes_changed(self) -> None:
         for checker in self._checkers:
@@ -82,19 +127,21 @@ class RingService:
     async def call(self, member: Member, request: Request, reply: type[Reply], timeout: float) -> Reply:
         """The network as coordinators see it, with a short cut to this agent itself."""
         if member.name == self._cluster.me.name:
-            return cast(Reply, await self.participant.answer(request))
+            return cast(Reply, await self.answer(request))
         answer = await self._network.call(member, request, reply, timeout)
         if isinstance(answer, Answer):
+            self._nodes[member.name] = answer.profile.node
             self._directory.learn(member.name, answer.profile)
             self._acquaintances.meet(answer.profile)
         return answer
 
-    def profile(self) -> Profile:
-        size = len(self._cluster.members)
-        lanes = {
-            backend: {rail: record.profile(size) for rail, record in lanes.records().items()}
-            for backend, lanes in self._lanes.items()
-        }
+    def profile(self, waiver: Waiver | None = None) -> Profile:
+        size, lanes = len(self._cluster.members), {}
+        for backend, each in self._lanes.items():
+            shown = each.shown(waiver) if waiver else {}
+            lanes[backend] = {
+                rail: record.profile(size, shown.get(rail)) for rail, record in each.records().items()
+            }
         return Profile(
             node=self._node,
             version=__version__,
@@ -103,6 +150,7 @@ class RingService:
             traits=self.traits,
             group=self._cluster.place.group,
             failing=self.failing,
+            runs_errands=True,
         )
 
     async def ask_neighbours(self, rail: str) -> list[Profile | None]:

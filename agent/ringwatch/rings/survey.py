@@ -2,11 +2,13 @@
 
 import asyncio
 import random
-from collections.abc import Iterable
+from collections.abc import Callable, Coroutine, Iterable
 
 from ringwatch.model.rings import Lane, LaneProfile, Profile
 from ringwatch.rings.directory import Directory
 from ringwatch.rings.surroundings import Cluster
+
+Ask = Callable[[str, float], Coroutine[None, None, Profile | None]]  # a member's name, and a timeout
 
 MOST_ASKED = 64  # with nine nodes in ten busy, that finds two idle ones 99 times in 100
 ASKED_AT_ONCE = 8
@@ -17,7 +19,15 @@ SHARED_FOR = 0.25  # of the timeout
 class Surveyor:
     """Starts one backend's surveys."""
 
-    def __init__(self, cluster: Cluster, directory: Directory, timeout: float, rng: random.Random) -> None:
+    def __init__(
+        self,
+        cluster: Cluster,
+        directory: Directory,
+        timeout: float,
+        rng: random.Random,
+        ask: Ask | None = None,
+    ) -> None:
+        self._ask = ask
         self._cluster = cluster
         self._directory = directory
         self._timeout = timeout
@@ -29,7 +39,9 @@ class Surveyor:
         """A fresh survey, or one begun a moment ago for another lane."""
         now = asyncio.get_running_loop().time()
         if self._latest is None or now - self._latest.started > self._timeout * SHARED_FOR:
-            self._latest = Survey(self._directory, self._candidates(), self._lately_free, self._timeout)
+            self._latest = Survey(
+                self._directory, self._candidates(), self._lately_free, self._timeout, self._ask
+            )
         return self._latest
 
     def _candidates(self) -> list[str]:
@@ -44,10 +56,16 @@ class Survey:
     """One look at the cluster. Each member is asked once, however many lanes ask."""
 
     def __init__(
-        self, directory: Directory, candidates: list[str], lately_free: list[str], timeout: float
+        self,
+        directory: Directory,
+        candidates: list[str],
+        lately_free: list[str],
+        timeout: float,
+        ask: Ask | None = None,
     ) -> None:
         self.started = asyncio.get_running_loop().time()
         self._directory = directory
+        self._ask = ask or directory.ask
         self._candidates = candidates
         self._lately_free = lately_free
         self._timeout = timeout
@@ -85,5 +103,5 @@ class Survey:
 
     def _answer_of(self, name: str) -> asyncio.Task[Profile | None]:
         if name not in self._answers:
-            self._answers[name] = asyncio.create_task(self._directory.ask(name, self._timeout))
+            self._answers[name] = asyncio.create_task(self._ask(name, self._timeout))
         return self._answers[name]

@@ -37,6 +37,9 @@ class Tally:
     def lasting_trouble(self) -> Obstacle | None:
         return self.trouble if len(self._troubles) == LASTING_TROUBLES else None
 
+    def forget_troubles(self) -> None:
+        self._troubles.clear()
+
     def add_probe(self, lane: Lane, probe: Probe, me: str) -> None:
         ring, hops = probe.ring, probe.ring.hops_of(me)
         self.history.appendleft(probe)
@@ -44,7 +47,7 @@ class Tally:
         if hops and me not in ring.left_out:
             self._troubles.clear()
         if probe.result is Result.SKIPPED:
-            self.add_skip(lane, _why_skipped(ring, me))
+            self.add_skip(lane, why_skipped(ring, me))
             return
         self.results[probe.result] += 1
         if self.latest is None or self.latest.result is not probe.result:
@@ -70,7 +73,7 @@ class Tally:
                 self._troubles.clear()
 
 
-def _why_skipped(ring: Ring, me: str) -> Obstacle:
+def why_skipped(ring: Ring, me: str) -> Obstacle:
     if me in ring.left_out:
         return ring.left_out[me]
     others = "; ".join(

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Awaitable, Callable, Sequence
 
-from ringwatch.health.engine import Engine
 from ringwatch.model.findings import Finding
 from ringwatch.web.clear_messages import ClearReply, ClearRequest
 
@@ -12,10 +11,13 @@ log = logging.getLogger(__name__)
 
 class ClearDesk:
     def __init__(
-        self, engine: Engine, findings: Callable[[], Sequence[Finding]], commit: Callable[[], Awaitable[None]]
+        self,
+        keepers: Sequence[Callable[[str, str], None]],
+        findings: Callable[[], Sequence[Finding]],
+        commit: Callable[[], Awaitable[None]],
     ) -> None:
-        """`commit` judges the node again, and publishes and saves its state."""
-        self._engine = engine
+        """Each of the `keepers` forgets a cause on a device. `commit` judges the node, and saves it."""
+        self._keepers = keepers
         self._findings = findings
         self._commit = commit
 
@@ -23,7 +25,8 @@ class ClearDesk:
         before = list(filter(request.matches, self._findings()))
         for finding in before:
             log.info("asked to clear %s: %s", finding.cause, finding.evidence)
-            self._engine.clear(finding.cause, finding.device)
+            for forget in self._keepers:
+                forget(finding.cause, finding.device)
         await self._commit()
         remaining = list(filter(request.matches, self._findings()))
         still_ill = {finding.device for finding in remaining}

@@ -17,4 +17,4 @@ class ClearRequest(Struct, frozen=True):
 
 class ClearReply(Struct, frozen=True):
     cleared: list[Finding]
-    remaining: list[Finding]  # those that the present readings, or rings, still give
+    remaining: list[Finding]  # those that the present readings still give

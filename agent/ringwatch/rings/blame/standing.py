@@ -1,6 +1,7 @@
 """One lane's suspicion and faults. Rings and checks come in; what to check and what to export come out."""
 
 from collections import deque
+from collections.abc import Callable
 
 from ringwatch.model.backends import Backend
 from ringwatch.model.faults import Fault, Kind, LaneMemory, Scope, Verdict
@@ -101,6 +102,23 @@ class Standing:
         losses.judge(memory, peers, now, self._interval)
         if not self.wants_check:
             memory.flow_labels = {}
+
+    def convict(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
+        """Take in the `node` verdict of a check on request. The other verdicts need rounds, not checks."""
+        self._apply(self.memory.own, conclusion, peers, now)
+
+    def forget(self, is_over: Callable[[Fault], bool]) -> None:
+        """Drop these faults with their past, as after a repair."""
+        memory = self.memory
+
+        def is_dropped(verdict: Verdict) -> bool:
+            return verdict.fault is not None and is_over(verdict.fault)
+
+        if is_dropped(memory.own):
+            memory.own = Verdict()
+        if is_dropped(memory.flaky):
+            memory.flaky, memory.forgiven = Verdict(), memory.rings
+        memory.paths = {name: path for name, path in memory.paths.items() if not is_dropped(path)}
 
     def _is_explained(self, ring: Ring, me: str, peer: str) -> bool:
         """Where one member's failure stops the whole ring, any faulted member explains it."""

@@ -27,7 +27,7 @@ INFINIBAND_LIMITS = {
 }
 
 
-class _Counter(NamedTuple):
+class ErrorCounter(NamedTuple):
     name: str
     key: Key
     value: int | None
@@ -36,7 +36,7 @@ class _Counter(NamedTuple):
 
 def counters(facts: Facts) -> Values:
     for link in Network(facts).cables():
-        yield from ((each.key, each.value) for each in _error_counters(link))
+        yield from ((each.key, each.value) for each in error_counters(link))
         yield from _training_counters(link)
 
 
@@ -47,7 +47,7 @@ def port_errors(facts: Facts, past: Past) -> Verdicts:
         # Errors come in a burst as a link drops or trains, and those are other findings.
         if link.up is False or any(_rise(past, key) for key, _ in _training_counters(link)):
             continue
-        risen = [each for each in _error_counters(link) if _rise(past, each.key) > each.limit]
+        risen = [each for each in error_counters(link) if _rise(past, each.key) > each.limit]
         if risen:
             amounts = ", ".join(f"{each.name} by {_rise(past, each.key):.0f}" for each in risen)
             yield link.found(causes.PORT_ERRORS, f"has raised {amounts} within {WINDOW // 60} minutes")
@@ -55,15 +55,15 @@ def port_errors(facts: Facts, past: Past) -> Verdicts:
             yield Undecided(link.device)
 
 
-def _error_counters(link: Link) -> Iterator[_Counter]:
+def error_counters(link: Link) -> Iterator[ErrorCounter]:
     port, interface = link.port, link.interface
     if port and port.link_layer != "Ethernet":
         for name, limit in INFINIBAND_LIMITS.items():
-            yield _Counter(name, link.key(name), port.counters.get(name), limit)
+            yield ErrorCounter(name, link.key(name), port.counters.get(name), limit)
     elif interface:
-        yield _Counter("CRC errors", link.interface_key("crc"), interface.crc_errors, STRAY_ERRORS)
+        yield ErrorCounter("CRC errors", link.interface_key("crc"), interface.crc_errors, STRAY_ERRORS)
         name = "rx_pcs_symbol_err_phy"
-        yield _Counter(name, link.interface_key(name), interface.ethtool.get(name), STRAY_BITS)
+        yield ErrorCounter(name, link.interface_key(name), interface.ethtool.get(name), STRAY_BITS)
 
 
 def _training_counters(link: Link) -> Values:
@@ -76,7 +76,7 @@ def _has_gone_blind(link: Link, past: Past) -> bool:
     if not (finding := past.standing.get(link.device)):
         return False
     stopped = link.port.saturated_counters if link.port else ()
-    named = (each for each in _error_counters(link) if each.name in finding.evidence)
+    named = (each for each in error_counters(link) if each.name in finding.evidence)
     return any(each.value is None or each.name in stopped for each in named)
 
 

@@ -1,0 +1,123 @@
+"""One probe on request, as the agent that was asked runs it: who rings with whom, and what they report."""
+
+import asyncio
+import contextlib
+from collections import Counter, defaultdict
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
+
+from ringwatch.model.preflight import NodeResult, Order, Progress
+from ringwatch.model.rings import Member, Obstacle, Profile, Ring, Skip, Waiver
+from ringwatch.rings.blame.witnesses import natural_key
+from ringwatch.rings.preflight.courier import Courier
+from ringwatch.rings.preflight.roll_call import RollCall
+from ringwatch.rings.protocol import Lead, Settle, Soak
+from ringwatch.rings.schedule import rings_of_round
+from ringwatch.rings.surroundings import PeerError
+
+NO_LANES = Obstacle(Skip.NO_DEVICE, "it runs no rings; see its `backend`, `peers` and `rails` settings")
+
+
+class Campaign:
+    def __init__(
+        self, order: Order, members: Mapping[str, Member], nodes: dict[str, str], courier: Courier
+    ) -> None:
+        self._order = order
+        self._members = members
+        self._courier = courier
+        self._waiver = Waiver(order.job)
+        self._roll_call = RollCall(members, nodes, courier, self._waiver)
+        self._profiles: dict[str, Profile] = {}
+        self._parts: dict[str, list[NodeResult]] = defaultdict(list)  # by member
+        self._awaited: dict[str, set[str]] = {}  # each member's backends that have yet to report
+        self._nodes = 0
+
+    @property
+    def progress(self) -> Progress:
+        return Progress(self._nodes, self._nodes - sum(map(bool, self._awaited.values())))
+
+    async def run(self) -> list[NodeResult]:
+        """Raises UnknownNodeError."""
+        order = self._order
+        self._profiles, absent = await self._roll_call.take(order.nodes)
+        self._nodes = len(self._profiles) + len(absent)
+        self._awaited = {name: set(self._backends_of(name)) for name in self._profiles}
+        with contextlib.suppress(TimeoutError):
+            async with (
+                asyncio.timeout(order.soak_seconds + order.timeout_seconds),
+                asyncio.TaskGroup() as tasks,
+            ):
+                for job in self._jobs():
+                    tasks.create_task(job)
+        results = [self._result(name) for name in self._profiles]
+        results += [NodeResult(node=node, obstacles=(why,)) for node, why in absent]
+        return sorted(results, key=lambda result: natural_key(result.node))
+
+    def _backends_of(self, name: str) -> list[str]:
+        has = [backend for backend, lanes in self._profiles[name].lanes.items() if lanes]
+        return [backend for backend in has if backend in self._order.backends or not self._order.backends]
+
+    def _jobs(self) -> Iterator[Coroutine[None, None, None]]:
+        if seconds := self._order.soak_seconds:
+            for name in self._profiles:
+                if backends := self._backends_of(name):
+                    soak = Soak(waiver=self._waiver, backends=backends, seconds=seconds)
+                    yield self._collect(name, backends, soak)
+            return
+        for backend in sorted(set().union(*self._awaited.values())):
+            for names in self._rings(backend):
+                yield self._ring_and_settle(backend, names)
+
+    def _rings(self, backend: str) -> Iterator[list[str]]:
+        """Equal orders give equal rings, so that the prologs of one job share theirs."""
+        by_group = defaultdict(list)
+        for name, profile in self._profiles.items():
+            if backend in self._awaited[name]:
+                lanes = profile.lanes[backend].values()
+                # One that has a fault would only make its partners check themselves.
+                if any(lane.sidelined for lane in lanes) or all(lane.obstacle for lane in lanes):
+                    yield [name]
+                else:
+                    by_group[profile.group].append(name)
+        for names in by_group.values():
+            yield from rings_of_round(names, backend, 0)
+
+    async def _ring_and_settle(self, backend: str, names: list[str]) -> None:
+        rings: dict[str, Ring] = {}
+        sharers = Counter(rail for name in names for rail in self._profiles[name].lanes[backend])
+        if rails := sorted(rail for rail, count in sharers.items() if count > 1):
+            lead = Lead(waiver=self._waiver, backend=backend, members=names, rails=rails)
+            with contextlib.suppress(PeerError):  # without its leader, each finds partners by itself
+                rings = (await self._courier.send(self._members[names[0]], lead)).rings
+        async with asyncio.TaskGroup() as tasks:
+            for name in names:
+                settle = Settle(waiver=self._waiver, backend=backend, guest=name, rings=rings)
+                tasks.create_task(self._collect(name, [backend], settle))
+
+    async def _collect(self, name: str, backends: Sequence[str], errand: Settle | Soak) -> None:
+        try:
+            part = (await self._courier.send(self._members[name], errand)).result
+            why = Obstacle(Skip.OTHER, "its agent gave no result")
+        except PeerError as error:
+            part, why = None, Obstacle(Skip.SILENT, str(error))
+        self._parts[name].append(part or NodeResult(node=name, obstacles=(why,)))
+        self._awaited[name].difference_update(backends)
+
+    def _result(self, name: str) -> NodeResult:
+        parts, backends = self._parts[name], self._backends_of(name)
+        obstacles = [obstacle for part in parts for obstacle in part.obstacles]
+        for backend in self._order.backends:
+            if backend not in backends:
+                obstacles.append(Obstacle(Skip.NO_DEVICE, f"it does not run {backend} rings"))
+        if not backends and not obstacles:
+            obstacles.append(NO_LANES)
+        for backend in sorted(self._awaited[name]):
+            late = f"its {backend} rings were not done within {self._order.timeout_seconds:g} s"
+            obstacles.append(Obstacle(Skip.BUSY, late))
+        lanes = (lane for part in parts for lane in part.lanes)
+        return NodeResult(
+            node=self._profiles[name].node,
+            lanes=tuple(sorted(lanes, key=lambda lane: (lane.backend, natural_key(lane.rail)))),
+            findings=tuple(finding for part in parts for finding in part.findings),
+            obstacles=tuple(dict.fromkeys(obstacles)),
+            cleared=tuple(finding for part in parts for finding in part.cleared),
+        )

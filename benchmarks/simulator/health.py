@@ -1,0 +1,28 @@
+"""A node's links as a soak sees them. Set the attributes to make them ill."""
+
+import asyncio
+
+from ringwatch.model.findings import ranked
+from ringwatch.model.preflight import LinkChanges
+
+READING_INTERVAL = 15
+
+
+class ModelHealth:
+    def __init__(self):
+        self.changes = LinkChanges()
+        self.latched = []
+
+    def prepared(self, findings):
+        return ranked(findings)
+
+    def watch_links(self):
+        return self
+
+    async def look(self):
+        await asyncio.sleep(READING_INTERVAL)
+        return self.changes
+
+    async def clear_links(self):
+        cleared, self.latched = self.latched, []
+        return cleared, []

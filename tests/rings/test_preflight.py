@@ -1,0 +1,370 @@
+"""Probes on request, with whole agents on the virtual clock."""
+
+import asyncio
+
+import pytest
+from msgspec.structs import replace
+
+from benchmarks.simulator import clock, defects
+from benchmarks.simulator.scenario import JOB
+from ringwatch.cli.probe.results import status_of
+from ringwatch.model.backends import NCCL, RDMA, TCP
+from ringwatch.model.catalogue.network import PORT_ERRORS, PORT_FLAPPING
+from ringwatch.model.preflight import Grade, LinkChanges, Order
+from ringwatch.model.rings import Obstacle, Result, Skip
+from ringwatch.rings import protocol
+from ringwatch.rings.preflight import courier, errands
+from ringwatch.rings.preflight.roll_call import UnknownNodeError
+from ringwatch.rings.surroundings import PeerError
+from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of
+
+FLAPPING = PORT_FLAPPING.found("it has dropped its link 5 times", "nic-rail0")
+
+
+def names(site, *nodes):
+    return tuple(site.agents[node].me.name for node in nodes)
+
+
+async def probe(site, *nodes, through=0, **order):
+    return await site.agents[through].service.campaign(Order(nodes=names(site, *nodes), **order)).run()
+
+
+def flaws(results):
+    """Each lane that did not pass, as (node number, rail, grade)."""
+    return {
+        (int(node.node.rpartition("gpu")[2]), lane.rail, lane.grade)
+        for node in results
+        for lane in node.lanes
+        if lane.grade is not Grade.PASSED
+    }
+
+
+def causes(results):
+    return {(finding.cause, finding.severity) for node in results for finding in node.findings}
+
+
+def exported(agent):
+    return [finding.cause for finding in agent.service.findings()]
+
+
+def workers(site):
+    return sum(len(agent.prober.open_probes) for agent in site.agents)
+
+
+@pytest.mark.parametrize("size", [2, 3, 5, 9, 64])
+@on_virtual_clock
+async def test_a_healthy_cluster_passes_with_one_ring_for_each_lane(size):
+    async with site_of(size, rails=2).running(rounds=False) as site:
+        results = await probe(site)
+        assert (len(results), status_of(results)) == (size, 0)
+        assert all(lane.bandwidth_bytes_per_second for node in results for lane in node.lanes)
+        assert {agent.prober.lanes_run for agent in site.agents} == {2}
+        assert {status.state for agent in site.agents for status in agent.service.statuses()} == {"ok"}
+
+
+@on_virtual_clock
+async def test_named_nodes_ring_among_themselves():
+    async with site_of(16).running(rounds=False) as site:
+        assert len(await probe(site, 3, 4, 5, 6, 7)) == 5
+        assert [agent.node for agent in site.agents if agent.prober.lanes_run] == [3, 4, 5, 6, 7]
+
+
+@pytest.mark.parametrize("backend", [TCP, RDMA, NCCL], ids=lambda backend: backend.name)
+@pytest.mark.parametrize("size", [3, 4, 5, 32])
+@pytest.mark.parametrize(("result", "cause"), [(Result.DOWN, "link_down"), (Result.CORRUPT, "link_corrupt")])
+@on_virtual_clock
+async def test_only_the_node_with_the_bad_port_is_blamed(backend, size, result, cause):
+    async with site_of(size, rails=2, backend=backend).running(rounds=False) as site:
+        site.fabric.damage({"rail1": defects.bad_ports([1], result)})
+        results = await probe(site)
+        assert flaws(results) == {(1, "rail1", Grade.FAULTY)}
+        assert (causes(results), status_of(results)) == ({(cause, "critical")}, 1)
+        assert [exported(agent) for agent in site.agents if exported(agent)] == [[cause]]
+
+
+@pytest.mark.parametrize("nodes", [(), (1,)], ids=["all", "alone"])
+@on_virtual_clock
+async def test_a_slow_port_is_found(nodes):
+    async with site_of(8).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defects.bad_ports([1], Result.SLOW)})
+        results = await probe(site, *nodes)
+        assert (flaws(results), causes(results)) == ({(1, RAIL, Grade.FAULTY)}, {("link_slow", "warning")})
+
+
+@on_virtual_clock
+async def test_a_port_that_is_down_is_a_fault_and_not_merely_unprobed():
+    async with site_of(4).running(rounds=False) as site:
+        site.agents[1].prober.change_lanes(obstacle=Obstacle(Skip.PORT_DOWN, "mlx5_0 is DOWN"))
+        assert flaws(await probe(site)) == {(1, RAIL, Grade.FAULTY)}
+
+
+@pytest.mark.parametrize("backend", [RDMA, NCCL], ids=lambda backend: backend.name)
+@on_virtual_clock
+async def test_a_single_node_passes_although_its_partner_is_broken(backend):
+    async with site_of(3, backend=backend).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defects.bad_ports([2])})
+        (result,) = await probe(site, 1)
+        assert status_of([result]) == 0
+        assert result.lanes[0].failed_hop
+
+
+@pytest.mark.parametrize(
+    ("size", "defect", "nodes", "cause"),
+    [
+        (2, defects.bad_ports([1]), (), "unresolved_fault"),
+        (8, defects.dead_rail, (), "unresolved_fault"),
+        (8, defects.broken_route(1, 2), (1, 2), "path_fault"),
+        (64, defects.cut_leaf(0), (1, 40), "domain_fault"),
+    ],
+)
+@on_virtual_clock
+async def test_what_singles_out_no_node_is_told_but_drains_none(size, defect, nodes, cause):
+    async with site_of(size, labelled=True).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defect})
+        results = await probe(site, *nodes)
+        assert (causes(results), status_of(results)) == ({(cause, "info")}, 3)
+        assert not any(map(exported, site.agents))
+
+
+@on_virtual_clock
+async def test_random_failures_blame_nobody():
+    async with site_of(64, rails=4, noise=0.02).running() as site:
+        for _ in range(3):
+            assert status_of(await probe(site)) != 1
+
+
+@on_virtual_clock
+async def test_one_good_ring_does_not_lift_a_standing_fault():
+    async with site_of(5).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defects.bad_ports([1])})
+        await probe(site)
+        site.fabric.damage({})
+        results = await probe(site)
+        assert flaws(results) == {(1, RAIL, Grade.FAULTY)}
+        assert "It passed just now" in results[1].findings[0].evidence
+
+
+@pytest.mark.parametrize("trouble", ["killed", "frozen", "owned", "old"])
+@on_virtual_clock
+async def test_a_node_that_cannot_be_probed_never_passes_and_the_others_do(trouble):
+    async with site_of(5).running(rounds=False) as site:
+        odd = site.agents[2]
+        if trouble == "killed":
+            await odd.stop()
+        elif trouble == "frozen":
+            odd.freeze(1000)
+        elif trouble == "owned":
+            odd.prober.change_lanes(obstacle=JOB)
+        else:
+            old = replace(odd.service.profile(), runs_errands=False)
+            odd.service.participant._profile = lambda _waiver: old
+        results = await probe(site)
+        assert [status_of([node]) for node in results] == [0, 0, 3, 0, 0]
+        (why,) = results[2].obstacles or [results[2].lanes[0].obstacle]
+        assert why.reason == {"owned": Skip.GPU_OWNED, "old": Skip.PROTOCOL}.get(trouble, Skip.SILENT)
+
+
+@pytest.mark.parametrize("victim", [1, 2, 3, 4])
+@on_virtual_clock
+async def test_an_agent_that_dies_in_mid_ring_costs_only_its_own_result(victim):
+    async with site_of(5, rails=2, backend=NCCL).running(rounds=False) as site:
+        running = asyncio.create_task(probe(site, 1, 2, 3, 4))
+        await asyncio.sleep(2.5)
+        await site.agents[victim].stop()
+        assert [status_of([node]) for node in await running] == [
+            3 * (node == victim) for node in (1, 2, 3, 4)
+        ]
+
+
+@on_virtual_clock
+async def test_a_lone_member_and_a_backend_that_is_not_run_do_not_pass():
+    async with site_of(1).running(rounds=False) as site:
+        (result,) = await probe(site, backends=("rdma", "nccl"))
+        assert result.lanes[0].obstacle.reason is Skip.NO_PARTNER
+        assert [each.detail for each in result.obstacles] == ["it does not run nccl rings"]
+
+
+@on_virtual_clock
+async def test_an_unknown_name_is_refused_unless_it_may_be_a_silent_members():
+    async with site_of(4).running(rounds=False) as site:
+        order = Order(nodes=("site0-gpu1", "site0-gpu33"))
+        with pytest.raises(UnknownNodeError, match="called site0-gpu33; the nearest name is site0-gpu3"):
+            await site.agents[0].service.campaign(order).run()
+        assert not any(agent.prober.lanes_run for agent in site.agents)
+        await site.agents[2].stop()
+        results = await site.agents[1].service.campaign(order).run()
+        assert [status_of([node]) for node in results] == [0, 3]
+
+
+@pytest.mark.parametrize("backend", [RDMA, NCCL], ids=lambda backend: backend.name)
+@pytest.mark.parametrize("whole_job", [False, True], ids=["own node", "whole job"])
+@on_virtual_clock
+async def test_every_node_of_a_job_may_ask_at_once(backend, whole_job):
+    async with site_of(24, rails=4, backend=backend).running() as site:
+        site.fabric.damage({RAIL: defects.bad_ports([5])})
+        job = range(16)
+        answers = await asyncio.gather(
+            *(probe(site, *(job if whole_job else [node]), through=node) for node in job)
+        )
+        bad = {(5, RAIL, Grade.FAULTY)}
+        assert list(map(flaws, answers)) == [bad if whole_job or node == 5 else set() for node in job]
+        assert max(agent.prober.most_open for agent in site.agents) <= backend.max_workers
+
+
+@on_virtual_clock
+async def test_the_cap_on_bytes_holds_whoever_asks():
+    site = site_of(2)
+    for agent in site.agents:
+        agent.max_bytes = 2 * RDMA.bytes_per_probe
+    async with site.running(rounds=False):
+        answers = [await probe(site) for _ in range(3)]
+        assert list(map(status_of, answers)) == [0, 0, 3]
+        assert answers[2][0].lanes[0].obstacle.reason is Skip.OVER_BUDGET
+        assert [agent.prober.lanes_run for agent in site.agents] == [2, 2]
+
+
+@on_virtual_clock
+async def test_an_agent_runs_only_so_many_errands():
+    async with site_of(2).running(rounds=False) as site:
+        soak = protocol.Soak(waiver=protocol.Waiver(), backends=["rdma"], seconds=60)
+        answer = site.agents[0].service.answer
+        for ticket in range(errands.MOST_RUNNING):
+            await answer(protocol.Begin(str(ticket), soak))
+        with pytest.raises(PeerError, match="too many"):
+            await answer(protocol.Begin("one more", soak))
+
+
+@pytest.mark.parametrize("after", [0.003, 0.008, 1, 2.5, 10, 40])
+@on_virtual_clock
+async def test_calling_it_off_stops_every_worker_at_once(after):
+    async with site_of(8, rails=8, backend=NCCL).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defects.bad_ports([1])})
+        running = asyncio.create_task(probe(site))
+        await asyncio.sleep(after)
+        assert running.cancel()
+        await asyncio.sleep(0.1)
+        rings = sum(agent.prober.lanes_run for agent in site.agents)
+        assert workers(site) == 0
+        await asyncio.sleep(600)
+        assert sum(agent.prober.lanes_run for agent in site.agents) == rings
+
+
+@on_virtual_clock
+async def test_a_soak_ends_when_the_agent_that_asked_falls_silent():
+    async with site_of(4).running(rounds=False) as site:
+        running = asyncio.create_task(probe(site, 1, soak_seconds=3600))
+        await asyncio.sleep(60)
+        site.agents[0].freeze(10_000)
+        await asyncio.sleep(courier.LEASE_SECONDS + 1)
+        rings = site.agents[1].prober.lanes_run
+        await asyncio.sleep(600)
+        assert (site.agents[1].prober.lanes_run, workers(site)) == (rings, 0)
+        assert status_of(await running) == 3
+
+
+@on_virtual_clock
+async def test_what_is_not_done_in_time_is_not_probed():
+    async with site_of(4, rails=8, backend=NCCL).running(rounds=False) as site:
+        results = await probe(site, timeout_seconds=5)
+        assert {node.obstacles[0].detail for node in results} == {"its nccl rings were not done within 5 s"}
+        assert status_of(results) == 3
+
+
+async def repaired(site):
+    """Node 1 with a ring fault that has come back often, and a latched finding."""
+    site.fabric.damage({RAIL: defects.bad_ports([1])})
+    await probe(site, 1)
+    site.fabric.damage({})
+    site.agents[1].health.latched = [FLAPPING]
+    return site.agents[1]
+
+
+@pytest.mark.parametrize("backend", [RDMA, NCCL], ids=lambda backend: backend.name)
+@on_virtual_clock
+async def test_a_clean_soak_clears_the_nodes_link_findings(backend):
+    async with site_of(5, rails=2, backend=backend).running(rounds=False) as site:
+        agent, start = await repaired(site), clock.now()
+        (result,) = await probe(site, through=1, soak_seconds=600)
+        assert clock.now() - start >= 600
+        assert (status_of([result]), exported(agent)) == (0, [])
+        assert [finding.cause for finding in result.cleared] == ["link_down", "port_flapping"]
+
+
+@pytest.mark.parametrize(
+    ("mishap", "status"), [("cut", 1), ("blip", 3), ("error", 1), ("blind", 3), ("job", 3), ("late job", 3)]
+)
+@on_virtual_clock
+async def test_a_soak_with_any_mishap_clears_nothing(mishap, status):
+    async with site_of(5).running(rounds=False) as site:
+        agent = await repaired(site)
+        running = asyncio.create_task(probe(site, 1, soak_seconds=600))
+        await asyncio.sleep(0 if mishap == "job" else 100)
+        if mishap == "cut":
+            site.fabric.damage({RAIL: defects.bad_ports([1])})
+        elif mishap == "blip":
+            site.fabric.damage({RAIL: defects.bad_ports([1])}, clock.now(), clock.now() + 2.2)
+        elif mishap == "error":
+            agent.health.changes = LinkChanges(errors=(PORT_ERRORS.found("one bad symbol", "nic-rail0"),))
+        elif mishap == "blind":
+            agent.health.changes = LinkChanges(doubts=("a counter has stopped",))
+        else:
+            agent.prober.change_lanes(obstacle=JOB)
+        assert status_of(await running) == status
+        assert (exported(agent), agent.health.latched) == (["link_down"], [FLAPPING])
+        assert (clock.now() < 300) == (mishap not in ("blind", "late job"))
+
+
+@on_virtual_clock
+async def test_a_soak_keeps_away_from_a_partner_that_is_known_to_be_broken():
+    async with site_of(5).running() as site:
+        site.fabric.damage({RAIL: defects.bad_ports([3])})
+        await asyncio.sleep(3 * INTERVAL)
+        assert status_of(await probe(site, 1, soak_seconds=120)) == 0
+
+
+@pytest.mark.parametrize(
+    ("size", "defect", "rounds", "cause"),
+    [
+        (5, defects.bad_ports([1]), 3, "link_down"),
+        (9, defects.bad_ports([1], share=0.3), 100, "link_flaky"),
+        (4, defects.broken_route(1, 2), 30, "path_fault"),
+        (4, defects.dead_rail, 6, "unresolved_fault"),
+    ],
+)
+@on_virtual_clock
+async def test_any_ring_fault_can_be_cleared_by_hand_and_stays_away_after_a_repair(
+    size, defect, rounds, cause
+):
+    async with site_of(size).running() as site:
+        agent, repair = site.agents[1], (2 + rounds) * INTERVAL
+        site.fabric.damage({RAIL: defect}, 2 * INTERVAL)
+        await clock.sleep_until(repair + 0.95 * INTERVAL)
+        site.fabric.damage({})
+        agent.service.clear(cause, "another device")
+        agent.service.clear("link_slow", "nic-rail0")
+        assert exported(agent) == [cause]
+        agent.service.clear(cause, "nic-rail0")
+        for _ in range(10):
+            assert exported(agent) == []
+            await asyncio.sleep(INTERVAL)
+
+
+@on_virtual_clock
+async def test_a_fault_that_is_cleared_without_a_repair_comes_back():
+    async with site_of(5).running() as site:
+        site.fabric.damage({RAIL: defects.bad_ports([1])})
+        await asyncio.sleep(3 * INTERVAL)
+        site.agents[1].service.clear("link_down", "nic-rail0")
+        assert exported(site.agents[1]) == []
+        await asyncio.sleep(2 * INTERVAL)
+        assert exported(site.agents[1]) == ["link_down"]
+
+
+@on_virtual_clock
+async def test_the_warning_of_a_first_install_can_be_cleared():
+    async with site_of(4).running() as site:
+        site.fabric.damage({RAIL: defects.dead_rail})
+        await asyncio.sleep(6 * INTERVAL)
+        assert exported(site.agents[1]) == ["rail_never_passed"]
+        site.agents[1].service.clear("rail_never_passed", "nic-rail0")
+        assert exported(site.agents[1]) == []
