@@ -9,19 +9,19 @@ BIN := .venv/bin
 # On Debian 12, promtool comes with prometheus.
 LAB_PACKAGES := gcc g++ git iproute2 util-linux nftables libibverbs-dev ibverbs-providers perftest iperf3 \
 	prometheus prometheus-node-exporter qemu-system-x86 cpio kmod libfaketime \
-	prometheus-alertmanager containerd runc buildah catatonit mmdebstrap systemd openssl
+	prometheus-alertmanager containerd runc buildah catatonit mmdebstrap systemd openssl chromium
 # Debian's npm would remove a Node.js from elsewhere, which brings its own.
 LAB_PACKAGES += $(if $(shell command -v npm),,npm)
 
-.PHONY: help demo test quick lint soak benchmarks docs venv labs
+.PHONY: help demo test quick lint soak benchmarks docs picture venv labs
 .NOTPARALLEL:
 
 help: ## List these targets
 	@awk -F ':.*## ' '/^[a-z]+:.*## / { printf "make %-11s %s\n", $$1, $$2 }' Makefile
 
-demo: ## Watch four agents find a cut link; needs no root and no GPU
+demo: ## Watch four agents find a cut link; needs no root and no GPU. DURATION=10m lasts longer
 	@scripts/make_venv.sh .venv-demo .
-	@.venv-demo/bin/ringwatch demo
+	@.venv-demo/bin/ringwatch demo $(if $(DURATION),--duration $(DURATION))
 
 test: labs lint ## Run the linters, and every test but the soak tests
 	$(BIN)/pytest -n 2 --dist loadgroup
@@ -46,6 +46,10 @@ benchmarks: labs venv ## Measure the figures that the docs quote
 docs: venv ## Write the docs' generated tables, and the dashboards
 	$(BIN)/python scripts/generate_docs.py
 	$(BIN)/python -m dashboards
+
+picture: labs venv ## Take docs/page.png anew
+	@scripts/install_packages.sh fonts-inter pngquant
+	$(BIN)/python -m scripts.take_picture
 
 venv: ## Set up .venv, with the development tools
 	@scripts/make_venv.sh .venv '.[dev]'

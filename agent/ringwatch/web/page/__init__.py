@@ -34,6 +34,6 @@ def page_handlers(
         headers = {**HEADERS, "ETag": f'W/"{version}"'}
         if any(shown.value == version for shown in request.if_none_match or ()):
             return web.Response(status=HTTPStatus.NOT_MODIFIED, headers=headers)
-        return web.Response(body=status_page(latest, members()), headers=headers)
+        return web.Response(body=status_page(latest, members(), request.scheme), headers=headers)
 
     return {"/": page}

@@ -4,7 +4,7 @@ import base64
 import hashlib
 import time
 from collections.abc import Collection
-from importlib import resources
+from pathlib import Path
 
 from ringwatch.model.rings import Member
 from ringwatch.model.snapshot import Snapshot
@@ -20,7 +20,7 @@ from ringwatch.web.status_messages import STATUS_PATH
 
 
 def _shipped(name: str) -> str:
-    return resources.files(__package__).joinpath(name).read_text(encoding="utf-8")
+    return Path(__file__).with_name(name).read_text(encoding="utf-8")
 
 
 def _by_hash(source: str) -> str:
@@ -35,7 +35,7 @@ POLICY = (
 )
 
 
-def status_page(snapshot: Snapshot, members: Collection[Member]) -> bytes:
+def status_page(snapshot: Snapshot, members: Collection[Member], scheme: str) -> bytes:
     view = overview(snapshot)
     main = (
         _masthead(snapshot, view.verdict),
@@ -43,7 +43,7 @@ def status_page(snapshot: Snapshot, members: Collection[Member]) -> bytes:
         blind_spots_section(view),
         tag("div", gpus_section(snapshot, view), ports_section(snapshot, view), class_="hardware"),
         rails_section(snapshot, view),
-        peers_section(snapshot, members),
+        peers_section(snapshot, members, scheme),
     )
     return _document(f"{SIGNS[view.verdict.level]} {snapshot.node}: {view.verdict.headline}", main)
 
@@ -97,6 +97,7 @@ def _document(title: str, main: Content, outage: str = "") -> bytes:
         tag("main", main),
         footer,
         tag("script", Html(SCRIPT)),
+        data_assets=_by_hash(STYLE + SCRIPT),
     )
     # A name from the kernel need not be UTF-8.
     return b"<!doctype html>" + tag("html", head, body, lang="en").source.encode(errors="replace")

@@ -28,7 +28,7 @@ def sign(level: Level) -> Html:
 
 def badge(status: Status) -> Html:
     words = tag("span", sign(status.level), status.text, class_=f"badge {status.level}")
-    return tag("span", words, " ", tag("small", status.detail) if status.detail else None, class_="status")
+    return tag("span", words, (" ", tag("small", f"({status.detail})")) if status.detail else None)
 
 
 def section(name: str, title: str, *content: Content, note: Content = None) -> Html:

@@ -16,20 +16,21 @@ from ringwatch.web.status_messages import MEMBERS_PATH
 MOST_LINKS = 48
 
 
-def peers_section(snapshot: Snapshot, members: Collection[Member]) -> Html:
+def peers_section(snapshot: Snapshot, members: Collection[Member], scheme: str) -> Html:
     peers = [member for member in members if member.name != snapshot.member]
     if not peers:
         return section("peers", "Peers", nothing("This agent has no peers, and watches only its own node."))
     nodes, recency = _met(snapshot)
     chosen = heapq.nsmallest(MOST_LINKS, peers, key=lambda peer: (-recency.get(peer.name, 0), peer.name))
-    named = sorted(
-        ((nodes.get(peer.name, peer.name), peer) for peer in chosen), key=lambda n: naturally(n[0])
+    chosen.sort(key=lambda peer: (peer.name not in nodes, naturally(nodes.get(peer.name, peer.name))))
+    links = (
+        tag("li", tag("a", nodes.get(peer.name, peer.name), href=_page_of(peer, scheme)), data_key=peer.name)
+        for peer in chosen
     )
-    links = (tag("li", tag("a", name, href=_page_of(peer)), data_key=peer.name) for name, peer in named)
     note = None
     if len(peers) > len(chosen):
         everyone = tag("a", counted(len(peers), "peer"), href=MEMBERS_PATH.lstrip("/"))
-        note = f"{len(chosen)} of ", everyone, ", among them the latest partners"
+        note = f"{len(chosen)} of ", everyone, ", recent partners first"
     return section("peers", "Peers", tag("ul", links), note=note)
 
 
@@ -40,5 +41,7 @@ def _met(snapshot: Snapshot) -> tuple[dict[str, str], dict[str, float]]:
     return nodes, {member: probe.time for probe in probes for member in probe.ring.nodes}
 
 
-def _page_of(peer: Member) -> str:
-    return f"http://{Address(quote(peer.address, safe=':'), peer.port)}/"
+def _page_of(peer: Member, scheme: str) -> str:
+    """As the operator wrote it, which a certificate would match. Kubernetes lists node names instead."""
+    place = peer.name if peer.name.endswith(f":{peer.port}") else str(Address(peer.address, peer.port))
+    return f"{scheme}://{quote(place, safe=':[]')}/"

@@ -17,7 +17,7 @@ COLUMNS: list[Column[LaneRow]] = [
     Column("Backend", lambda lane: lane.backend),
     Column("Device", lambda lane: lane.device),
     Column("Bandwidth", lambda lane: lane.bandwidth, "number"),
-    Column("Latency", lambda lane: lane.latency, "number"),
+    Column("Latency", lambda lane: lane.latency.replace(" us", " \N{MICRO SIGN}s"), "number"),
     Column("Recent rounds", lambda lane: _rounds(lane) if lane.rounds else ABSENT, "rounds"),
 ]
 

@@ -71,11 +71,6 @@ function showTitle() {
   else document.title = outage.textContent ? `? ${node}: no fresh data` : title;
 }
 
-function isOfThisRelease(page) {
-  const source = (root, name) => root.querySelector(name).textContent;
-  return ["style", "body > script"].every((name) => source(page, name) === source(document, name));
-}
-
 /** Returns what is wrong, or nothing. */
 async function take(response) {
   if (response.status === 304) return "";
@@ -83,7 +78,7 @@ async function take(response) {
   const problem = page.getElementById("outage")?.textContent;
   if (problem === undefined) return `The agent is not answering: HTTP ${response.status} came instead.`;
   if (problem) return problem;
-  if (!isOfThisRelease(page)) location.reload();
+  if (page.body.dataset.assets !== document.body.dataset.assets) location.reload(); // an upgrade
   update(document.querySelector("main"), page.querySelector("main"));
   [title, version] = [page.title, response.headers.get("ETag")];
   return "";
