@@ -14,7 +14,7 @@ from pathlib import Path
 
 import pytest
 
-from tests.labs.agent import RINGWATCH, clean_environment, is_running, ringwatch
+from tests.labs.agent import DIRECT, RINGWATCH, clean_environment, is_running, ringwatch
 from tests.labs.support import REPOSITORY, require, require_programs, require_root, wait_for
 
 ALL_PASS = "All four nodes pass their rings"
@@ -104,7 +104,27 @@ def require_user_namespaces(wrapper=()):
     require(allowed, "the right to use user namespaces")
 
 
+def page_at(address):
+    assert address.startswith("http://127.0.0.1:")
+    with DIRECT.open(address, timeout=20) as response:
+        assert "default-src 'none'" in response.headers["Content-Security-Policy"]
+        return response.read().decode()
+
+
+def assert_serves_pages(demo):
+    """To this test, which is outside the demo's namespaces, as a browser is. Returns the node to watch."""
+    demo.wait_to_say(ALL_PASS)
+    node, address = re.search(r"Watch (node\d) in your browser: (\S+)", demo.output).groups()
+    page = page_at(address)
+    assert f"<h1>{node}</h1>" in page
+    peers = [page_at(link) for link in re.findall(r'href="(http[^"]+)"', page)]
+    named = {re.search("<h1>(.*)</h1>", each)[1] for each in (page, *peers)}
+    assert named == {"node1", "node2", "node3", "node4"}
+    return node
+
+
 def assert_tells_the_story(demo):
+    watched = assert_serves_pages(demo)
     demo.assert_ends_cleanly()
     story = re.search(
         rf"backend tcp.*{ALL_PASS}.*drops all traffic of (?P<cut>node\d)'s rail0"
@@ -114,6 +134,7 @@ def assert_tells_the_story(demo):
         demo.words,
     )
     assert story, demo.output
+    assert story["cut"] == watched
     assert set(re.findall(r"(node\d) (?:faulty|reports)", demo.words)) == {story["cut"]}
     assert max(map(len, demo.output.splitlines())) <= 80
     assert "\x1b" not in demo.output
@@ -157,6 +178,7 @@ def install_for_everyone(venv):
 def test_without_namespaces_it_says_so_and_runs_on_loopback(start, wrapper):
     require_user_namespaces()
     demo = start(wrapper=wrapper)
+    assert_serves_pages(demo)
     demo.assert_ends_cleanly()
     assert "not allowed here" in demo.words
     assert "on loopback" in demo.words
@@ -231,7 +253,7 @@ def test_a_terminal_gets_a_table_that_is_redrawn_in_place():
     os.close(reader)
     cursor_up, show_cursor = b"\x1b[1A", b"\x1b[?25h"
     assert demo.returncode == 0
-    assert b"GB/s" in shown
+    assert re.search(rb"\d [GM]B/s", shown)
     assert cursor_up in shown
     assert show_cursor in shown
 

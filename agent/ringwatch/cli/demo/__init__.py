@@ -21,6 +21,12 @@ def demo(duration: float | None) -> None:
     """Watch four agents on this machine find a cut link.
 
     It needs no root and no GPU, and leaves this machine's interfaces alone.
+    It prints the address at which your browser finds an agent's page.
+
+    \b
+    Examples:
+      ringwatch demo
+      ringwatch demo --duration 10m    # time to look around the page
     """
     interrupted = _note_stop_signals()
 

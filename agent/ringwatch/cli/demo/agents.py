@@ -45,7 +45,7 @@ class Agent:
                 stdout=log,
                 stderr=log,
                 start_new_session=True,  # Ctrl-C is for the demo, which then stops the agents
-                preexec_fn=prepare,  # noqa: PLW1509 - the demo has no threads
+                preexec_fn=prepare,  # noqa: PLW1509 - the demo has no threads yet
             )
 
     @property

@@ -8,9 +8,10 @@ from rich.console import Console, Group, RenderableType
 from rich.live import Live
 from rich.text import Text
 
-from ringwatch.cli.demo.table import ABSENT, Row, table
+from ringwatch.cli.demo.table import Row, table
 from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.snapshot import State
+from ringwatch.web.overview.units import ABSENT
 
 WIDTH = 80
 STYLES = {Severity.CRITICAL: "bold red", Severity.WARNING: "yellow", Severity.INFO: ""}

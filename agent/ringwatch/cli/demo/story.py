@@ -1,7 +1,6 @@
 """What the demo does to the network, and when. The verdicts all come from the agents."""
 
 import math
-import random
 
 from ringwatch.cli.demo.agents import Agent
 from ringwatch.cli.demo.fabric import Fabric
@@ -10,19 +9,19 @@ from ringwatch.cli.demo.watch import AgentError, Watch
 from ringwatch.model.snapshot import State
 
 PATIENCE = 60  # for each step, which takes a few seconds unless the machine is very busy
-READING_TIME = 3
+LEAST_PAUSE, MOST_PAUSE = 3, 20  # to read the screen, and to open the page
 LOOPBACK_TIME = 12
 
 
-def tell(watch: Watch, screen: Screen, fabric: Fabric | None, duration: float | None) -> None:
+def tell(watch: Watch, screen: Screen, fabric: Fabric | None, victim: Agent, duration: float | None) -> None:
     _wait_for_first_rings(watch, screen)
     if duration:
         watch.deadline = watch.started + duration
     if fabric:
-        watch.linger(READING_TIME)
-        victim = random.choice(watch.agents)
+        pause = min(max((duration or 0) / 15, LEAST_PAUSE), MOST_PAUSE)
+        watch.linger(pause)
         _cut(watch, screen, fabric, victim)
-        watch.linger(READING_TIME)
+        watch.linger(pause)
         _repair(watch, screen, fabric, victim)
     else:
         watch.linger(LOOPBACK_TIME)

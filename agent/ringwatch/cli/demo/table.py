@@ -7,10 +7,10 @@ from rich.table import Column, Table
 from rich.text import Text
 
 from ringwatch.cli.demo.agents import Agent
-from ringwatch.model.rings import Result
-from ringwatch.model.snapshot import LaneStatus, State
+from ringwatch.model.snapshot import State
+from ringwatch.web.overview.lanes import lane_rows
+from ringwatch.web.overview.units import ABSENT
 
-ABSENT = "-"
 STYLES: dict[str, str] = {State.OK: "green", State.SUSPECT: "yellow", State.FAULTY: "bold red"}
 
 
@@ -26,18 +26,18 @@ class Row(NamedTuple):
 
 
 def row(agent: Agent) -> Row:
-    if not agent.status or not (lane := agent.lane):
+    if not agent.status or not agent.lane:
         return Row(agent.node.name, State.UNKNOWN if agent.status else "silent")
-    bandwidth, latency = lane.bandwidth_bytes_per_second, lane.latency_seconds
+    lane = lane_rows(agent.status)[0]
     return Row(
         node=agent.status.node,
-        state=lane.state,
-        partners=_partners(lane, agent.status.member) or ABSENT,
-        bandwidth=f"{bandwidth / 1e9:.2f} GB/s" if bandwidth else ABSENT,
-        latency=f"{latency * 1e6:.0f} us" if latency else ABSENT,
-        passed=str(lane.results.get(Result.OK, 0)),
-        failed=str(sum(count for result, count in lane.results.items() if result.failed)),
-        fault=", ".join(f"{fault.scope}/{fault.kind}" for fault in lane.faults) or ABSENT,
+        state=lane.status.text,
+        partners=" ".join(lane.partners) or ABSENT,
+        bandwidth=lane.bandwidth,
+        latency=lane.latency,
+        passed=str(lane.passed),
+        failed=str(lane.failed),
+        fault=", ".join(lane.faults) or ABSENT,
     )
 
 
@@ -59,13 +59,3 @@ def table(rows: Sequence[Row]) -> Table:
         style = STYLES.get(state, "dim")
         drawn.add_row(Text(node), Text(state, style), *map(Text, measured), Text(fault, style))
     return drawn
-
-
-def _partners(lane: LaneStatus, member: str) -> str:
-    """Whom it received from and sent to in its latest ring."""
-    ring = next((probe.ring for probe in lane.history if probe.ring.hops_of(member)), None)
-    if ring is None:
-        return ""
-    senders = [hop.sender for hop in ring.hops if hop.receiver == member]
-    receivers = [hop.receiver for hop in ring.hops if hop.sender == member]
-    return " ".join(map(ring.node, dict.fromkeys([*senders, *receivers])))
