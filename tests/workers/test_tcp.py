@@ -1,18 +1,24 @@
 """The worker on loopback, driven as the agent drives it."""
 
 import asyncio
+import contextlib
 import os
+import random
 import signal
 import socket
+import struct
+import threading
 
 import pytest
 
 from ringwatch.config.settings import Settings
-from ringwatch.model.rings import Plan, Skip
+from ringwatch.model.backends import TCP
+from ringwatch.model.rings import Obstacle, Plan, Report, Skip
 from ringwatch.probes.driver import Node
 from ringwatch.probes.holds import Holds
 from ringwatch.probes.prober import WorkerProber
 from ringwatch.probes.tcp import TcpDriver
+from ringwatch.rings.judge import judge
 from tests.probes.nodes import interface, rails_after, readings
 
 RAIL = "management"
@@ -65,15 +71,117 @@ async def test_other_bytes_than_the_pattern_are_corrupt(open_probe):
         assert "is wrong" in report.received.error
 
 
-async def test_strangers_on_a_probes_port_change_nothing(open_probe):
+def silent(_connection):
+    pass
+
+
+def talkative(connection):
+    connection.sendall(b"GET / HTTP/1.0\r\n\r\n" * 500)
+
+
+def curt(connection):
+    connection.sendall(b"\0")
+
+
+def leaving(connection):
+    connection.close()
+
+
+def resetting(connection):
+    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    connection.close()
+
+
+STRAYS = [silent, talkative, curt, leaving, resetting]
+
+
+@contextlib.contextmanager
+def strays(offer, *habits):
+    with contextlib.ExitStack() as connections:
+        for habit in habits:
+            address = offer["address"], offer["port"]
+            habit(connections.enter_context(socket.create_connection(address, timeout=10)))
+        yield
+
+
+async def ring_of(probes, offers):
+    return await asyncio.gather(*(run(probe, rank, offers) for rank, probe in enumerate(probes)))
+
+
+def passed(report):
+    return (report.sent.error, report.received.error) == ("", "")
+
+
+@pytest.mark.parametrize("habit", STRAYS)
+async def test_a_hundred_strays_that_come_before_the_sender_change_nothing(open_probe, habit):
     probes = [open_probe(), open_probe()]
     offers = await offers_of(probes)
-    address = ("127.0.0.1", offers[0]["port"])
-    with socket.create_connection(address), socket.create_connection(address) as talkative:
-        talkative.sendall(b"GET / HTTP/1.0\r\n\r\n")
-        socket.create_connection(address).close()
-        for report in await asyncio.gather(*(run(probe, rank, offers) for rank, probe in enumerate(probes))):
-            assert (report.sent.error, report.received.error) == ("", "")
+    with strays(offers[0], *[habit] * 100):
+        assert all(map(passed, await ring_of(probes, offers)))
+
+
+async def test_strays_that_keep_coming_fail_no_hop(open_probe):
+    probes = [open_probe(timeout=2), open_probe(timeout=2)]
+    offers = await offers_of(probes)
+    begun, over = threading.Event(), threading.Event()
+
+    def scan():
+        while not over.is_set():
+            with contextlib.suppress(OSError), strays(offers[0], *STRAYS * 10):
+                begun.set()
+
+    scanning = asyncio.create_task(asyncio.to_thread(scan))
+    try:
+        assert await asyncio.to_thread(begun.wait, 30)
+        outcomes = await ring_of(probes, offers)
+    finally:
+        over.set()
+        await scanning
+    reports = {str(rank): each for rank, each in enumerate(outcomes) if isinstance(each, Report)}
+    assert not any(hop.result.failed for hop in judge(["0", "1"], reports, TCP))
+
+
+@pytest.mark.parametrize("count", [5, 100])
+async def test_a_missing_sender_is_a_dead_link_unless_strays_may_have_crowded_it_out(open_probe, count):
+    probe = open_probe(timeout=0.5)
+    (offer,) = await offers_of([probe])
+    with socket.create_server(("127.0.0.1", 0)) as mute, strays(offer, *[silent] * count):
+        outcome = await run(probe, 0, [offer, offer | {"port": mute.getsockname()[1]}])
+    if count == 5:
+        assert (outcome.received.phase, outcome.received.error) == ("connect", "timed out after 0.5 s")
+    else:
+        assert outcome == Obstacle(Skip.WORKER_FAILED, "100 stray connections crowded the probe's port")
+
+
+@pytest.mark.parametrize("wrong_byte", [None, 0, 65488, TCP.payload_bytes - 1])
+async def test_every_byte_is_checked_against_the_pattern_that_all_releases_send(open_probe, wrong_byte):
+    probe = open_probe()
+    (offer,) = await offers_of([probe])
+
+    def send():
+        with socket.create_connection(("127.0.0.1", offer["port"]), timeout=10) as connection:
+            connection.sendall(bytes.fromhex(offer["key"]))
+            connection.recv(len(b"ringwatch ready\n"), socket.MSG_WAITALL)
+            for attempt in range(3):
+                block = random.Random(7 << 8 | 1 << 4 | attempt).randbytes(4093)
+                payload = bytearray(block * 257)[: TCP.payload_bytes]
+                if attempt == 2 and wrong_byte is not None:
+                    payload[wrong_byte] ^= 1
+                while connection.recv(1) == b"p":
+                    connection.sendall(b"p")
+                connection.sendall(payload)
+            connection.recv(1)
+
+    def send_until_cut_off():
+        with contextlib.suppress(ConnectionError):
+            send()
+
+    with socket.socket() as refusing:
+        refusing.bind(("127.0.0.1", 0))
+        offers = [offer, offer | {"port": refusing.getsockname()[1]}]
+        report, _ = await asyncio.gather(run(probe, 0, offers), asyncio.to_thread(send_until_cut_off))
+    expected = "" if wrong_byte is None else f"byte {wrong_byte} of {TCP.payload_bytes} is wrong"
+    assert report.received.error == expected
 
 
 async def test_no_payload_goes_to_a_port_that_is_not_a_probes(open_probe):

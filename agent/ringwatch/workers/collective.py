@@ -70,7 +70,7 @@ class CollectiveEndpoint(ring.Endpoint):
                     self.stand_by(TRY_MESSAGES)
 
     def _try_sending(self, seat: ring.Seat, attempt: int) -> None:
-        self.load(seat.pattern(seat.rank, attempt))
+        self.load(b"".join(seat.pattern(seat.rank, attempt)))
         self._line_up(seat, seat.next)
         seat.sending.transfer(functools.partial(self.send, seat), timed=False)
 
@@ -94,7 +94,7 @@ class CollectiveEndpoint(ring.Endpoint):
             return struct.pack(f"{SUM_PERIOD}f", *values) * SUM_REPEATS
 
         total = self.all_reduce(seat, packed(terms(seat.rank)))
-        seat.receiving.check(total, packed(map(sum, zip(*map(terms, range(seat.size))))))
+        seat.receiving.check(total, [packed(map(sum, zip(*map(terms, range(seat.size)))))])
 
     def _line_up(self, seat: ring.Seat, peer: int) -> float:
         """Bring both ends to the same step. Return what a token takes once they are there."""

@@ -2,18 +2,32 @@
 
 from __future__ import annotations
 
+import io
 import os
+import threading
+
+_this_thread = threading.local()
 
 
-def cpu_wait(thread: str = "thread-self") -> float:
-    """Seconds that the calling thread, or another, has spent runnable but not running."""
-    return (_read_number(f"/proc/{thread}/schedstat", field=1) or 0) / 1e9
+def cpu_wait() -> float:
+    """Seconds that the calling thread has spent runnable but not running."""
+    try:
+        # It stays open, since it is read while the partner's clock runs.
+        if not hasattr(_this_thread, "schedstat"):
+            _this_thread.schedstat = io.FileIO("/proc/thread-self/schedstat")
+        return int(os.pread(_this_thread.schedstat.fileno(), 256, 0).split()[1]) / 1e9
+    except (OSError, ValueError, IndexError):
+        return 0
+
+
+def cpu_wait_of(thread: int | str) -> float:
+    return (_read_number(f"/proc/self/task/{thread}/schedstat", field=1) or 0) / 1e9
 
 
 def longest_cpu_wait() -> float:
     """Among this process's threads, but for the main one, whose waits include the interpreter's start."""
     threads = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
-    return max((cpu_wait(f"self/task/{thread}") for thread in threads), default=0)
+    return max(map(cpu_wait_of, threads), default=0)
 
 
 class TrafficMeter:

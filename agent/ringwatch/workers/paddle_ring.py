@@ -44,7 +44,7 @@ class PaddleEndpoint(collective.CollectiveEndpoint):
             self._token = self._tensor(bytes(4), "float32")
         except Exception as error:
             raise ring.LocalError(paddle_library.in_words(error)) from error
-        self._thread: int | None = None
+        self._thread = 0  # none yet
         self._store = paddle_store.Store(paddle.base.core, settings["store_address"])
         self.offer = self._store.offer
 
@@ -55,7 +55,7 @@ class PaddleEndpoint(collective.CollectiveEndpoint):
     def time_lost(self, seat: ring.Seat) -> float:
         """The thread may still be in a call. On a GPU it polls after the setup, and waits cost it nothing."""
         polling = self._on_gpu and seat.sending.phase != "setup"
-        return 0 if polling else max(*seat.cpu_waits, meters.cpu_wait(f"self/task/{self._thread}"))
+        return 0 if polling else max(*seat.cpu_waits, meters.cpu_wait_of(self._thread))
 
     def log(self) -> str:
         return self._log.read()

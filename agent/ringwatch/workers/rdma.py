@@ -125,7 +125,7 @@ class RdmaEndpoint(ring.Endpoint):
         connection.signal(START)
         end.enter("hop")
         for attempt in range(ring.TRIES):
-            self._outgoing[:] = seat.pattern(seat.rank, attempt)
+            self._load(seat.pattern(seat.rank, attempt))
             end.transfer(payload, timed=True)
             # On a slow link another try could run past the deadline, and read as down.
             if attempt == ring.TRIES - 1 or end.remaining() < seat.timeout * 3 / 4:
@@ -133,6 +133,12 @@ class RdmaEndpoint(ring.Endpoint):
             connection.signal(MORE)
             connection.expect(FREE)
         connection.signal(LAST)
+
+    def _load(self, pieces: list[bytes]) -> None:
+        room = memoryview(self._outgoing)
+        for piece in pieces:
+            room[: len(piece)] = piece
+            room = room[len(piece) :]
 
     def _receive(self, seat: ring.Seat) -> None:
         end, partner = seat.receiving, self._checked(seat.offers[seat.previous])

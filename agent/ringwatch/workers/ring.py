@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 
 TRIES = 3
 PATTERN_PERIOD = 4093  # a prime, so that a misplaced packet or page cannot line up with the pattern
+PERIODS_IN_A_PIECE = 16  # small enough for the CPU's cache, and for malloc to reuse
 STUCK_CALL_GRACE = 0.5  # seconds past a deadline after which a thread is taken to be stuck in a library
 
 
@@ -63,11 +64,21 @@ class End:
             self._times.append(time.perf_counter() - start)
         self._cpu_waits.append(meters.cpu_wait() - waited)
 
-    def check(self, received: bytes | bytearray, expected: bytes) -> None:
-        if received != expected:
-            offset = next(i for i in range(len(expected)) if received[i] != expected[i])
-            self.corrupt = True
-            raise LinkError(f"byte {offset} of {len(expected)} is wrong")
+    def check(self, received: bytes | bytearray, expected: list[bytes]) -> None:
+        whole = memoryview(received)
+        self.check_as_read(lambda start, size: whole[start : start + size], expected)
+
+    def check_as_read(self, read: Callable[[int, int], memoryview], expected: list[bytes]) -> None:
+        """Compare every byte with the pieces that were to be sent. `read` takes each one's start and size."""
+        start = 0
+        for piece in expected:
+            received = read(start, len(piece))
+            # `==` would go through a view byte by byte.
+            if len(received) != len(piece) or not piece.startswith(received):
+                offset = start + next(i for i, byte in enumerate(piece) if received[i] != byte)
+                self.corrupt = True
+                raise LinkError(f"byte {offset} of {sum(map(len, expected))} is wrong")
+            start += len(piece)
 
     def settle(self, error: str) -> None:
         """Pass, or fail with an error. The first word stands."""
@@ -104,11 +115,15 @@ class Seat:
         self.local_error = ""
         self.cpu_waits = [0.0]  # of each task, in all
 
-    def pattern(self, sender: int, attempt: int) -> bytes:
-        """The bytes of one try. They differ by probe, sender and try, so stale data cannot pass."""
+    def pattern(self, sender: int, attempt: int) -> list[bytes]:
+        """The bytes of one try. They differ by probe, sender and try, so stale data cannot pass.
+
+        They come as one piece many times over, since fresh memory for all costs more than sending it.
+        """
         block = random.Random((self.seed << 8) | (sender << 4) | attempt).randbytes(PATTERN_PERIOD)
-        repeats, rest = divmod(self.payload_bytes, PATTERN_PERIOD)
-        return b"".join([block] * repeats + [block[:rest]])
+        piece = block * PERIODS_IN_A_PIECE
+        repeats, rest = divmod(self.payload_bytes, len(piece))
+        return [piece] * repeats + [piece[:rest]]
 
     def await_turn(self) -> None:
         """Hops go one after another, but a dead hop must not hold up the healthy ones behind it."""

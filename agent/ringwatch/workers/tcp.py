@@ -11,13 +11,13 @@ from collections.abc import Callable
 
 import ring
 import serving
+import tcp_lobby
 
 TYPE_CHECKING = False
 if TYPE_CHECKING:
     from typing import Any
 
 KEY_BYTES = 16
-MAX_STRANGERS = 16
 PINGS = 3
 # The receiver leads, and the sender answers each of its signals.
 READY, PING, GO, DONE = b"ringwatch ready\n", b"p", b"g", b"d"
@@ -29,7 +29,7 @@ class TcpEndpoint(ring.Endpoint):
         self._interface: str = settings["interface"]
         self._key = os.urandom(KEY_BYTES)
         self._listener = self._bound_socket()
-        self._listener.listen(MAX_STRANGERS)
+        self._listener.listen(socket.SOMAXCONN)  # strangers queue here from the offer until the run
         self._listener.setblocking(False)
         port = self._listener.getsockname()[1]
         self.offer = {"address": self._address, "port": port, "key": self._key.hex()}
@@ -61,40 +61,25 @@ class TcpEndpoint(ring.Endpoint):
                 payload = seat.pattern(seat.rank, attempt)
                 if stream.echo_pings() == DONE:
                     return
-                seat.sending.transfer(functools.partial(stream.write, payload), timed=False)
+                seat.sending.transfer(functools.partial(stream.write, *payload), timed=False)
             stream.echo_pings()
 
     def _receive(self, seat: ring.Seat) -> None:
         end = seat.receiving
-        with self._accept_sender(end) as connection, _Stream(connection, end) as stream:
+        with (
+            tcp_lobby.admit(self._listener, self._key, end) as connection,
+            _Stream(connection, end) as stream,
+        ):
             stream.write(READY)
             end.enter("hop")
             end.latency = min(stream.ping() for _ in range(PINGS))
-            buffer = bytearray(seat.payload_bytes)
             for attempt in range(ring.TRIES):
+                expected = seat.pattern(seat.previous, attempt)
                 stream.ping()  # the sender has its payload ready once it answers
-                end.transfer(lambda: stream.request(buffer), timed=True)
-                end.check(buffer, seat.pattern(seat.previous, attempt))
+                end.transfer(functools.partial(stream.request, expected), timed=True)
                 if end.remaining() < seat.timeout * 3 / 4:
                     break  # on a slow link another try could run past the deadline, and read as down
             stream.write(DONE)
-
-    def _accept_sender(self, end: ring.End) -> socket.socket:
-        """Wait for the connection that knows the offer's key. A port scanner must not take its place."""
-        strangers: list[socket.socket] = []
-        while True:
-            readable, _, _ = select.select([*strangers, self._listener], [], [], end.remaining())
-            for connection in readable:
-                try:
-                    if connection is self._listener:
-                        strangers.append(self._listener.accept()[0])
-                        continue
-                    strangers.remove(connection)
-                    if connection.recv(KEY_BYTES) == self._key:
-                        return connection
-                except OSError:
-                    continue
-            del strangers[:-MAX_STRANGERS]
 
 
 class _Stream:
@@ -103,6 +88,10 @@ class _Stream:
     def __init__(self, connection: socket.socket, end: ring.End) -> None:
         self._connection = connection
         self._end = end
+        self._buffer = memoryview(bytearray())
+        self._poll = select.poll()
+        # A socket's own timeout makes three system calls of each, and at each another lane takes the GIL.
+        connection.setblocking(False)
 
     def __enter__(self) -> _Stream:
         return self
@@ -112,19 +101,34 @@ class _Stream:
             raise ring.LinkError(error.strerror or "timed out") from error
 
     def connect(self, address: tuple[bytes, int]) -> None:
-        self._in_time().connect(address)
+        self._connection.settimeout(self._end.remaining())
+        self._connection.connect(address)
+        self._connection.setblocking(False)
 
-    def write(self, data: bytes) -> None:
-        self._in_time().sendall(data)
+    def write(self, *pieces: bytes) -> None:
+        rest = [memoryview(piece) for piece in pieces]
+        while rest:
+            count = self._when_ready(select.POLLOUT, lambda: self._connection.sendmsg(rest))
+            while rest and count >= len(rest[0]):
+                count -= len(rest.pop(0))
+            if count:
+                rest[0] = rest[0][count:]
 
-    def read(self, size: int) -> bytearray:
-        buffer = bytearray(size)
-        self._read_into(buffer)
-        return buffer
+    def read(self, size: int) -> memoryview:
+        """The bytes last until the next read."""
+        if size > len(self._buffer):
+            self._buffer = memoryview(bytearray(size))
+        rest = self._buffer[:size]
+        while rest:
+            count = self._when_ready(select.POLLIN, functools.partial(self._connection.recv_into, rest))
+            if not count:
+                raise ring.LinkError("the partner closed the connection")
+            rest = rest[count:]
+        return self._buffer[:size]
 
-    def request(self, buffer: bytearray) -> None:
+    def request(self, expected: list[bytes]) -> None:
         self.write(GO)
-        self._read_into(buffer)
+        self._end.check_as_read(lambda _start, size: self.read(size), expected)
 
     def ping(self) -> float:
         start = time.perf_counter()
@@ -132,23 +136,21 @@ class _Stream:
         self.read(1)
         return time.perf_counter() - start
 
-    def echo_pings(self) -> bytearray:
+    def echo_pings(self) -> bytes:
         """Answer pings, and return the first signal that is none."""
-        while (signal := self.read(1)) == PING:
+        while (signal := bytes(self.read(1))) == PING:
             self.write(PING)
         return signal
 
-    def _read_into(self, buffer: bytearray) -> None:
-        rest = memoryview(buffer)
-        while rest:
-            count = self._in_time().recv_into(rest)
-            if not count:
-                raise ring.LinkError("the partner closed the connection")
-            rest = rest[count:]
-
-    def _in_time(self) -> socket.socket:
-        self._connection.settimeout(self._end.remaining())
-        return self._connection
+    def _when_ready(self, event: int, call: Callable[[], int]) -> int:
+        while True:
+            seconds = self._end.remaining()
+            try:
+                return call()
+            except BlockingIOError:
+                self._poll.register(self._connection, event)
+                if not self._poll.poll(seconds * 1000):
+                    raise TimeoutError from None
 
 
 if __name__ == "__main__":
