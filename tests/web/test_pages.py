@@ -6,6 +6,7 @@ from types import SimpleNamespace
 import pytest
 from aiohttp import web
 from aiohttp.test_utils import make_mocked_request
+from msgspec.structs import replace
 
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.snapshot import Readings, Snapshot
@@ -64,3 +65,17 @@ async def test_metrics_are_gzipped_for_those_who_accept_it(accepted, gzipped):
     response = await pages.metrics(make_mocked_request("GET", "/", {"Accept-Encoding": accepted}))
     assert response.headers.get("Content-Encoding") == ("gzip" if gzipped else None)
     assert b"ringwatch_build_info" in (gzip.decompress(response.body) if gzipped else response.body)
+
+
+async def test_each_snapshot_is_served_as_if_none_had_come_before():
+    async def scrape(pages, snapshot):
+        pages.publish(snapshot)
+        return (await pages.metrics(make_mocked_request("GET", "/"))).body
+
+    pages = Pages(MAX_AGE)
+    for version in ("550", "550", "560", None, "560"):
+        gpu = version and GpuReading(driver_version=version)
+        snapshot = replace(SNAPSHOT, readings=Readings(gpu=gpu))
+        text = await scrape(pages, snapshot)
+        assert text == await scrape(Pages(MAX_AGE), snapshot)
+        assert (f'version="{version}"'.encode() in text) == bool(version)

@@ -1,6 +1,5 @@
 """Remembers the node's cards, so that one that dies or moves into a pod does not rename the other rails."""
 
-import ipaddress
 from collections.abc import Iterable, Iterator
 
 from msgspec.structs import replace
@@ -8,6 +7,7 @@ from msgspec.structs import replace
 from ringwatch.model.netdev import Interface
 from ringwatch.model.nics import Nic
 from ringwatch.model.snapshot import Readings
+from ringwatch.probes.addresses import parse
 
 
 def updated(known: Iterable[Nic], readings: Readings, *, keep_virtual: bool) -> tuple[Nic, ...]:
@@ -81,4 +81,4 @@ def _present(readings: Readings) -> Iterator[Nic]:
 def _subnet(interface: Interface | None) -> str:
     if interface is None or not interface.addresses:
         return ""
-    return str(ipaddress.ip_interface(interface.addresses[0]).network)
+    return parse(interface.addresses[0]).subnet

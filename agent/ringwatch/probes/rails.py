@@ -11,6 +11,7 @@ from ringwatch.model.netdev import Interface
 from ringwatch.model.nics import Nic
 from ringwatch.model.rdma import RdmaPort
 from ringwatch.model.snapshot import Readings
+from ringwatch.probes.addresses import parse, within
 
 POINT_TO_POINT_ADDRESSES = 4  # a /30 or /31 joins a card to its switch, and to no peer
 PREFIXES = {"InfiniBand": "ib", "Ethernet": "roce"}
@@ -37,12 +38,12 @@ class Rail(Struct, frozen=True, kw_only=True):
 
     def address(self, preferred: str) -> str | None:
         """The IP address to probe from."""
-        own = [ipaddress.ip_interface(each) for each in (self.interface.addresses if self.interface else ())]
+        own = [parse(each).ip for each in (self.interface.addresses if self.interface else ())]
         if self.subnet:
-            return next((str(each.ip) for each in own if _within(str(each.ip), self.subnet)), None)
+            return next((ip for ip in own if within(ip, self.subnet)), None)
         if self.interface and _answers_for(self.interface, preferred):
             return preferred
-        return str(own[0].ip) if own else None
+        return own[0] if own else None
 
 
 def find_rails(
@@ -66,8 +67,8 @@ def management_interface(readings: Readings, own_address: str) -> Interface | No
 def _answers_for(interface: Interface, address: str) -> bool:
     """Loopback answers for all of its subnet, and agents that share a machine each have an address there."""
     return any(
-        str(each.ip) == address or (each.ip.is_loopback and _within(address, str(each.network)))
-        for each in map(ipaddress.ip_interface, interface.addresses)
+        each.ip == address or (each.is_loopback and within(address, each.subnet))
+        for each in map(parse, interface.addresses)
     )
 
 
@@ -79,7 +80,7 @@ def _named(name: str, device: str, nics: Sequence[Nic], readings: Readings) -> R
             return device in (nic.device, f"{nic.device}:{nic.port}", nic.netdev, nic.pci_address)
         interface = _interface(readings, nic.netdev)
         addresses = (*(interface.addresses if interface else ()), nic.subnet)
-        return any(_within(each.partition("/")[0], subnet) for each in addresses if each)
+        return any(within(each.partition("/")[0], subnet) for each in addresses if each)
 
     # An interface stands for the RDMA port behind it, if it has one.
     found = sorted(filter(matches, nics), key=lambda nic: (nic.port is None, nic.away))
@@ -111,7 +112,7 @@ def _ethernet_rails(nics: Sequence[Nic], readings: Readings, own_address: str) -
     if interface := management_interface(readings, own_address):
         management = next((nic for nic in addressed if nic.device == interface.name), None)
     else:
-        management = next((nic for nic in addressed if _within(own_address, nic.subnet)), None)
+        management = next((nic for nic in addressed if within(own_address, nic.subnet)), None)
     if management:
         yield Rail(name="management", matched_by="management", nic=management)
     if ipaddress.ip_address(own_address).is_loopback:
@@ -140,10 +141,6 @@ def _with_readings(rail: Rail, readings: Readings) -> Rail:
 def _interface(readings: Readings, name: str) -> Interface | None:
     interfaces = readings.netdev.interfaces if readings.netdev else ()
     return next((each for each in interfaces if each.name == name), None)
-
-
-def _within(address: str, subnet: str) -> bool:
-    return ipaddress.ip_address(address) in ipaddress.ip_network(subnet, strict=False)
 
 
 def _is_shared(subnet: str) -> bool:

@@ -9,7 +9,7 @@ from functools import cached_property
 from aiohttp import web
 
 from ringwatch.model.snapshot import Snapshot
-from ringwatch.web.metrics.exposition import CONTENT_TYPE, render
+from ringwatch.web.metrics.exposition import CONTENT_TYPE, Renderer
 
 ACCEPTS_GZIP = re.compile(r"\bgzip(?!\s*;\s*q=0(?!\.0*[1-9]))", re.IGNORECASE)  # a weight of 0 refuses it
 
@@ -27,13 +27,12 @@ class _Rendered:
 
 class Pages:
     def __init__(self, max_age: float, detail: Collection[str] = (), *, dcgm: bool = False) -> None:
-        self._detail = detail
-        self._dcgm = dcgm
+        self._renderer = Renderer(detail, dcgm=dcgm)
         self._max_age = max_age
         self._latest: _Rendered | None = None
 
     def publish(self, snapshot: Snapshot) -> None:
-        self._latest = _Rendered(snapshot, render(snapshot, self._detail, dcgm=self._dcgm))
+        self._latest = _Rendered(snapshot, self._renderer.render(snapshot))
 
     async def metrics(self, request: web.Request) -> web.Response:
         latest = self._fresh()

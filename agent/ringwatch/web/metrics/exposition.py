@@ -1,6 +1,6 @@
 """Renders a snapshot as Prometheus text."""
 
-from collections.abc import Collection, Iterator
+from collections.abc import Callable, Collection, Iterable, Iterator
 
 from prometheus_client.core import Metric
 
@@ -19,26 +19,40 @@ from ringwatch.web.metrics.text_format import as_text
 
 CONTENT_TYPE = "text/plain; version=0.0.4; charset=utf-8"
 
-
-def render(snapshot: Snapshot, detail: Collection[str] = (), *, dcgm: bool = False) -> bytes:
-    return as_text(metric for metric in _metrics(snapshot, detail, dcgm) if metric.samples)
+Section = Callable[..., Iterable[Metric]]
 
 
-def _metrics(snapshot: Snapshot, detail: Collection[str], dcgm: bool) -> Iterator[Metric]:
-    readings = snapshot.readings
-    yield from agent_metrics(snapshot)
-    yield from ring_metrics(snapshot.lanes)
-    if snapshot.local_ring:
-        yield from local_ring_metrics(snapshot.local_ring)
-    if readings.gpu:
-        yield from gpu_metrics(readings.gpu, detail)
-    yield from owner_metrics(snapshot)
-    if dcgm:
-        yield from dcgm_metrics(snapshot)
-    yield from kernel_metrics(snapshot)
-    yield from pci_metrics(snapshot)
-    if readings.rdma:
-        rails = {(rail.device, rail.port): rail.name for rail in snapshot.rails if rail.port is not None}
-        yield from rdma_metrics(readings.rdma, rails, detail)
-    if readings.netdev:
-        yield from netdev_metrics(readings.netdev, detail)
+class Renderer:
+    def __init__(self, detail: Collection[str] = (), *, dcgm: bool = False) -> None:
+        self._detail = detail
+        self._dcgm = dcgm
+        self._sections: dict[Section, tuple[tuple[object, ...], bytes]] = {}
+
+    def render(self, snapshot: Snapshot) -> bytes:
+        return b"".join(self._texts(snapshot))
+
+    def _texts(self, snapshot: Snapshot) -> Iterator[bytes]:
+        readings = snapshot.readings
+        yield as_text(agent_metrics(snapshot))
+        yield self._section(ring_metrics, snapshot.lanes)
+        if snapshot.local_ring:
+            yield as_text(local_ring_metrics(snapshot.local_ring))
+        if readings.gpu:
+            yield self._section(gpu_metrics, readings.gpu, self._detail)
+        yield as_text(owner_metrics(snapshot))
+        if self._dcgm:
+            yield as_text(dcgm_metrics(snapshot))
+        yield as_text(kernel_metrics(snapshot))
+        yield as_text(pci_metrics(snapshot))
+        if readings.rdma:
+            rails = {(rail.device, rail.port): rail.name for rail in snapshot.rails if rail.port is not None}
+            yield self._section(rdma_metrics, readings.rdma, rails, self._detail)
+        if readings.netdev:
+            yield self._section(netdev_metrics, readings.netdev, self._detail)
+
+    def _section(self, metrics: Section, *inputs: object) -> bytes:
+        """Rings and readings change at different times, so most of a snapshot is as in the last one."""
+        last = self._sections.get(metrics)
+        text = last[1] if last and last[0] == inputs else as_text(metrics(*inputs))
+        self._sections[metrics] = inputs, text
+        return text

@@ -16,7 +16,9 @@ MOST_LABEL_SETS = 4096
 
 
 def as_text(metrics: Iterable[Metric]) -> bytes:
-    return "".join(line for metric in metrics for line in _lines(metric)).encode(errors="replace")
+    """A metric without a series is left out."""
+    lines = (line for metric in metrics if metric.samples for line in _lines(metric))
+    return "".join(lines).encode(errors="replace")
 
 
 def _lines(metric: Metric) -> Iterator[str]:
