@@ -1,26 +1,46 @@
-"""Measures the goals in docs/benchmarks.md: `python -m benchmarks [NAME...]`, as root, on a quiet machine."""
+"""Measures the goals in docs/benchmarks.md: `python -m benchmarks [NAME...]`, as root, on a quiet machine.
 
+The name `overhead` stands for all that measure what the agent costs a node, but for the long `endurance`.
+"""
+
+import compileall
 import sys
 import tempfile
 from pathlib import Path
 
+import ringwatch
 from benchmarks import (
     bandwidth,
-    collection,
+    cpu,
+    crowd,
     dashboards,
     deadlines,
     detection,
     diagnose,
     discovery,
     doctor,
+    endurance,
     footprint,
     kernel_flood,
+    nccl,
     paging,
+    scaling,
+    scrapes,
 )
 
-BENCHMARKS = {
+OVERHEAD = {
+    "scrapes": scrapes.run,
     "footprint": footprint.run,
-    "collection": collection.run,
+    "cpu": cpu.run,
+    "ports": scaling.ports,
+    "pods": scaling.pods,
+    "members": scaling.members,
+    "nccl": nccl.run,
+    "crowd": crowd.run,
+}
+BENCHMARKS = {
+    **OVERHEAD,
+    "endurance": endurance.run,
     "kernel_flood": kernel_flood.run,
     "deadlines": deadlines.run,
     "detection": detection.run,
@@ -34,9 +54,12 @@ BENCHMARKS = {
 }
 
 
-def main(names):
+def main(arguments):
+    names = [name for each in arguments for name in (OVERHEAD if each == "overhead" else [each])]
     if unknown := set(names) - set(BENCHMARKS):
-        sys.exit(f"no benchmark is called {', '.join(unknown)}; there are {', '.join(BENCHMARKS)}")
+        sys.exit(f"no benchmark is called {', '.join(unknown)}; there are overhead, {', '.join(BENCHMARKS)}")
+    # As an installation leaves it. Where no bytecode may be written, each worker would compile itself.
+    compileall.compile_dir(Path(ringwatch.__file__).parent, quiet=1)
     all_met = True
     for name in names or BENCHMARKS:
         with tempfile.TemporaryDirectory(prefix="ringwatch-") as folder:

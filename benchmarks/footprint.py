@@ -1,71 +1,64 @@
-"""Memory and start-up time of an agent with 8 GPUs and 9 ports, beside node_exporter on the same ports."""
+"""Memory, series and start-up time of an agent with 8 GPUs and 9 ports."""
 
 import contextlib
-import re
 import statistics
 import time
-from pathlib import Path
 
 from benchmarks.figure import Figure
+from benchmarks.meters import memory_mib, resident_pids
 from benchmarks.peer import node_exporter
-from tests.labs.agent import DIRECT, Agent
-from tests.labs.nvml import NvmlLab, h100_node
+from benchmarks.scraper import Scraper
+from tests.labs.full_node import MOST_SERIES, RAILS, full_cluster, full_node, series_with_rings
 from tests.labs.support import wait_for
-from tests.labs.sysfs import SysfsTree
 
 MOST_MIB, MOST_SECONDS = 80, 2
-STARTS, SCRAPES = 5, 200
+STARTS, SCRAPES, ROUNDS = 5, 200, 5
 
 
-def memory_mib(field, *pids):
-    rollups = (Path(f"/proc/{pid}/smaps_rollup").read_text() for pid in pids)
-    return sum(int(re.search(rf"^{field}: +(\d+)", rollup, re.MULTILINE)[1]) for rollup in rollups) / 1024
+def memory(folder):
+    with (
+        full_cluster(folder, 2, interval="1s", collect_interval="1s") as cluster,
+        cluster,
+        node_exporter(cluster[1]) as theirs,
+    ):
+        for address in (cluster[1].address, theirs.address):
+            with Scraper(address) as scraper:
+                for _ in range(SCRAPES):
+                    scraper.scrape()
+        cluster.wait_until_healthy()
+        cluster.wait_for_rounds(ROUNDS)
+        cluster[2].stop()  # or it would take half of the pages that the two share
+        pids = resident_pids(cluster[1])
+        wait_for(lambda: cluster[1].workers() == [pids[1]], "only the NVML worker to be left")
+        pss, rss, peers = memory_mib("Pss", *pids), memory_mib("Rss", *pids), memory_mib("Pss", theirs.pid)
+    return Figure(
+        f"memory of all processes between probes of {RAILS} rails",
+        f"{pss:.1f} MiB PSS ({rss:.1f} RSS), {pss / peers:.1f} times node_exporter's {peers:.1f}",
+        f"at most {MOST_MIB} MiB PSS",
+        pss <= MOST_MIB,
+    )
 
 
-def seconds_to_first_scrape(start, url, containing):
-    def scraped():
-        with contextlib.suppress(OSError), DIRECT.open(url, timeout=5) as response:
-            return containing in response.read()
+def seconds_to_first_scrape(agent):
+    def shows_gpus():
+        with contextlib.suppress(OSError):
+            return "ringwatch_gpu_temperature" in agent.get("/metrics")
 
+    agent.stop()
     before = time.monotonic()
-    start()
-    wait_for(scraped, f"a scrape of {url}", pause=0.005)
+    agent.start(wait=False)
+    wait_for(shows_gpus, "a scrape with GPUs in it", pause=0.005)
     return time.monotonic() - before
 
 
-def measure_agent(folder):
-    nvml = NvmlLab(folder / "nvml")
-    nvml.set_gpus(h100_node())
-    agent = Agent(folder, environment={**nvml.environment, "LD_LIBRARY_PATH": nvml.library_dir})
-    url = f"http://{agent.address}/metrics"
-    seconds = seconds_to_first_scrape(lambda: agent.start(wait=False), url, b"ringwatch_gpu_temperature")
-    with contextlib.ExitStack() as running:
-        running.push(agent)
-        for _ in range(SCRAPES):
-            agent.get("/metrics")
-        metrics = agent.metrics()
-        assert (len(metrics.series("gpu_info")), len(metrics.series("rdma_port_up"))) == (8, 9)
-        pids = agent.process.pid, *agent.workers("nvml")
-        assert len(pids) == 2
-        return seconds, memory_mib("Pss", *pids), memory_mib("Rss", *pids)
-
-
-def measure_node_exporter(folder):
-    with node_exporter(folder) as exporter:
-        assert all(exporter.scrape() for _ in range(SCRAPES))
-        return memory_mib("Pss", exporter.pid)
-
-
 def run(folder):
-    SysfsTree(folder / "sys").h100_node()
-    seconds, pss, rss = zip(*(measure_agent(folder) for _ in range(STARTS)), strict=True)
-    theirs = measure_node_exporter(folder)
+    yield memory(folder / "cluster")
+    with full_node(folder / "node", peers="127.0.0.1") as agent:
+        agent.wait_for(lambda metrics: metrics.value("gpu_sm_active_ratio"), "a second collection")
+        series, lanes = series_with_rings(agent), len(agent.status()["lanes"])
+        seconds = [seconds_to_first_scrape(agent) for _ in range(STARTS)]
     yield Figure(
-        "memory of the daemon and the NVML worker",
-        f"{max(pss):.1f} MiB PSS ({max(rss):.1f} RSS), "
-        f"{max(pss) / theirs:.1f} times node_exporter's {theirs:.1f}",
-        f"at most {MOST_MIB} MiB PSS",
-        max(pss) <= MOST_MIB,
+        f"series, with {lanes} lanes", f"{series}", f"at most {MOST_SERIES:,}", series <= MOST_SERIES
     )
     yield Figure(
         "start to the first /metrics with GPUs in it",

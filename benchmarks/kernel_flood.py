@@ -5,7 +5,7 @@ import statistics
 import time
 
 from benchmarks.figure import Figure
-from benchmarks.footprint import memory_mib
+from benchmarks.meters import memory_mib
 from tests.labs.agent import Agent
 from tests.labs.kmsg import KernelLog, aer, mlx5, sxid, xid
 from tests.labs.sysfs import SysfsTree

@@ -117,6 +117,17 @@ class SysfsTree:
         _link(folder / "device", parent)
         _link(self.root / "class/net" / name, folder)
 
+    def mirror_netdev(self, name, pid):
+        """Give an interface the attributes, and the live statistics, of its namesake in a process's /sys."""
+        folder, real = (
+            (self.root / "class/net" / name).resolve(),
+            Path(f"/proc/{pid}/root/sys/class/net", name),
+        )
+        for attribute in real.iterdir():
+            with contextlib.suppress(OSError):  # folders, and what the driver does not support
+                _replace(folder / attribute.name, attribute.read_bytes())
+        (folder / "statistics").symlink_to(f"/sys/class/net/{name}/statistics")
+
     def h100_node(self):
         """Add eight InfiniBand ports, each on a PCIe switch with a GPU, and one RoCE bond.
 
