@@ -5,7 +5,7 @@ In a subject, "64x8" is whole agents, as nodes by rails, and a bare number is on
 
 import random
 
-from benchmarks.simulator import cases, goals, pure_rules, whole_agents
+from benchmarks.simulator import cases, goals, preflight, pure_rules, whole_agents
 from benchmarks.simulator.goals import Row
 from benchmarks.simulator.scenario import Layout
 from benchmarks.simulator.scoring import Score
@@ -167,6 +167,15 @@ def speed(bench):
     yield Row("", "worst 35 s", f"{worst:.1f} s of {score.due}", worst <= 35)
 
 
+def probe(_bench):
+    for backend in (TCP, NCCL):
+        small, large = (preflight.seconds(Layout(nodes, backend=backend)) for nodes in (8, 1000))
+        measured = f"{large / small:.2f} times: {small:.2f} s and {large:.2f} s"
+        yield Row(
+            f"`probe`, {backend.name}: 8x8 and 1,000x8", "at most twice as long", measured, large / small <= 2
+        )
+
+
 _ALL = (
     dead_ports,
     healthy,
@@ -185,5 +194,6 @@ _ALL = (
     nccl_crowded,
     scale,
     speed,
+    probe,
 )
 SUITE = {each.__name__.replace("_", "-"): each for each in _ALL}

@@ -78,3 +78,14 @@ def test_it_is_no_use_of_the_gpus_and_leaves_for_a_job_a_hold_and_the_agents_end
         assert agent.stop() == 0
         assert not is_running(pid)
         assert "WARNING" not in agent.log
+
+
+def test_its_finding_can_be_cleared_by_hand_while_a_hold_keeps_it_from_running(lab):
+    lab.fail("segfault", least=3)
+    with agent_of(lab) as agent:
+        agent.wait_for(state_is("faulty"), "the finding")
+        assert ringwatch("hold", "--agent", agent.address).returncode == 0
+        result = ringwatch("clear", "init_crash", "--agent", agent.address)
+        assert (result.returncode, result.stdout[:20]) == (0, "cleared init_crash: ")
+        assert agent.findings() == []
+        assert state_is("unknown")(agent.metrics())

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ringwatch.model.backends import MIB
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, UnreadableGpu
 from ringwatch.model.owners import Owner, OwnersReading
+from ringwatch.model.rings import Waiver
 from ringwatch.probes.admission import PROBE_AFTERGLOW, GpuAdmission, owner_of
 from ringwatch.sensors.base import SensorError
 
@@ -180,3 +181,35 @@ async def test_a_probe_gives_way_to_an_allocation_while_nvml_is_busy():
     await gpus.reads.get()
     gpus.owners = (POD,)
     assert "train-0" in (await watching).detail
+
+
+async def test_a_waiver_lifts_the_wait_and_the_callers_own_allocation_only():
+    gpus = Gpus(idle_time=300)
+    admission = gpus.admission
+    assert "idle for less" in gpus.collect().detail
+    assert admission.obstacle_under(Waiver()) is None
+
+    gpus.owners, admission.waiver = (POD,), Waiver("team/train-0")
+    assert await admission.admit() is None
+    for other in (None, Waiver(), Waiver("team/train-1")):
+        assert "pod team/train-0" in admission.obstacle_under(other).detail
+    assert "pod team/train-0" in (await admission.confirm_idle()).detail  # as the ring inside the node asks
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"owners": (POD, Owner(job="8"))}, "Slurm job 8"),
+        ({"owners": None}, "cannot be read"),
+        ({"uses": {"a": IDLE, "b": TAKEN}}, "process 4242"),
+    ],
+)
+async def test_a_probe_under_a_waiver_gives_way_like_any_other(change, words):
+    gpus = Gpus(idle_time=300)
+    gpus.owners, gpus.admission.waiver = (POD,), Waiver("team/train-0")
+    watching = asyncio.create_task(gpus.admission.watch("a", WORKER))
+    for _ in range(3):
+        await gpus.reads.get()
+    assert not watching.done()
+    vars(gpus).update(change)
+    assert words in (await watching).detail

@@ -10,7 +10,7 @@ from benchmarks.simulator.clock import now
 from ringwatch.config.settings import Settings
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse
 from ringwatch.model.owners import OwnersReading
-from ringwatch.model.rings import Obstacle, Skip
+from ringwatch.model.rings import Obstacle, Skip, Waiver
 from ringwatch.probes import local_ring_schedule
 from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.holds import Holds
@@ -199,3 +199,11 @@ def test_a_site_that_insists_on_ib_keeps_it(monkeypatch):
     variables = local_ring_schedule.agents_runner(Settings(nccl_env={"NCCL_NET": "IB"}), admission=None)
     assert variables["NCCL_NET"] == "IB"
     assert "NCCL_IB_DISABLE" not in variables
+
+
+@on_virtual_clock
+async def test_the_waiver_of_a_ring_with_peers_does_not_let_it_in():
+    node = Node()
+    node.admission.waiver = Waiver()
+    await node.live(240)
+    assert node.starts == []

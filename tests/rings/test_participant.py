@@ -75,7 +75,7 @@ async def test_a_node_is_in_one_gpu_ring_at_a_time_and_looks_for_a_partner_later
         each.name: Lanes(ModelProber(0, each, [RAIL], None), [], lambda: 0) for each in (NCCL, PADDLE, RDMA)
     }
     profile = Profile(node="me", version="0")
-    ask = Participant(lanes, lambda: profile, lambda _: None, 1 << 30, lambda: None).answer
+    ask = Participant(lanes, lambda _waiver: profile, lambda _: None, 1 << 30, lambda: None).answer
     assert (await ask(invite("first", NCCL))).accepted == [RAIL]
     assert reasons(await ask(invite("second", PADDLE))) == {Skip.BUSY}
     assert not lanes["paddle"].records()[RAIL].reached

@@ -156,7 +156,7 @@ async def test_a_worker_that_fails_is_a_finding_on_its_own_node_only():
     async def no_offer():
         return Offers(obstacles={RAIL: Obstacle(Skip.WORKER_FAILED, "cannot open the device")})
 
-    def open_broken(rails):
+    def open_broken(rails, _waiver):
         probe = open_probe(rails)
         probe.offer = no_offer
         return probe

@@ -2,6 +2,7 @@
 
 import asyncio
 import functools
+import logging
 import random
 from collections.abc import Callable, Mapping
 
@@ -34,6 +35,8 @@ from ringwatch.rings.protocol import (
 from ringwatch.rings.surroundings import Cluster, Health, Network, PeerError
 from ringwatch.rings.survey import Surveyor
 from ringwatch.rings.trial_runner import TrialRunner
+
+log = logging.getLogger(__name__)
 
 FIRST_WAIT = 0.02  # a node whose rings passed answers within this, and needs no second call
 UNDER_WAY = Tidings(done=False)
@@ -113,7 +116,14 @@ class ErrandRunner:
 
     async def _soak(self, soak: Soak, network: Network) -> NodeResult:
         examiners = [self._examiner(name, soak.waiver, network) for name in dict.fromkeys(soak.backends)]
-        return await Soaker(self._profile().node, examiners, self._health).run(soak.seconds)
+        log.info("a soak of %g s begins", soak.seconds)
+        try:
+            result = await Soaker(self._profile().node, examiners, self._health).run(soak.seconds)
+        except asyncio.CancelledError:
+            log.info("the soak is called off")
+            raise
+        log.info("the soak has %s", "passed" if result.has_passed and not result.findings else "not passed")
+        return result
 
     def _coordinator(self, backend: str, network: Network) -> Coordinator:
         return Coordinator(network, self._lanes[backend].prober, self._profile, self._rng)
