@@ -27,6 +27,7 @@ SPELLINGS = {
     "typed": "# row 4\n\n" + TABLE.replace(",", ", ") + "\n,,,\n",
     "exported": "Port,Switch,Rack,Host Name,Device\n1/7,leaf-ä,r4,GPU-1.example,mlx5_0\n,,r4,gpu-1,ib9",
     "one node's own": "device,switch,switch_port\nmlx5_0,leaf-ä,1/7\n",
+    "under a title": "Cabling; hall 2; by device\nExported 2026-03-01,,,\n\n" + TABLE,
     "a line twice": TABLE + "gpu-1,mlx5_0,leaf-ä,1/7\n",
 }
 
@@ -46,6 +47,7 @@ MISTAKES = {
     "line 1: the header has no column switch;": "node,device,leaf,switch_port\n",
     "line 1: the header has no column node; the nearest is 'nodes'": TABLE.replace("node", "nodes"),
     "line 2: the header has the column device twice": "\ndevice," + HEADER,
+    "line 3: the switch is empty": "A title\n" + HEADER + "gpu-3,mlx5_0,,9\n",
     "line 4: it has 3 fields, and the header has 4": TABLE + "gpu-3,mlx5_0,leaf\n",
     "line 4: it has 5 fields, and the header has 4": TABLE + "gpu-3,mlx5_0,leaf,1,7\n",
     "line 4: the device is empty": TABLE + "gpu-3,,leaf,9\n",

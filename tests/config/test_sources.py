@@ -70,6 +70,8 @@ def test_a_backends_own_time_wins_over_the_one_for_all(load):
         '{"peers": ["a", "b"]}',
         "peers:\r\n- a\r\n- b\r\n".encode("utf-8-sig"),
         "peers: a,b".encode("utf-16"),
+        "peers:\n\xa0\xa0-\xa0a\n\xa0\xa0-\xa0b\n",
+        "group: &first a\npeers: [*first, b]",
     ],
 )
 def test_ways_to_write_a_list_in_the_file(load, content):
@@ -100,6 +102,14 @@ def test_yaml_does_not_retype_a_name(load, name):
         ("peers: &loop [*loop]", "must be plain text"),
         ("listen=a", "line 1: expected lines of the form `key: value`"),
         ("peers:\n\t- a", "line 2: not valid YAML"),
+        ("peers:\n\t- a", "use spaces, not tabs"),
+        ("listen: [::]:19476", "put quotes around an IPv6 address"),
+        ("peers:\n- [2001:db8::1]:19476", "put quotes around an IPv6 address"),
+        ("exclude_devices: *_bond", "put quotes around a value that starts with a sign"),
+        ("exclude_devices: !mlx5_0", "line 1: the tag !mlx5_0 means nothing here"),
+        ("peers: !!python/object/apply:os.getcwd []", "means nothing here"),
+        ('node_name: "\\UFFFFFFFF"', "out of range"),
+        ('node_name: "\\U00110000"', "out of range"),
         ("peers: a\n---\npeers: b", "line 2: not valid YAML"),
         (b"node_name: n\xe9", "not text in UTF-8"),
         pytest.param("peers: " + "[" * 600, "nested too deeply", id="deep"),
@@ -110,6 +120,33 @@ def test_a_mistake_in_the_file_is_located(load, content, complaint):
     with pytest.raises(SettingsError, match=r"site\.yaml") as refusal:
         load(content)
     assert complaint in str(refusal.value)
+
+
+LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30))
+BOMBS = {
+    "aliases of aliases": (LAUGHS, "must be plain text"),
+    "aliases of a long text": (f"group: &a {'a,' * 50_000}\npeers: [{'*a,' * 200_000}]", "too many values"),
+    "aliases of a long list": (
+        f"peers: &a [{'a,' * 2000}]\n" + "".join(f"k{n}: *a\n" for n in range(50_000)),
+        "too many values",
+    ),
+    "brackets": ("peers: " + "[" * 1_000_000, "nested too deeply"),
+    "dashes": ("- " * 500_000, "nested too deeply"),
+    "a long key": (f"? {'k' * 50_000}\n: 1", "unknown setting"),
+    "a long value": (f"listen: {'a' * 50_000}", "is not HOST"),
+}
+
+
+@pytest.mark.timeout(30)  # unchecked, some would take hours
+@pytest.mark.parametrize(("content", "complaint"), BOMBS.values(), ids=BOMBS)
+def test_a_bomb_is_refused_in_one_short_line(load, content, complaint):
+    with pytest.raises(SettingsError, match=complaint) as refusal:
+        load(content)
+    assert len(str(refusal.value)) < 600
+
+
+def test_the_peers_of_a_large_cluster_are_no_bomb(load):
+    assert len(load("peers:\n" + "".join(f"- gpu{n}.example\n" for n in range(4096))).peers) == 4096
 
 
 def test_a_file_that_cannot_be_read(tmp_path):

@@ -49,6 +49,7 @@ GOOD = [
     (values.address, "2001:DB8:0::1", Address("2001:db8::1", DEFAULT_PORT)),
     (values.peers, "a b:1, a", (PeerSource("a", None), PeerSource("b", 1))),
     (values.peers, "dns:agents.example:9", (PeerSource("agents.example", 9, expand=True),)),
+    (values.peers, "\ufeffa\r\n\r\nb\rc\td;", tuple(PeerSource(host, None) for host in "abcd")),
     (values.peers, ["[::1]:9"], (PeerSource("::1", 9),)),
 ]
 

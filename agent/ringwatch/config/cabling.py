@@ -17,6 +17,7 @@ ALIASES = dict.fromkeys(("host", "hostname", "host_name", "node_name"), "node") 
     "switchport": "switch_port"
 }
 DELIMITERS = ",;\t"
+HEADER = re.compile(rf'(^|[{DELIMITERS}])[ "]*device[ "]*([{DELIMITERS}]|$)', re.IGNORECASE)
 MOST_BYTES = 16 << 20
 BOMS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
@@ -77,8 +78,10 @@ def _cables(text: str) -> Iterator[tuple[str, Cable]]:
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Those that have anything in them, each with its first line."""
+    """Those from the header on that have anything in them, each with its first line."""
     lines = ["\n" if re.match(r"\s*#|sep=.$", line) else line for line in io.StringIO(text, newline=None)]
+    title_lines = next((number for number, line in enumerate(lines) if HEADER.search(line)), 0)
+    lines[:title_lines] = ["\n"] * title_lines
     header = next((line for line in lines if line.strip()), "")
     reader = csv.reader(
         lines, delimiter=max(DELIMITERS, key=header.count), skipinitialspace=True, strict=True

@@ -10,6 +10,7 @@ from ringwatch.config.values import Raw, nearest
 from ringwatch.config.yaml_file import read_entries
 
 PREFIX = "RINGWATCH_"
+MOST_QUOTED = 150
 OTHER_VARIABLES = {"agent", "config", "probe_token", "status_token", "token"}
 # Kubernetes sets such variables in every pod for a Service whose name starts with "ringwatch".
 SERVICE_LINK = re.compile(r"\w+_(SERVICE_(HOST|PORT\w*)=|PORT_\d+_\w+=|PORT=[a-z]+://)")
@@ -27,7 +28,7 @@ def load(file: Path | None, environment: Mapping[str, str], flags: Mapping[str, 
         try:
             parsed[key] = OPTIONS[key].parse(raw)
         except (ValueError, OSError) as error:
-            raise SettingsError(f"{where}: {error}") from None
+            raise SettingsError(f"{where}: {_shortened(str(error))}") from None
     return Settings(**parsed)
 
 
@@ -35,11 +36,17 @@ def flag(key: str) -> str:
     return "--" + key.replace("_", "-")
 
 
+def _shortened(words: str) -> str:
+    """A complaint quotes the value, which may be a whole file, and ends with what is wrong."""
+    return words if len(words) <= 2 * MOST_QUOTED else f"{words[:MOST_QUOTED]}...{words[-MOST_QUOTED:]}"
+
+
 def _from_file(file: Path | None) -> Iterator[_Entry]:
     for key, raw, line in read_entries(file) if file else ():
         if key not in OPTIONS:
+            word = _shortened(key)
             raise SettingsError(
-                f"{file}, line {line}: unknown setting {key!r}; the nearest is {nearest(key, OPTIONS)!r}"
+                f"{file}, line {line}: unknown setting {word!r}; the nearest is {nearest(word, OPTIONS)!r}"
             )
         if raw is not None:
             yield _Entry(key, raw, f"{file}, line {line}: {key}")

@@ -58,7 +58,7 @@ def nearest(word: str, valid: Iterable[str]) -> str:
 def text(raw: Raw) -> str:
     if not isinstance(raw, str):
         raise ValueError(f"expected one value, not a {'list' if isinstance(raw, list) else 'mapping'}")
-    if not (value := raw.strip()):
+    if not (value := _trimmed(raw)):
         raise ValueError("the value is empty")
     if not value.isprintable():
         raise ValueError(f"{value!r} has an invisible or control character in it")
@@ -70,7 +70,7 @@ def items(raw: Raw) -> tuple[str, ...]:
     if isinstance(raw, dict):
         return tuple(text(f"{key}={value}") for key, value in raw.items())
     parts = [raw] if isinstance(raw, str) else raw
-    return tuple(text(item) for part in parts for item in re.split(r"[,;\n]", part) if item.strip())
+    return tuple(text(item) for part in parts for item in re.split(r"[,;\r\n\t]", part) if _trimmed(item))
 
 
 def choice(*valid: str) -> Callable[[Raw], str]:
@@ -165,16 +165,18 @@ def backends(raw: Raw) -> tuple[str, ...]:
 
 def rails(raw: Raw) -> dict[str, str]:
     devices: dict[str, str] = {}
+    taken: set[str] = set()
     for item in items(raw):
         rail, equals, device = (part.strip() for part in item.partition("="))
         device = device if equals else rail
         if not re.fullmatch(r"[^\s=]+=[^\s=]+", f"{rail}={device}"):
             raise ValueError(f"{item!r} is not DEVICE or RAIL=DEVICE")
-        if rail in devices or device in devices.values():
+        if rail in devices or device in taken:
             raise ValueError(f"{item!r} repeats a rail or a device")
         if "/" in device:
             ipaddress.ip_network(device, strict=False)
         devices[rail] = device
+        taken.add(device)
     return devices
 
 
@@ -247,6 +249,11 @@ def label_key(raw: Raw) -> str:
     if not LABEL_KEY.fullmatch(text(raw)):
         raise ValueError(f"{text(raw)!r} is not the key of a label, such as topology.kubernetes.io/zone")
     return text(raw)
+
+
+def _trimmed(written: str) -> str:
+    """A value that comes from a file by way of the shell brings the file's byte order mark along."""
+    return written.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 
 def _split_host_and_port(value: str) -> tuple[str, int | None]:

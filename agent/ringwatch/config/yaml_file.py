@@ -1,11 +1,12 @@
 """Reads the settings file as text, lists of text and mappings of text.
 
-YAML's own typing is left out: it would read the node name 007 as seven and `no` as false. Nothing is
-built below the second level, so aliases cannot blow a small file up.
+YAML's own typing is left out: it would read the node name 007 as seven and `no` as false.
 """
 
+import re
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Any
 
 import yaml
 
@@ -13,12 +14,58 @@ from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Raw
 
 MAX_BYTES = 1 << 20
+MOST_VALUES = 50_000
+MOST_DEPTH = 8  # settings have three levels; a few more get a message that names the key
 NULL = "tag:yaml.org,2002:null"
+STANDARD_TAG = re.compile(r"tag:yaml\.org,2002:[a-z]+")
+NO_BREAK_SPACE = "\N{NO-BREAK SPACE}".encode()  # as a copy from a web page has
+# YAML's own words for these mistakes do not tell what to change.
+ADVICE = {
+    r"\t": "use spaces, not tabs",
+    r"\[[\da-fA-F]*:[\w:.%]*\]": "put quotes around an IPv6 address in brackets",
+    r"[\s\[,][*@%!^]": "put quotes around a value that starts with a sign",
+}
 
 
 class _ShapeError(Exception):
-    def __init__(self, node: yaml.Node, problem: str) -> None:
-        super().__init__(f"line {node.start_mark.line + 1}: {problem}")
+    def __init__(self, mark: yaml.Mark, problem: str) -> None:
+        super().__init__(f"line {mark.line + 1}: {problem}")
+
+
+class _BoundedLoader(yaml.SafeLoader):
+    """Stops at the first sign of a file that would take long to read, counting an alias as what it names."""
+
+    _depth = _values = _characters = 0
+
+    def fetch_flow_collection_start(self, token_class: Any) -> None:
+        self._check_depth(self.flow_level)  # the scanner runs ahead of the composer, in quadratic time
+        super().fetch_flow_collection_start(token_class)
+
+    def compose_node(self, parent: yaml.Node | None, index: Any) -> yaml.Node:
+        self._check_depth(self._depth)
+        is_alias = self.check_event(yaml.AliasEvent)
+        self._depth += 1
+        node = super().compose_node(parent, index)
+        self._depth -= 1
+        if not STANDARD_TAG.fullmatch(node.tag):
+            raise _ShapeError(node.start_mark, f"the tag {node.tag} means nothing here; put quotes around it")
+        self._count(node, with_parts=is_alias)
+        return node
+
+    def _count(self, node: yaml.Node, *, with_parts: bool) -> None:
+        self._values += 1
+        self._characters += len(node.value) if isinstance(node, yaml.ScalarNode) else 0
+        if self._values > MOST_VALUES or self._characters > MAX_BYTES:
+            raise _ShapeError(self.get_mark(), "too many values, with those that aliases repeat")
+        if with_parts and isinstance(node, yaml.CollectionNode):
+            # One level will do: whatever lies deeper is refused unread.
+            for part in node.value:
+                for each in part if isinstance(part, tuple) else [part]:
+                    self._count(each, with_parts=False)
+
+    def _check_depth(self, depth: int) -> None:
+        if depth >= MOST_DEPTH:
+            raise _ShapeError(self.get_mark(), "nested too deeply to be a settings file")
 
 
 def read_entries(file: Path) -> list[tuple[str, Raw | None, int]]:
@@ -28,7 +75,7 @@ def read_entries(file: Path) -> list[tuple[str, Raw | None, int]]:
             content = stream.read(MAX_BYTES + 1)
         if len(content) > MAX_BYTES:
             raise SettingsError(f"{file}: larger than {MAX_BYTES >> 20} MiB, so not a settings file")
-        root = yaml.compose(content, Loader=yaml.SafeLoader)
+        root = yaml.compose(content.replace(NO_BREAK_SPACE, b" "), Loader=_BoundedLoader)
         if root is None or root.tag == NULL:
             return []
         return [(key, _value(key, node), line) for key, node, line in _pairs(root)]
@@ -39,21 +86,29 @@ def read_entries(file: Path) -> list[tuple[str, Raw | None, int]]:
     except yaml.MarkedYAMLError as error:
         line = error.problem_mark.line + 1 if error.problem_mark else 1
         problem = ", ".join(filter(None, [error.context, error.problem]))
-        raise SettingsError(f"{file}, line {line}: not valid YAML: {problem}") from None
+        raise SettingsError(f"{file}, line {line}: not valid YAML: {problem}{_advice(error)}") from None
     except yaml.YAMLError:
         raise SettingsError(f"{file}: not text in UTF-8 or UTF-16") from None
-    except RecursionError:
-        raise SettingsError(f"{file}: nested too deeply to be a settings file") from None
+    except (ValueError, OverflowError):  # PyYAML lets these through
+        raise SettingsError(f"{file}: not valid YAML: an escape or a number is out of range") from None
+
+
+def _advice(error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark
+    if not mark or not mark.buffer:
+        return ""
+    line = mark.buffer[mark.pointer - mark.column :].partition("\n")[0]
+    return next((f"; {advice}" for mistake, advice in ADVICE.items() if re.search(mistake, line)), "")
 
 
 def _pairs(mapping: yaml.Node) -> Iterator[tuple[str, yaml.Node, int]]:
     if not isinstance(mapping, yaml.MappingNode):
-        raise _ShapeError(mapping, "expected lines of the form `key: value`")
+        raise _ShapeError(mapping.start_mark, "expected lines of the form `key: value`")
     seen = set()
     for key_node, value_node in mapping.value:
         key = _text("a key", key_node)
         if key in seen:
-            raise _ShapeError(key_node, f"{key!r} is set twice")
+            raise _ShapeError(key_node.start_mark, f"{key!r} is set twice")
         seen.add(key)
         yield key, value_node, key_node.start_mark.line + 1
 
@@ -68,5 +123,5 @@ def _value(key: str, node: yaml.Node) -> Raw | None:
 
 def _text(what: str, node: yaml.Node) -> str:
     if not isinstance(node, yaml.ScalarNode):
-        raise _ShapeError(node, f"{what} must be plain text; put quotes around it")
+        raise _ShapeError(node.start_mark, f"{what} must be plain text; put quotes around it")
     return str(node.value)
