@@ -7,7 +7,7 @@ import lzma
 import re
 
 import pytest
-from hypothesis import given, settings
+from hypothesis import given
 from hypothesis import strategies as st
 
 from ringwatch.logs.diagnosis import diagnose
@@ -138,7 +138,6 @@ def test_only_the_last_attempt_in_a_directory_counts(tmp_path):
 FRAGMENTS = [b"\n", b" ", b"\\u", b"\\ud800", b"9" * 30, b"[rank1]", b"\x1b[", b"\xff", b"(", b"a:1:2 [0] "]
 
 
-@settings(deadline=None)
 @given(st.lists(st.sampled_from(KEYWORDS) | st.sampled_from(FRAGMENTS) | st.binary(max_size=4)))
 def test_any_jumble_of_messages_gives_printable_findings(pieces):
     for finding in diagnose(Search("log", find_plainly).run(pieces)).findings:

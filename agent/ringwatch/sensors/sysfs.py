@@ -16,6 +16,7 @@ from ringwatch.sensors.detours import Detours
 T = TypeVar("T")
 
 PAGE_BYTES = 4096  # The kernel prints an attribute into one page.
+NUMBER = re.compile(r"0|[1-9][0-9]*")
 PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
 # A file that keeps failing is seldom asked: on mlx5 each failure can add a line to the kernel log.
@@ -67,7 +68,7 @@ class FileReader:
 
     def numbered(self, folder: str) -> list[int]:
         """The entries of a folder of ports or slots, in order."""
-        return sorted(int(name) for name in self.names(folder) if name.isdecimal())
+        return sorted(int(name) for name in self.names(folder) if NUMBER.fullmatch(name))
 
 
 def link_name(path: str) -> str:
@@ -103,7 +104,6 @@ def _read(path: str) -> str:
 
 
 def _unsigned(text: str) -> int:
-    number = int(text)
-    if not 0 <= number < 2**64:
+    if not (text.isascii() and text.isdecimal()) or (number := int(text)) >= 2**64:
         raise ValueError(f"{text} is not a counter's value")
     return number

@@ -49,6 +49,6 @@ def tidied(text: str) -> str:
 
 def _port(text: str) -> int | None:
     """As C's atoi reads it. NCCL takes -1 for any port."""
-    digits = re.match(r"\s*[-+]?\d+", text, re.ASCII)
+    digits = re.match(r"\s*[-+]?\d{1,99}", text, re.ASCII)
     number = int(digits[0]) if digits else 0
     return number if text and number != -1 else None

@@ -16,7 +16,7 @@ NEWEST = (2, 30, 7)  # stands in for a library that does not load
 CONF_FILE, FIRST_WITH_CONF_FILE = "NCCL_CONF_FILE", (2, 23)
 SYSTEM_FILE = Path("/etc/nccl.conf")
 MOST_FILE_BYTES = 1 << 20
-C_NUMBER = re.compile(r"\s*([-+]?)(0[xX][0-9a-fA-F]+|0[0-7]*|[0-9]+)", re.ASCII)
+C_NUMBER = re.compile(r"\s*([-+]?)(0[xX][0-9a-fA-F]+|0[0-7]*|[0-9]{1,20})", re.ASCII)
 
 
 class Variable(NamedTuple):
@@ -50,13 +50,14 @@ class Variables:
         return self[name].value if name in self else ""
 
     def number(self, name: str, default: int) -> int:
-        """As C's strtoll reads it: `true` is 0, and `010` is 8."""
+        """As C's strtoll reads it: `true` is 0, and `010` is 8. NCCL ignores one that overflows."""
         if not self.text(name):
             return default
         if not (match := C_NUMBER.match(self.text(name))):
             return 0
         sign, digits = match.groups()
-        return int(sign + digits, 16 if "x" in digits.lower() else 8 if digits.startswith("0") else 10)
+        number = int(sign + digits, 16 if "x" in digits.lower() else 8 if digits.startswith("0") else 10)
+        return number if -(2**63) <= number < 2**63 else default
 
     def fix(self, advice: str, name: str, value: str | None) -> str:
         """A fix that sets a variable, or with None takes it away."""
