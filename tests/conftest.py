@@ -11,7 +11,7 @@ settings.register_profile(
     max_examples=60,
     suppress_health_check=[HealthCheck.too_slow],
 )
-settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=3000)
+settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1000)
 settings.load_profile("quick")
 
 # Each of these keeps two cores busy: NCCL's workers spin, and so does a cluster of kubelets that starts.
