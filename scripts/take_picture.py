@@ -5,14 +5,12 @@ import subprocess
 import tempfile
 from pathlib import Path
 
-from playwright.sync_api import expect
-
 from tests.labs.browser import Tab, chromium
 from tests.labs.cluster import Fault
 from tests.labs.full_node import RAILS, full_cluster
 from tests.labs.kubelet import Kubelet, devices, pod
 from tests.labs.nvml import h100_node
-from tests.labs.support import REPOSITORY
+from tests.labs.support import REPOSITORY, wait_for
 
 PICTURE = REPOSITORY / "docs/page.png"
 VIEWPORT = {"width": 1440, "height": 800}
@@ -42,6 +40,17 @@ def cut(cluster):
     cluster.wait_for_faults(Fault(cluster[CUT_NODE].name, f"rail{CUT_RAIL}"))
 
 
+def screenshot(browser, agent):
+    """Of a moment when the other lanes have only clean rounds, which takes a while on a busy machine."""
+    # With no script, the page stays as it was when it was judged.
+    with Tab(browser, f"http://{agent.address}/", viewport=VIEWPORT, java_script_enabled=False) as tab:
+        clean = tab.page.locator("#rails tbody tr:not(:has(.sign:not(.ok)))")
+        wait_for(lambda: tab.page.reload() and clean.count() == RAILS - 1, "clean rounds", 300, pause=1)
+        rails = tab.page.locator("#rails").bounding_box()
+        down_to_rails = {"x": 0, "y": 0, **VIEWPORT, "height": rails["y"] + rails["height"] + 16}
+        return tab.page.screenshot(full_page=True, clip=down_to_rails)
+
+
 def main():
     with (
         tempfile.TemporaryDirectory() as folder,
@@ -49,11 +58,7 @@ def main():
         chromium() as browser,
     ):
         cut(cluster)
-        with Tab(browser, f"http://{cluster[CUT_NODE].address}/", viewport=VIEWPORT) as tab:
-            expect(tab.page.locator("#findings")).to_contain_text("link_down")
-            rails = tab.page.locator("#rails").bounding_box()
-            down_to_rails = {"x": 0, "y": 0, **VIEWPORT, "height": rails["y"] + rails["height"] + 16}
-            shot = tab.page.screenshot(full_page=True, clip=down_to_rails)
+        shot = screenshot(browser, cluster[CUT_NODE])
     small = subprocess.run(
         ["pngquant", "--nofs", "--strip", "64", "-"], input=shot, capture_output=True, check=True
     )

@@ -17,7 +17,7 @@ LEVELS = {
     State.FAULTY: Level.CRITICAL,
     State.UNKNOWN: Level.UNKNOWN,
 }
-BEING_CHECKED = "a hop failed, and it is not yet known whose fault that is"
+BEING_CHECKED = "checking whose fault a bad hop was"
 
 
 class Round(NamedTuple):
