@@ -4,7 +4,8 @@ It connects, sends 4 MiB once over each hop, and does two all-reduces. It shares
 and prints the time of its result and the time at which it has let go of the communicator.
 """
 
-# ruff: noqa: PTH - importing pathlib would slow the start, and flatter the product
+# Importing pathlib would slow the start, and so flatter the product.
+# ruff: noqa: PTH104, PTH110, PTH123
 
 import ctypes
 import os

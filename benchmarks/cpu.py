@@ -4,7 +4,7 @@ import statistics
 
 from benchmarks.figure import Figure
 from benchmarks.peer import node_exporter
-from benchmarks.rounds import cost_per_round, exporter, passing
+from benchmarks.rounds import Exporter, cost_per_round, exporter
 from ringwatch.model.backends import MIB, TCP, TRIES
 from tests.labs.cluster import Cluster
 from tests.labs.full_node import RAILS, full_cluster
@@ -22,9 +22,8 @@ def run(folder):
             agent.settings["peers"] = ",".join(each.host for each in ring)
         with cluster, node_exporter(alone) as theirs:
             Cluster(dict(enumerate(ring))).wait_until_healthy()
-            with passing(ring, ROUNDS):
-                exporters = [*map(exporter, cluster), (theirs.address, [theirs.pid])]
-                *ringing, without, peer = cost_per_round(exporters, interval, ROUNDS)
+            exporters = [*map(exporter, cluster), Exporter(theirs.address, (theirs.pid,))]
+            *ringing, without, peer = cost_per_round(exporters, interval, ROUNDS)
 
     def share(seconds):
         return (

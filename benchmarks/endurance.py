@@ -6,7 +6,6 @@ from typing import NamedTuple
 
 from benchmarks.figure import Figure
 from benchmarks.meters import memory_mib, resident_pids
-from benchmarks.rounds import least_passes
 from benchmarks.scraper import Scraper
 from tests.labs.full_node import full_cluster
 
@@ -41,7 +40,7 @@ def stages(agent):
             passes, last_pass = 0, time.monotonic()
             while passes < ROUNDS * stage / STAGES:
                 time.sleep(POLL)
-                if (now := least_passes(agent)) > passes:
+                if (now := agent.probes("ok")) > passes:
                     passes, last_pass = now, time.monotonic()
                 assert time.monotonic() - last_pass < PATIENCE, (
                     f"the rings have stopped:\n{agent.log[-6000:]}"

@@ -1,6 +1,8 @@
 """Measures the CPU of whole rounds on a healthy cluster."""
 
 import contextlib
+import re
+import statistics
 import time
 from typing import NamedTuple
 
@@ -8,53 +10,68 @@ from benchmarks.meters import cpu_seconds, reaped_seconds, resident_pids
 from benchmarks.scraper import Scraper
 
 QUIET_MOMENT = 0.9  # of a round, when its rings and those that make up for them are over
+MOST_TRIES = 4  # for each round that counts
+WHOLE_PROBES = re.compile(rb'^ringwatch_ring_probes_total\{.*result="(?:ok|slow)".*\} (\S+)$', re.MULTILINE)
+LANE = b'result="ok"'
+
+
+class Exporter(NamedTuple):
+    address: str
+    pids: tuple[int, ...]
 
 
 class Cost(NamedTuple):
-    """CPU seconds in one round."""
+    """CPU seconds."""
 
     total: float
     workers: float  # the part that went to probes' workers
 
 
-def cost_per_round(exporters, interval, rounds):
-    """Each exporter is an address, which is scraped once a round, and the processes behind it."""
-
-    def used():
-        return [(cpu_seconds(*pids), reaped_seconds(pids[0])) for _, pids in exporters]
-
-    with contextlib.ExitStack() as stack:
-        scrapers = [stack.enter_context(Scraper(address)) for address, _ in exporters]
-        await_quiet_moment(interval)
-        before = used()
-        for _ in range(rounds):
-            for scraper in scrapers:
-                scraper.scrape()
-            await_quiet_moment(interval)
-        return [
-            Cost(*((end - start) / rounds for start, end in zip(*readings, strict=True)))
-            for readings in zip(before, used(), strict=True)
-        ]
+class _Look(NamedTuple):
+    cost: Cost
+    probes: float  # that have moved all of their bytes
+    lanes: int
 
 
 def exporter(agent):
-    return agent.address, resident_pids(agent)
+    return Exporter(agent.address, resident_pids(agent))
 
 
-def await_quiet_moment(interval):
-    time.sleep((QUIET_MOMENT * interval - time.time()) % interval)
+def cost_per_round(exporters, interval, rounds):
+    """Each one's mean, with a scrape in each round.
+
+    A round counts only if every lane was probed exactly once, since one that was skipped would be cheap.
+    """
+    counted = []
+    with contextlib.ExitStack() as stack:
+        scrapers = [stack.enter_context(Scraper(each.address)) for each in exporters]
+
+        def look_when_quiet():
+            time.sleep((QUIET_MOMENT * interval - time.time()) % interval)
+            return list(map(_look, exporters, scrapers))
+
+        before = look_when_quiet()
+        for _ in range(MOST_TRIES * rounds):
+            after = look_when_quiet()
+            pairs, before = list(zip(before, after, strict=True)), after
+            if all(end.probes - start.probes == end.lanes for start, end in pairs):
+                counted.append([_difference(start.cost, end.cost) for start, end in pairs])
+            if len(counted) == rounds:
+                return [_mean(costs) for costs in zip(*counted, strict=True)]
+    raise AssertionError(
+        f"only {len(counted)} of {MOST_TRIES * rounds} rounds were whole; is the machine busy?"
+    )
 
 
-def least_passes(agent):
-    """The probes that have moved all of their bytes, on the lane that has fewest."""
-    results = [lane["results"] for lane in agent.status()["lanes"]]
-    return min((each["ok"] + each["slow"] for each in results), default=0)
+def _look(exporter, scraper):
+    scraper.scrape()
+    cost = Cost(cpu_seconds(*exporter.pids), reaped_seconds(exporter.pids[0]))
+    return _Look(cost, sum(map(float, WHOLE_PROBES.findall(scraper.text))), scraper.text.count(LANE))
 
 
-@contextlib.contextmanager
-def passing(agents, rounds):
-    """A round that was skipped would be a cheap one, and void the figure."""
-    before = {agent: least_passes(agent) for agent in agents}
-    yield
-    for agent, passes in before.items():
-        assert least_passes(agent) - passes >= rounds, f"{agent.name} missed a round:\n{agent.log}"
+def _difference(start, end):
+    return Cost(end.total - start.total, end.workers - start.workers)
+
+
+def _mean(costs):
+    return Cost(*map(statistics.mean, zip(*costs, strict=True)))

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from benchmarks.figure import Figure
 from benchmarks.meters import memory_mib, resident_pids
-from benchmarks.rounds import cost_per_round, exporter, passing
+from benchmarks.rounds import cost_per_round, exporter
 from tests.labs.cluster import Cluster
 from tests.labs.full_node import PORTS, RAILS, full_cluster
 
@@ -28,8 +28,7 @@ class Load(NamedTuple):
 
 def loads(agents, interval, rounds):
     Cluster(dict(enumerate(agents))).wait_until_healthy()
-    with passing(agents, rounds):
-        costs = cost_per_round(list(map(exporter, agents)), interval, rounds)
+    costs = cost_per_round(list(map(exporter, agents)), interval, rounds)
     return [
         Load(
             ms=cost.total * 1000,
@@ -121,7 +120,7 @@ def pods(folder):
 
 def members(folder):
     """One real agent answers at all the other members' addresses, so both agents ring in twos with it."""
-    interval = 1
+    interval = 2
     with full_cluster(folder, 3, **every(interval)) as cluster:
         few, many, others = cluster
         hosts = cluster.network.hosts
@@ -132,7 +131,7 @@ def members(folder):
             aliases = map(str, itertools.islice(ALIASES.hosts(), size - 1))
             cluster[number].settings["peers"] = ",".join([cluster[number].host, *aliases])
         with cluster:
-            small, large = loads([few, many], interval, rounds=20)
+            small, large = loads([few, many], interval, rounds=12)
             assert many.metrics().value("cluster_members") == MANY_MEMBERS
     more_mib, more_ms = large.mib - small.mib, large.ms - small.ms
     yield Figure(
