@@ -1,8 +1,9 @@
 """Decides which links are the node's own network, and which are plumbing for its containers."""
 
+import fnmatch
+import re
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
-from fnmatch import fnmatchcase
 
 from ringwatch.model.netdev import Interface
 from ringwatch.sensors.netlink import Link
@@ -13,7 +14,7 @@ NODE_KINDS = CARD_KINDS | BOND_KINDS | {"vlan"}
 # These are a pod's link on a host, but the only network of a node that is itself a container.
 CONTAINER_KINDS = frozenset({"veth", "netkit", "macvlan", "ipvlan"})
 # Network plugins put the pods' gateway address on these, as a single host.
-GATEWAY_NAMES = ("veth*", "gke*", "cilium_*")
+GATEWAY_NAMES = re.compile("veth|gke|cilium_")
 
 
 class LinkSelection:
@@ -21,8 +22,8 @@ class LinkSelection:
         self, include: Sequence[str], exclude: Sequence[str], *, virtual_functions: bool = False
     ) -> None:
         self._virtual_functions = virtual_functions
-        self._include = include
-        self._exclude = exclude
+        self._is_included = _matcher(include)
+        self._is_excluded = _matcher(exclude)
         self._once_addressed: set[str] = set()
 
     def choose(
@@ -45,8 +46,7 @@ class LinkSelection:
         return [
             link
             for link in links.values()
-            if _matches(link.name, self._include)
-            or (belongs_to_node(link) and not _matches(link.name, self._exclude))
+            if self._is_included(link.name) or (belongs_to_node(link) and not self._is_excluded(link.name))
         ]
 
     def spares(self, interfaces: Sequence[Interface]) -> set[int]:
@@ -56,7 +56,7 @@ class LinkSelection:
             each.index
             for each in interfaces
             if each.virtual_function
-            and not (self._virtual_functions or _matches(each.name, self._include))
+            and not (self._virtual_functions or self._is_included(each.name))
             and not (each.addresses or each.bond_state or each.name in parents)
         }
 
@@ -75,8 +75,9 @@ def _with_own_address(
 
 
 def _is_gateway(link: Link, address: str) -> bool:
-    return address.endswith("/128" if ":" in address else "/32") and _matches(link.name, GATEWAY_NAMES)
+    return address.endswith("/128" if ":" in address else "/32") and bool(GATEWAY_NAMES.match(link.name))
 
 
-def _matches(name: str, patterns: Sequence[str]) -> bool:
-    return any(fnmatchcase(name, pattern) for pattern in patterns)
+def _matcher(patterns: Sequence[str]) -> Callable[[str], object]:
+    """One expression for all the patterns, since each pod's link is tried whenever one comes or goes."""
+    return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match

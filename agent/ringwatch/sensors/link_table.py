@@ -46,9 +46,11 @@ class LinkTable:
 
     def addresses(self, index: int, *, global_only: bool = False) -> tuple[str, ...]:
         """A link's addresses, without link-local ones. The kernel lists IPv4 first."""
+        if index not in self._addresses:
+            return ()  # as for each pod's link
         decoded = (
             netlink.decode_address(message)
-            for message in self._addresses.get(index, ())
+            for message in self._addresses[index]
             if not global_only or netlink.peek_address(message)[0] == GLOBAL_SCOPE
         )
         return tuple(address for address in decoded if not address.startswith(IPV4_LINK_LOCAL))
