@@ -24,6 +24,7 @@ from benchmarks import (
     kernel_flood,
     nccl,
     paging,
+    preflight,
     scaling,
     scrapes,
 )
@@ -44,6 +45,7 @@ BENCHMARKS = {
     "kernel_flood": kernel_flood.run,
     "deadlines": deadlines.run,
     "detection": detection.run,
+    "preflight": preflight.run,
     "discovery": discovery.run,
     "paging": paging.run,
     "dashboards": dashboards.run,

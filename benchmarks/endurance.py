@@ -1,5 +1,6 @@
 """Whether an agent's memory stays flat over many rounds and scrapes. Other load only makes it take longer."""
 
+import sys
 import time
 from pathlib import Path
 from typing import NamedTuple
@@ -40,15 +41,17 @@ def stages(agent):
             passes, last_pass = 0, time.monotonic()
             while passes < ROUNDS * stage / STAGES:
                 time.sleep(POLL)
-                if (now := agent.probes("ok")) > passes:
-                    passes, last_pass = now, time.monotonic()
+                if (counted := agent.probes("ok")) > passes:
+                    passes, last_pass = counted, time.monotonic()
                 assert time.monotonic() - last_pass < PATIENCE, (
                     f"the rings have stopped:\n{agent.log[-6000:]}"
                 )
                 while scrapes < passes * SCRAPES / ROUNDS:
                     scraper.scrape()
                     scrapes += 1
-            yield holdings(agent)
+            now = holdings(agent)
+            print(f"after {passes:,.0f} rings and {scrapes:,} scrapes: {now}", file=sys.stderr)
+            yield now
 
 
 def run(folder):
