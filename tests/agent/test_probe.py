@@ -97,7 +97,7 @@ def test_an_agent_that_is_down_is_listed_and_is_no_pass(cluster):
 
 def test_bad_input_gets_one_line_with_what_to_try(cluster):
     for result, status, words in [
-        (probe(cluster, "--nodes", "node1,nod2"), 2, "no member is called nod2; the nearest name is node2"),
+        (probe(cluster, "--nodes", "node1,nod2"), 2, "no member is called nod2; did you mean node2?"),
         (probe(cluster, token="another"), 2, "check RINGWATCH_PROBE_TOKEN"),
         (probe(cluster, "--agent", f"{cluster[1].host}:1"), 3, "check that it runs, and --agent"),
     ]:
@@ -149,3 +149,12 @@ def test_the_slurm_prolog_fails_only_on_the_node_with_the_fault(cluster, tmp_pat
         {"RINGWATCH": broken},
     ):
         assert prolog(2, **changes).wait() == 0
+
+
+def test_it_stays_with_one_agent_of_a_name_that_stands_for_many(cluster, tmp_path):
+    hosts = tmp_path / "hosts"
+    hosts.write_text("".join(f"{agent.host} agents.test\n" for agent in cluster))
+    with_hosts = ["unshare", "--mount", "sh", "-c", f'mount --bind {hosts} /etc/hosts && exec "$@"', "-"]
+    command = [*with_hosts, RINGWATCH, "probe", "--agent", f"agents.test:{cluster[1].port}"]
+    result = subprocess.run(command, env=clean_environment(RINGWATCH_TOKEN=TOKEN), check=False)
+    assert result.returncode == 0

@@ -80,7 +80,11 @@ def test_only_a_soak_with_no_failed_hop_and_no_link_error_clears_a_node(cluster)
 
 @pytest.mark.parametrize(
     ("number", "status", "seconds"),
-    [(signal.SIGINT, 3, 1), (signal.SIGTERM, 3, 1), (signal.SIGKILL, -signal.SIGKILL, LEASE_SECONDS)],
+    [
+        (signal.SIGINT, 3, 1),
+        (signal.SIGTERM, 3, 1),
+        pytest.param(signal.SIGKILL, -signal.SIGKILL, LEASE_SECONDS, marks=pytest.mark.soak),
+    ],
 )
 def test_nothing_goes_on_once_the_caller_has_gone(cluster, number, status, seconds):
     agent = cluster[3]

@@ -16,6 +16,8 @@ from ringwatch.rings import protocol
 from ringwatch.rings.preflight import courier, errands
 from ringwatch.rings.preflight.roll_call import UnknownNodeError
 from ringwatch.rings.surroundings import PeerError
+from ringwatch.web import probe_desk
+from ringwatch.web.probe_messages import ProbeId
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of
 
 FLAPPING = PORT_FLAPPING.found("it has dropped its link 5 times", "nic-rail0")
@@ -188,7 +190,7 @@ async def test_a_lone_member_and_a_backend_that_is_not_run_do_not_pass():
 async def test_an_unknown_name_is_refused_unless_it_may_be_a_silent_members():
     async with site_of(4).running(rounds=False) as site:
         order = Order(nodes=("site0-gpu1", "site0-gpu33"))
-        with pytest.raises(UnknownNodeError, match="called site0-gpu33; the nearest name is site0-gpu3"):
+        with pytest.raises(UnknownNodeError, match="called site0-gpu33; did you mean site0-gpu3"):
             await site.agents[0].service.campaign(order).run()
         assert not any(agent.prober.lanes_run for agent in site.agents)
         await site.agents[2].stop()
@@ -263,6 +265,23 @@ async def test_a_soak_ends_when_the_agent_that_asked_falls_silent():
 
 
 @on_virtual_clock
+async def test_a_probe_goes_on_only_while_its_caller_polls():
+    async with site_of(4).running(rounds=False) as site:
+        desk, prober = probe_desk.ProbeDesk(site.agents[0].service.campaign), site.agents[0].prober
+        assert "no backend udp" in (await desk.begin(Order(backends=("udp",)))).refusal
+        soak = ProbeId((await desk.begin(Order(soak_seconds=3600))).id)
+        while clock.now() < 100:
+            assert (await desk.poll(soak)).nodes is None
+        await asyncio.sleep(probe_desk.LEASE_SECONDS + 0.1)
+        rings = prober.lanes_run
+        await asyncio.sleep(600)
+        assert (prober.lanes_run, workers(site)) == (rings, 0)
+        assert rings > 40
+        with pytest.raises(PeerError, match="does not know this probe"):
+            await desk.poll(soak)
+
+
+@on_virtual_clock
 async def test_what_is_not_done_in_time_is_not_probed():
     async with site_of(4, rails=8, backend=NCCL).running(rounds=False) as site:
         results = await probe(site, timeout_seconds=5)
@@ -312,6 +331,28 @@ async def test_a_soak_with_any_mishap_clears_nothing(mishap, status):
         assert status_of(await running) == status
         assert (exported(agent), agent.health.latched) == (["link_down"], [FLAPPING])
         assert (clock.now() < 300) == (mishap not in ("blind", "late job"))
+
+
+@on_virtual_clock
+async def test_a_soak_without_a_backend_that_was_asked_for_clears_nothing():
+    async with site_of(5).running(rounds=False) as site:
+        agent = await repaired(site)
+        assert status_of(await probe(site, 1, backends=("rdma", "nccl"), soak_seconds=60)) == 3
+        assert exported(agent) == ["link_down"]
+
+
+@pytest.mark.parametrize("ring", ["scheduled", "as a partner"])
+@on_virtual_clock
+async def test_a_hop_that_fails_between_the_soaks_own_rings_counts(ring):
+    async with site_of(3, backend=NCCL).running(rounds=ring == "scheduled") as site:
+        await clock.sleep_until(260)  # the soak then rings at 275 s and 315 s
+        running = asyncio.create_task(probe(site, 1, soak_seconds=200))
+        site.fabric.damage({RAIL: defects.bad_ports([1])}, 300, 303)
+        await clock.sleep_until(300)
+        if ring == "as a partner":
+            await probe(site, 2)
+        (result,) = await running
+        assert (status_of([result]), result.lanes[0].grade) == (3, Grade.FAILED)
 
 
 @on_virtual_clock

@@ -36,6 +36,10 @@ class OwnRing(NamedTuple):
     def hops(self) -> list[Hop]:
         return self.ring.hops_of(self.me)
 
+    def describe(self) -> str:
+        """Its worst hop."""
+        return next(self.ring.describe(hop) for hop in self.hops if hop.result is self.result)
+
 
 class LaneRecord:
     def __init__(
@@ -48,6 +52,7 @@ class LaneRecord:
         self._wall = wall
         self._tally = Tally()
         self.requested: OwnRing | None = None  # the latest ring on request, whoever asked
+        self.requested_failure: OwnRing | None = None  # the latest that no partner's fault explains
 
     @property
     def lane(self) -> Lane:
@@ -65,6 +70,8 @@ class LaneRecord:
         """It makes no suspect: whoever asked for it has a failure checked."""
         if (own := OwnRing(ring, me)).result is not Result.SKIPPED:
             self.requested = own
+            if own.result.failed and set(ring.faulted) <= {me}:
+                self.requested_failure = own
             self.standing.memory.has_passed |= own.result is Result.OK
             self.count(ring, me, report)
 

@@ -2,7 +2,7 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TypeVar, cast
 
 from msgspec.structs import replace
@@ -25,7 +25,7 @@ from ringwatch.rings.participant import Participant
 from ringwatch.rings.preflight.campaign import Campaign
 from ringwatch.rings.preflight.courier import Courier
 from ringwatch.rings.preflight.runner import ErrandRunner
-from ringwatch.rings.protocol import Answer, ErrandRequest, Request
+from ringwatch.rings.protocol import Answer, ErrandRequest, Finish, Request
 from ringwatch.rings.record import LaneRecord
 from ringwatch.rings.rounds import Rounds
 from ringwatch.rings.surroundings import Cluster, Health, Network, Prober
@@ -105,15 +105,15 @@ class RingService:
         """A peer's call. Raises PeerError for one that is out of turn or makes no sense."""
         if isinstance(request, ErrandRequest):
             return await self._errands.answer(request)
+        if isinstance(request, Finish):
+            for ring in request.outcomes.values():
+                self._learn_names(ring.nodes)
         return await self.participant.answer(request)
 
     def campaign(self, order: Order) -> Campaign:
         if order.soak_seconds and not order.nodes:
             order = replace(order, nodes=(self._cluster.me.name,))
-        members = self._all_groups.members
-        self._nodes = {name: node for name, node in self._nodes.items() if name in members}
-        self._nodes[self._cluster.me.name] = self._node
-        return Campaign(order, members, self._nodes, self._courier)
+        return Campaign(order, self._all_groups.members, self._nodes, self._courier)
 
     def clear(self, cause: str, device: str) -> None:
         for record in self._records():
@@ -130,7 +130,7 @@ class RingService:
             return cast(Reply, await self.answer(request))
         answer = await self._network.call(member, request, reply, timeout)
         if isinstance(answer, Answer):
-            self._nodes[member.name] = answer.profile.node
+            self._learn_names({member.name: answer.profile.node})
             self._directory.learn(member.name, answer.profile)
             self._acquaintances.meet(answer.profile)
         return answer
@@ -177,6 +177,12 @@ class RingService:
 
     def memories(self) -> list[LaneMemory]:
         return [memory for lanes in self._lanes.values() for memory in lanes.memories()]
+
+    def _learn_names(self, nodes: Mapping[str, str]) -> None:
+        members = self._all_groups.members
+        self._nodes.update((name, node) for name, node in nodes.items() if name in members)
+        if len(self._nodes) > 2 * len(members):  # members have come and gone
+            self._nodes = {name: node for name, node in self._nodes.items() if name in members}
 
     def _ring_ended(self) -> None:
         self.lanes_changed()

@@ -62,5 +62,5 @@ def _gigabits(bytes_per_second: float | None) -> str:
     if bytes_per_second is None:
         return "ok"
     gigabits = bytes_per_second / BYTES_PER_GIGABIT
-    whole_digits = len(f"{gigabits:.0f}")
-    return f"{gigabits:.{max(3 - whole_digits, 0)}f}"
+    decimals = 2 if gigabits < 10 else 1 if gigabits < 100 else 0
+    return f"{gigabits:.{decimals}f}"

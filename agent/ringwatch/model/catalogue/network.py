@@ -43,7 +43,8 @@ PORT_FLAPPING = Cause(
     meaning="A link has dropped three times or more within an hour. Each drop can end a job.",
     fix="Drain the node. Clean and reseat both ends of the cable; if it goes on, replace the cable or the "
     "transceivers. The switch's log tells whether it restarted.",
-    clears="When the last hour has fewer than three drops, or with `ringwatch clear` after a repair.",
+    clears="When the last hour has fewer than three drops. After a repair, by `ringwatch probe --soak` or "
+    "`ringwatch clear`.",
 )
 PORT_SLOW = Cause(
     "port_slow",

@@ -2,7 +2,8 @@
 
 from ringwatch.model.findings import Cause, Component, Severity
 
-RETESTS = "After two clean retests, or twice as many each time that it has come back."
+BY_HAND = "Or by `ringwatch probe --soak`, or `ringwatch clear`."
+RETESTS = f"After two clean retests, or twice as many each time that it has come back. {BY_HAND}"
 NEXT_PROBE = "When a probe runs well, or after three rounds in which the lane cannot be probed."
 
 LINK_DOWN = Cause(
@@ -35,7 +36,7 @@ LINK_FLAKY = Cause(
     Component.RING,
     meaning="This node's hops fail now and then, at least five times as often as its neighbours'.",
     fix="Clean or replace the cable and transceivers. The port's error counters may show which end is bad.",
-    clears="After 30 clean rounds.",
+    clears=f"After 30 clean rounds. {BY_HAND}",
 )
 RING_SETUP_FAILED = Cause(
     "ring_setup_failed",
@@ -130,5 +131,5 @@ LOCAL_RING_FAILED = Cause(
     "It is a warning if the data is sound and no GPU is singled out.",
     fix="Act on the error in the evidence. Check that NCCL suits the driver and the GPUs, that Fabric "
     "Manager runs, and that ACS and the IOMMU leave peer-to-peer traffic alone.",
-    clears="When the ring among all of the node's GPUs passes.",
+    clears="When the ring among all of the node's GPUs passes, or by `ringwatch clear`.",
 )

@@ -53,8 +53,13 @@ class Campaign:
         return sorted(results, key=lambda result: natural_key(result.node))
 
     def _backends_of(self, name: str) -> list[str]:
+        if self._order.soak_seconds and self._lacking(name):
+            return []  # a soak that cannot pass must not clear anything
         has = [backend for backend, lanes in self._profiles[name].lanes.items() if lanes]
         return [backend for backend in has if backend in self._order.backends or not self._order.backends]
+
+    def _lacking(self, name: str) -> list[str]:
+        return [backend for backend in self._order.backends if not self._profiles[name].lanes.get(backend)]
 
     def _jobs(self) -> Iterator[Coroutine[None, None, None]]:
         if seconds := self._order.soak_seconds:
@@ -105,9 +110,9 @@ class Campaign:
     def _result(self, name: str) -> NodeResult:
         parts, backends = self._parts[name], self._backends_of(name)
         obstacles = [obstacle for part in parts for obstacle in part.obstacles]
-        for backend in self._order.backends:
-            if backend not in backends:
-                obstacles.append(Obstacle(Skip.NO_DEVICE, f"it does not run {backend} rings"))
+        obstacles += [
+            Obstacle(Skip.NO_DEVICE, f"it does not run {each} rings") for each in self._lacking(name)
+        ]
         if not backends and not obstacles:
             obstacles.append(NO_LANES)
         for backend in sorted(self._awaited[name]):

@@ -73,8 +73,7 @@ class Examiner:
         elif meeting.result is Result.OK:
             return Graded(self._passed(blank, meeting))
         else:
-            failed = meeting
-            failed_hop = next(failed.ring.describe(hop) for hop in failed.hops if hop.result is failed.result)
+            failed, failed_hop = meeting, meeting.describe()
         blank = replace(blank, failed_hop=failed_hop)
         faults, acquittal = await inquire(self._investigator, self.lanes, record, self._waiver, failed)
         if acquittal:

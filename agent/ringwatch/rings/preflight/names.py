@@ -25,8 +25,8 @@ class Names:
         """A host may have several agents."""
         return self._exact.get(name.lower()) or self._loose.get(name.lower(), [])
 
-    def nearest(self, name: str) -> str:
-        return difflib.get_close_matches(name, self._usual, n=1, cutoff=0)[0]
+    def nearest(self, name: str) -> str | None:
+        return next(iter(difflib.get_close_matches(name, self._usual, n=1)), None)
 
 
 def host_of(member: str) -> str:

@@ -41,13 +41,11 @@ class RollCall:
         if self._unknown(wanted):
             await self._greet(self._members)
         unknown = self._unknown(wanted)
-        nameless = [name for name in self._answers if name not in self._nodes]
+        nameless = list(filter(self._is_nameless, self._answers))
         if unknown and not nameless:
             guess = Names(self._members, self._nodes).nearest(unknown[0])
-            raise UnknownNodeError(
-                f"no member is called {_some(unknown)}; the nearest name is {guess}, "
-                "and `ringwatch status --cluster` lists them all"
-            )
+            advice = f"did you mean {guess}?" if guess else "`ringwatch status --cluster` lists them"
+            raise UnknownNodeError(f"no member is called {_some(unknown)}; {advice}")
         answers = {name: self._answers[name] for name in self._found(wanted)}
         maybe = Obstacle(Skip.SILENT, f"no agent that answers has this name, and {_some(nameless)} did not")
         absent = [(self._shown(name), each) for name, each in answers.items() if isinstance(each, Obstacle)]
@@ -65,6 +63,10 @@ class RollCall:
     def _unknown(self, wanted: Sequence[str]) -> list[str]:
         names = Names(self._members, self._nodes)
         return [name for name in dict.fromkeys(wanted) if not names.find(name)]
+
+    def _is_nameless(self, member: str) -> bool:
+        """It is listed by its address, and has never answered."""
+        return member not in self._nodes and host_of(member) == self._members[member].address
 
     def _shown(self, member: str) -> str:
         return self._nodes.get(member) or host_of(member)

@@ -4,7 +4,7 @@ import asyncio
 import contextlib
 import statistics
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 from msgspec.structs import replace
 
@@ -16,6 +16,21 @@ from ringwatch.rings.record import LaneRecord
 from ringwatch.rings.surroundings import Health
 
 RINGS_PER_INTERVAL = 8  # with its partners soaking too, that stays within the default `max_probe_bytes`
+
+
+class _Bookmark:
+    """The lane also rings on schedule and as others' partner, and those hops count too."""
+
+    def __init__(self, record: LaneRecord) -> None:
+        self.record = record
+        self._rings = record.standing.memory.rings
+        self._failure = record.requested_failure
+
+    def failure_since(self) -> str | None:
+        if (failure := self.record.requested_failure) and failure is not self._failure:
+            return failure.describe()
+        peers = [peer for ring, peer in self.record.standing.memory.losses if ring > self._rings]
+        return f"a scheduled hop with {peers[0]} failed" if peers else None
 
 
 class Soaker:
@@ -33,14 +48,14 @@ class Soaker:
         changes = await self._watch.look()
         if changes.doubts or any(examiner.is_blocked() for examiner in self._examiners):
             self._spoilt.set()
-        rings_before = {record: record.standing.memory.rings for record in self._records()}
+        bookmarks = list(map(_Bookmark, self._records()))
         end = asyncio.get_running_loop().time() + seconds
         async with asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(self._keep_watching())
             await asyncio.wait([tasks.create_task(self._keep_ringing(each, end)) for each in self._examiners])
             watching.cancel()
         changes = await self._watch.look()
-        self._add_scheduled_losses(rings_before)
+        self._add_other_failures(bookmarks)
         result = NodeResult(
             node=self._node,
             lanes=tuple(map(_summary, self._results.values())),
@@ -73,12 +88,10 @@ class Soaker:
             pass
         self._spoilt.set()
 
-    def _add_scheduled_losses(self, rings_before: dict[LaneRecord, int]) -> None:
-        for record, before in rings_before.items():
-            results = self._results.get((record.lane.backend, record.lane.rail))
-            peers = [peer for ring, peer in record.standing.memory.losses if ring > before]
-            if results and peers:
-                failed_hop = f"a scheduled hop with {peers[0]} failed"
+    def _add_other_failures(self, bookmarks: Iterable[_Bookmark]) -> None:
+        for each in bookmarks:
+            results = self._results.get((each.record.lane.backend, each.record.lane.rail))
+            if results and (failed_hop := each.failure_since()):
                 results.append(replace(results[-1], grade=Grade.FAILED, failed_hop=failed_hop))
 
     async def _cleared(self, result: NodeResult) -> NodeResult:
