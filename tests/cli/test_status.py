@@ -27,6 +27,16 @@ def status(agent, *flags, **variables):
     return result
 
 
+def once_it_can_tell(agent, *flags, **variables):
+    """A busy machine makes a reading late, or a lane suspect, for a moment."""
+
+    def told():
+        result = status(agent, *flags, **variables)
+        return result.returncode != 3 and result
+
+    return wait_for(told, "a verdict")
+
+
 @pytest.mark.lab
 def test_a_full_node(tmp_path):
     with full_node(tmp_path, expect="gpus=9") as agent:
@@ -45,7 +55,7 @@ def test_a_cluster_shows_the_worst_first_and_names_the_silent(tmp_path):
     cluster = loopback_cluster(tmp_path, 3)
     with cluster:
         cluster.wait_until_healthy()
-        alone, together = status(cluster[1]), status(cluster[1], "--cluster")
+        alone, together = once_it_can_tell(cluster[1]), once_it_can_tell(cluster[1], "--cluster")
         assert (alone.returncode, together.returncode) == (0, 0)
         assert re.search(r"tcp lo +ok +[\d.]+ .B/s .* node[23]", alone.stdout)
         assert "No fault found:\n  node1 node2 node3\n" in together.stdout
@@ -90,7 +100,7 @@ def test_behind_a_token(tmp_path):
                 with pytest.raises(OSError, match="401"):
                     agent.get(path, {"Authorization": offered})
         assert agent.metrics().value("build_info") == 1
-        assert status(agent, "--cluster", RINGWATCH_STATUS_TOKEN=STATUS_TOKEN).returncode == 0
+        assert once_it_can_tell(agent, "--cluster", RINGWATCH_STATUS_TOKEN=STATUS_TOKEN).returncode == 0
         refused = status(agent, RINGWATCH_STATUS_TOKEN="another")
         assert refused.returncode == 2
         assert refused.stderr.endswith("check RINGWATCH_STATUS_TOKEN or --status-token-file\n")
@@ -148,3 +158,9 @@ def test_a_wide_table_folds_and_loses_nothing():
     lines = table(("GPU", "OWNER"), [("0", f"\x1b{owner}")], [None])
     assert max(len(line.text) for line in lines) == 80
     assert "".join("".join(line.text.split()) for line in lines[1:]) == "0" + owner.replace(" ", "")
+
+
+@pytest.mark.parametrize("host", ["127.0.0.2", "127.0.0.1"])
+def test_an_agent_can_listen_on_loopback_too(tmp_path, host):
+    with Agent(tmp_path, host=host, listen_on_loopback="true") as agent:
+        assert ringwatch("release", f"--agent=127.0.0.1:{agent.port}").returncode == 0

@@ -1,12 +1,15 @@
 """From `docker build` to `helm uninstall`, on real kubelets. A cluster is dear, so this is one story."""
 
 import json
+import re
+import subprocess
 
 import pytest
 
 from tests.deploy.gpu_site import faults_in, gpu_site
+from tests.labs.agent import DIRECT
 from tests.labs.certificates import Authority
-from tests.labs.cluster import Fault
+from tests.labs.cluster import PORT, Fault
 from tests.labs.nccl import NCCL_VERSION, install_libnccl
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(1800)]
@@ -29,6 +32,7 @@ def test_a_release_from_install_to_uninstall(tmp_path):
         wait_for_rings(site, THREE)
         the_pods_have_what_they_need(site)
         site.release.helm("test", site.release.name)
+        the_page_opens_through_a_port_forward(site)
 
         an_upgrade_replaces_every_pod_and_keeps_the_tokens(site)
         a_node_joins_and_leaves(site)
@@ -108,6 +112,18 @@ def the_pods_have_what_they_need(site):
     site.wait_for(lambda _: f"probes use NCCL {NCCL_VERSION}" in site.describe(), "the image's NCCL")
     assert "mlx5.driver" in site.run_in_pod("node1", "ls", "/etc/libibverbs.d")
     site.run_in_pod("node1", "python3", "-c", "import ctypes; ctypes.CDLL('libibverbs.so.1')")
+
+
+def the_page_opens_through_a_port_forward(site):
+    command = [site.plane.programs / "kubectl", f"--kubeconfig={site.plane.kubeconfig}", "port-forward"]
+    command += [f"--namespace={site.release.namespace}", site.pods()["node2"], f":{PORT}"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, text=True) as forward:
+        try:
+            address = re.search(r"127\.0\.0\.1:\d+", forward.stdout.readline())[0]
+            with DIRECT.open(f"http://{address}/", timeout=30) as response:
+                assert "node2" in response.read().decode()
+        finally:
+            forward.terminate()
 
 
 def an_upgrade_replaces_every_pod_and_keeps_the_tokens(site):

@@ -1,5 +1,6 @@
 """TLS on the listener, between peers and from commands, with openssl's certificates."""
 
+import json
 import shutil
 import ssl
 
@@ -24,7 +25,8 @@ def test_agents_ring_and_commands_work_with_one_certificate_for_all(tmp_path, au
     with loopback_cluster(tmp_path, 2, tls_server_name="agents.test", **tls) as cluster:
         cluster.wait_until_healthy()
         agent = f"--agent={cluster[1].address}"
-        assert "node1 node2" in ringwatch("status", "--cluster", agent, **trust).stdout
+        answers = json.loads(ringwatch("status", "--cluster", "--json", agent, **trust).stdout)
+        assert {each["node"] for each in answers["nodes"]} == {"node1", "node2"}
         assert ringwatch("release", agent, RINGWATCH_TOKEN=TOKEN, **trust).returncode == 0
         mistakes = {
             "takes only TLS": [],

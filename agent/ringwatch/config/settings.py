@@ -42,6 +42,9 @@ class Settings:
         f"127.0.0.1:{values.DEFAULT_PORT}",
         "Where to serve metrics, the API and peers.",
     )
+    listen_on_loopback: bool = _option(
+        values.boolean, "BOOL", "false", "Also listen on 127.0.0.1, for port forwards and local commands."
+    )
     node_name: str | None = _option(
         values.text, "NAME", None, "This node's name in results and logs. The host name if unset."
     )

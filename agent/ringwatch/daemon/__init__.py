@@ -34,18 +34,18 @@ def run(settings: Settings, tokens: Tokens, tls: Tls | None) -> None:
             "set RINGWATCH_TOKEN or --token-file"
         )
     access = StatusAccess(settings.status_access, tokens)
-    with server.bind(settings.listen) as listener:
+    with server.listening(settings.listen, on_loopback=settings.listen_on_loopback) as listeners:
         # By address, since Debian gives a machine's own name a loopback one.
-        if remote and is_loopback(bound := listener.getsockname()[0]):
+        if remote and is_loopback(bound := listeners[0].getsockname()[0]):
             raise SettingsError(
                 f"the peer {remote[0]} cannot reach an agent that listens on {bound}: "
                 "set --listen to this node's management address"
             )
-        asyncio.run(_serve(settings, tokens, tls, access, listener))
+        asyncio.run(_serve(settings, tokens, tls, access, listeners))
 
 
 async def _serve(
-    settings: Settings, tokens: Tokens, tls: Tls | None, access: StatusAccess, listener: socket.socket
+    settings: Settings, tokens: Tokens, tls: Tls | None, access: StatusAccess, listeners: list[socket.socket]
 ) -> None:
     stop = asyncio.Event()
     for signal_number in (signal.SIGTERM, signal.SIGINT):
@@ -53,11 +53,11 @@ async def _serve(
     async with contextlib.aclosing(Transport(tls.trust if tls else None)) as transport:
         client = AgentClient(transport, lambda: tokens.peer.current)
         state = StateKeeper(settings.state_dir)
-        agent = Agent(settings, client, state, await state.load(), bound=listener.getsockname()[0])
+        agent = Agent(settings, client, state, await state.load(), bound=listeners[0].getsockname()[0])
         status = StatusRoutes(access, agent.pages.snapshot, agent.members)
         secrets = (*tokens, tls.identity, tls.trust.authorities) if tls else tokens
         jobs = (
-            server.serve(listener, tls, agent.pages, status, signed_routes(agent.desks, tokens)),
+            server.serve(listeners, tls, agent.pages, status, signed_routes(agent.desks, tokens)),
             agent.run(),
             *(each.follow(min(settings.collect_interval, MOST_REREAD_INTERVAL)) for each in secrets),
         )

@@ -1,13 +1,16 @@
 """The listener and its routes."""
 
+import asyncio
+import contextlib
 import errno
 import socket
+from collections.abc import Iterator, Sequence
 
 from aiohttp import web
 
 from ringwatch.config.settings import SettingsError
 from ringwatch.config.tls import Tls
-from ringwatch.config.values import Address
+from ringwatch.config.values import WILDCARDS, Address
 from ringwatch.web.connections import Connections
 from ringwatch.web.errors import protocol_log, report_bugs
 from ringwatch.web.pages import Pages
@@ -17,13 +20,24 @@ from ringwatch.web.transport import MAX_BODY_BYTES
 SHUTDOWN_TIMEOUT = 0.1
 MOST_HEADERS = 64
 BACKLOG = 1024
+LOOPBACK = "127.0.0.1"
 ADVICE = {
     errno.EADDRINUSE: "the port is in use; stop what holds it, or pick another with --listen",
     errno.EADDRNOTAVAIL: "this machine does not have that address",
 }
 
 
-def bind(address: Address) -> socket.socket:
+@contextlib.contextmanager
+def listening(address: Address, *, on_loopback: bool) -> Iterator[list[socket.socket]]:
+    """The first of the sockets is for `address`."""
+    with contextlib.ExitStack() as stack:
+        listeners = [stack.enter_context(_bind(address))]
+        if on_loopback and listeners[0].getsockname()[0] not in (LOOPBACK, *WILDCARDS):
+            listeners.append(stack.enter_context(_bind(Address(LOOPBACK, address.port))))
+        yield listeners
+
+
+def _bind(address: Address) -> socket.socket:
     listener = None
     try:
         family, kind, _, _, endpoint = socket.getaddrinfo(*address, type=socket.SOCK_STREAM)[0]
@@ -41,7 +55,11 @@ def bind(address: Address) -> socket.socket:
 
 
 async def serve(
-    listener: socket.socket, tls: Tls | None, pages: Pages, status: StatusRoutes, signed: list[web.RouteDef]
+    listeners: Sequence[socket.socket],
+    tls: Tls | None,
+    pages: Pages,
+    status: StatusRoutes,
+    signed: list[web.RouteDef],
 ) -> None:
     """Until it is cancelled."""
     connections = Connections(tls.identity if tls else None)
@@ -66,6 +84,8 @@ async def serve(
     await runner.setup()
     assert runner.server
     try:
-        await connections.accept(listener, runner.server)
+        async with asyncio.TaskGroup() as tasks:
+            for listener in listeners:
+                tasks.create_task(connections.accept(listener, runner.server))
     finally:
         await runner.cleanup()

@@ -12,7 +12,8 @@ imagePullSecrets: []
 
 # The agent's settings, with the keys of docs/settings.md. The chart itself sets the address, the node's name,
 # peers, tokens, TLS and paths.
-settings: {}
+settings:
+  listen_on_loopback: true       # for kubectl port-forward
   # backend: none                # no probes, only readings
   # topology_label: topology.example.com/leaf
   # group_label: topology.example.com/fabric
