@@ -2,6 +2,7 @@ import re
 
 import pytest
 
+from ringwatch.cli import ringwatch
 from ringwatch.config import sources
 from ringwatch.config.cabling import read_cabling
 from ringwatch.model.rings import Skip
@@ -28,10 +29,27 @@ def examples(page, language):
     return re.findall(rf"```{language}\n(.*?)```", (DOCS / page).read_text(), re.DOTALL)
 
 
-@pytest.mark.parametrize("example", examples("settings.md", "yaml") + examples("health.md", "yaml"))
+NOT_SETTINGS = ("image:", "- job_name:", "scrape_configs:")  # Helm's values, and Prometheus's
+SETTINGS = [
+    each for page in DOCS.glob("*.md") for each in examples(page, "yaml") if not each.startswith(NOT_SETTINGS)
+]
+
+
+@pytest.mark.parametrize("example", sorted(SETTINGS), ids=lambda example: example.partition(":")[0])
 def test_the_example_settings_load(tmp_path, example):
     (tmp_path / "example.yaml").write_text(example)
-    assert sources.load(tmp_path / "example.yaml", {}, {}) != sources.load(None, {}, {})
+    node = {"RINGWATCH_NODE_NAME": "gpu01"}
+    assert sources.load(tmp_path / "example.yaml", node, {}) != sources.load(None, node, {})
+
+
+@pytest.mark.parametrize("name", ringwatch.commands)
+def test_a_command_is_in_the_manual_and_its_help_has_examples_that_it_takes(name):
+    assert f"`ringwatch {name}" in (DOCS / "api.md").read_text()
+    command = ringwatch.commands[name]
+    calls = re.findall(rf"ringwatch {name}\b([^#;&|>\n]*)", command.epilog or "")
+    assert calls
+    flags = {flag for parameter in command.params for flag in parameter.opts}
+    assert {flag for call in calls for flag in re.findall(r" (--[\w-]+)", call)} <= flags
 
 
 def test_the_example_cabling_file_loads(tmp_path):

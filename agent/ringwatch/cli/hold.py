@@ -28,6 +28,11 @@ Examples:
   ringwatch hold --for 30m && upgrade-the-driver; ringwatch release
   ringwatch hold --name job-$SLURM_JOB_ID --for 48h --keep-readings
 """
+RELEASE_EXAMPLES = """\b
+Examples:
+  ringwatch release
+  ringwatch release --name job-$SLURM_JOB_ID
+"""
 
 
 def _name(raw: str) -> str:
@@ -69,7 +74,7 @@ def hold(agent: Address, token_file: Path | None, name: str, seconds: float, kee
     sys.exit(ExitStatus.FINDING if reply.stuck else ExitStatus.NOTHING_WRONG)
 
 
-@click.command()
+@click.command(epilog=RELEASE_EXAMPLES)
 @name_option
 @agent_options
 def release(agent: Address, token_file: Path | None, name: str) -> None:

@@ -12,9 +12,14 @@ from ringwatch.config import values
 from ringwatch.config.settings import OPTIONS
 
 AT_ONCE = 8
+EXAMPLES = """\b
+Examples, in a pod that may list nodes and patch their status:
+  ringwatch remove-conditions
+  ringwatch remove-conditions --kubernetes-service ringwatch
+"""
 
 
-@click.command("remove-conditions")
+@click.command("remove-conditions", epilog=EXAMPLES)
 @click.option(
     "--service-account-dir",
     metavar="DIR",
