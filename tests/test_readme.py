@@ -56,7 +56,7 @@ def test_the_demo_and_the_install_from_a_fresh_checkout(tmp_path):
 
 
 def test_the_install_on_kubernetes(tmp_path):
-    """There is no Docker here. deploy/test_cluster.py builds the same Dockerfile with buildah, and runs it."""
+    """Docker is not run. deploy/test_cluster.py builds the same Dockerfile with buildah."""
     docker, *install = KUBERNETES
     with control_plane(tmp_path) as plane:
         script = "\n".join(install)

@@ -253,7 +253,7 @@ def test_a_terminal_gets_a_table_that_is_redrawn_in_place():
     os.close(reader)
     cursor_up, show_cursor = b"\x1b[1A", b"\x1b[?25h"
     assert demo.returncode == 0
-    assert re.search(rb"\d [GM]B/s", shown)
+    assert re.search(rb"\d Gb/s", shown)
     assert cursor_up in shown
     assert show_cursor in shown
 

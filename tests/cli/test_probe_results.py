@@ -43,7 +43,7 @@ def test_each_kind_of_outcome_has_its_mark_and_its_reason(capsys):
         NodeResult(node="gpu5", lanes=(lane("a"), lane("b", Grade.FAILED, failed_hop="gpu5 -> gpu1 failed"))),
     ]
     assert printed(capsys, nodes).splitlines() == [
-        "rdma rings, in Gbit/s",
+        "rdma rings, in Gb/s",
         "          a      b",
         "gpu1    387      -",
         "gpu2 failed  FAULT",

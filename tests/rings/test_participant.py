@@ -14,8 +14,8 @@ from ringwatch.rings.surroundings import PeerError
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, status_of
 
 
-def invite(ring="r", backend=RDMA, rails=(RAIL,), protocol=VERSION):
-    profile = Profile(node="caller", version="0")
+def invite(ring="r", backend=RDMA, rails=(RAIL,), protocol=VERSION, caller="caller"):
+    profile = Profile(node=caller, version="0")
     return Invite(
         protocol=protocol, ring=ring, backend=backend.name, rails=list(rails), guest="you", profile=profile
     )
@@ -61,12 +61,20 @@ async def test_workers_are_capped(backend):
     agent, ask = member(backend)
     rings = [str(number) for number in range(backend.max_workers)]
     for ring in rings:
-        await ask(invite(ring, backend))
+        await ask(invite(ring, backend, caller=f"caller{ring}"))
         await ask(Prepare(ring, [RAIL]))
     assert reasons(await ask(invite("more", backend))) == {Skip.BUSY}
     assert len(agent.prober.open_probes) == backend.max_workers
     await ask(Finish(rings[0], {}))
     assert (await ask(invite("more", backend))).accepted == [RAIL]
+
+
+@on_virtual_clock
+async def test_one_peer_cannot_take_every_worker():
+    _, ask = member()
+    answers = [await ask(invite(str(number))) for number in range(RDMA.max_workers)]
+    assert sum(bool(answer.accepted) for answer in answers) == 8
+    assert (await ask(invite("another's", caller="another"))).accepted == [RAIL]
 
 
 @on_virtual_clock

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import http.client
+import secrets
 import select
 import socket
 from pathlib import Path
@@ -10,10 +11,14 @@ from pathlib import Path
 import pytest
 from aiohttp import web
 
+from ringwatch.model.rings import Member, Profile
+from ringwatch.rings.protocol import VERSION, Answer, Invite
 from ringwatch.web import connections
+from ringwatch.web.client import AgentClient
 from ringwatch.web.connections import MOST_CONNECTIONS, Connections
 from ringwatch.web.server import MOST_HEADERS
-from tests.labs.agent import Agent
+from ringwatch.web.transport import Transport
+from tests.labs.agent import TOKEN, Agent
 from tests.labs.cluster import loopback_cluster
 from tests.labs.support import until, wait_for
 
@@ -46,6 +51,36 @@ def test_a_crowd_of_dawdlers_stops_neither_scrapes_nor_rings(tmp_path):
         assert scrape_on_one_connection()
         assert len(list(Path(f"/proc/{agent.process.pid}/fd").iterdir())) < MOST_CONNECTIONS + 40
         assert agent.log.count("so one from 127.0.0.2 is closed") == 1
+        assert not cluster.faults()
+
+
+async def test_a_flood_of_signed_invitations_stops_neither_scrapes_nor_rings(tmp_path):
+    accepted = []
+
+    async def flood(client, agent):
+        while True:
+            invite = Invite(
+                protocol=VERSION,
+                ring=secrets.token_hex(8),
+                backend="tcp",
+                rails=["management"],
+                guest=agent.address,
+                profile=Profile(node="flooder", version="0"),
+            )
+            answer = await client.call(Member("", agent.host, agent.port), invite, Answer, 30)
+            accepted.append(bool(answer.accepted))
+
+    with loopback_cluster(tmp_path, 2) as cluster:
+        cluster.wait_until_healthy()
+        async with contextlib.aclosing(Transport()) as transport, asyncio.TaskGroup() as tasks:
+            client = AgentClient(transport, lambda: [TOKEN.encode()])
+            flooders = [tasks.create_task(flood(client, cluster[1])) for _ in range(16)]
+            await until(lambda: len(accepted) > 500, "the flood")
+            passed = cluster[1].probes("ok")
+            await until(lambda: cluster[1].probes("ok") > passed + 3, cluster.logs)
+            for each in flooders:
+                each.cancel()
+        assert 0 < sum(accepted) < len(accepted) / 10
         assert not cluster.faults()
 
 

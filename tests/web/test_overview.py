@@ -181,7 +181,7 @@ def test_failed_collectors_holds_and_the_local_ring():
 
 def test_units():
     rates = [units.bandwidth(each) for each in (23.456e9, 640e6, 1.25e6, None)]
-    assert rates == ["23.46 GB/s", "640 MB/s", "1.25 MB/s", "-"]
+    assert rates == ["188 Gb/s", "5.12 Gb/s", "0.01 Gb/s", "-"]
     assert [units.latency(each) for each in (4e-6, 0.0123, None)] == ["4 us", "12.3 ms", "-"]
     assert [units.memory(0, 80 << 30), units.memory(3 << 30, None)] == ["0/80 GiB", "3 GiB"]
     assert units.ago(NOW + 3, NOW) == "0 s ago"  # the clock was set back

@@ -3,7 +3,6 @@
 import contextlib
 import errno
 import os
-import signal
 import sys
 import traceback
 from typing import NoReturn
@@ -43,7 +42,7 @@ class Commands(click.Group):
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
-            sys.exit(128 + signal.SIGINT)
+            sys.exit(ExitStatus.CANNOT_TELL)
         except OSError as error:
             if error.errno not in OUTPUT_ERRORS:
                 raise

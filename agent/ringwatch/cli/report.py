@@ -4,9 +4,11 @@ import shutil
 import sys
 import textwrap
 from collections.abc import Mapping, Sequence
+from typing import Protocol
 
 import click
 import msgspec
+from msgspec.structs import asdict
 
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.model.catalogue import CATALOGUE
@@ -17,6 +19,24 @@ WIDEST = 110
 INDENT = "  "
 
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for programs.")
+
+
+class NodeFinding(Finding, frozen=True):
+    node: str
+
+
+class NodeReport(Protocol):
+    @property
+    def node(self) -> str: ...
+
+    @property
+    def findings(self) -> Sequence[Finding]: ...
+
+
+def findings_of(nodes: Sequence[NodeReport]) -> list[NodeFinding]:
+    """The most severe first, and else in the order given."""
+    found = (NodeFinding(**asdict(each), node=node.node) for node in nodes for each in node.findings)
+    return sorted(found, key=lambda finding: list(Severity).index(finding.severity))
 
 
 def printable(text: str) -> str:

@@ -54,7 +54,7 @@ async def _serve(
         client = AgentClient(transport, lambda: tokens.peer.current)
         state = StateKeeper(settings.state_dir)
         agent = Agent(settings, client, state, await state.load(), bound=listeners[0].getsockname()[0])
-        status = StatusRoutes(access, agent.pages.snapshot, agent.members)
+        status = StatusRoutes(access, agent.pages.snapshot, agent.members, agent.rings.node_names)
         secrets = (*tokens, tls.identity, tls.trust.authorities) if tls else tokens
         jobs = (
             server.serve(listeners, tls, agent.pages, status, signed_routes(agent.desks, tokens)),

@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import logging
+import os
 import random
 import time
 from collections.abc import Collection
@@ -19,7 +20,7 @@ from ringwatch.health.stuck_workers import StuckWorkers
 from ringwatch.model.findings import Finding
 from ringwatch.model.memory import Memory
 from ringwatch.model.rings import Member, Profile
-from ringwatch.model.snapshot import Readings, Snapshot
+from ringwatch.model.snapshot import Platform, Readings, Snapshot
 from ringwatch.probes.holds import Holds
 from ringwatch.probes.station import ProbeStation
 from ringwatch.rings.service import RingService
@@ -37,6 +38,7 @@ log = logging.getLogger(__name__)
 
 FIRST_READINGS_WAIT = 0.7  # a sensor that is slower than this joins a later snapshot
 PUBLISH_PAUSE = 0.2  # gathers a burst of changes, such as all sensors' readings, into one snapshot
+KERNEL = "{0.sysname} {0.release} {0.machine}".format(os.uname())
 
 
 class Agent:
@@ -168,7 +170,7 @@ class Agent:
         self._station.update(readings, self._discovery.me.address)
         self.rings.lanes_changed()
         self._judge(readings)
-        findings = self._findings()
+        findings, traits = self._findings(), self.rings.traits
         self._journal.note(findings)
         snapshot = Snapshot(
             findings=findings,
@@ -178,6 +180,7 @@ class Agent:
             time=time.time(),
             members=self.rings.members,
             group=place.group or "",
+            platform=Platform(product=traits.product, kernel=KERNEL, nccl=traits.nccl),
             holds=self._holds.active(),
             backends=self._station.backends(),
             rails=self._station.rails(place),
@@ -190,7 +193,7 @@ class Agent:
             owners=owners.owners if owners else (),
             known_gpus=self._machine.known_gpus(),
         )
-        self.rings.failing = failing_rails(snapshot, self.rings.traits)
+        self.rings.failing = failing_rails(snapshot, traits)
         self._cluster.report(snapshot)
         self.pages.publish(snapshot)
         self._published.set()

@@ -86,6 +86,14 @@ class RailStatus(Struct, frozen=True, kw_only=True):
     domain: str = ""
 
 
+class Platform(Struct, frozen=True, kw_only=True):
+    """What a vendor asks for, beyond the devices' own versions. Empty is "not known"."""
+
+    product: str = ""
+    kernel: str = ""
+    nccl: str = ""  # that probes use
+
+
 class Snapshot(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...]
     node: str
@@ -94,6 +102,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     time: float
     members: int
     group: str = ""
+    platform: Platform = Platform()
     holds: dict[str, Hold]
     backends: tuple[str, ...]
     rails: tuple[RailStatus, ...]

@@ -1,6 +1,7 @@
 """A member's side of the protocol. It never waits for a free worker: it has one now, or it declines."""
 
 import asyncio
+import math
 from collections.abc import Callable, Mapping
 
 from ringwatch.model.rings import Lane, Obstacle, Offers, Profile, Reports, Result, Ring, Skip, Waiver
@@ -12,6 +13,7 @@ from ringwatch.rings.record import LaneRecord
 from ringwatch.rings.surroundings import PeerError, Probe
 
 CLOSE_TIMEOUT = 1.2  # the agent exits on time even if a worker cannot
+SHARE_OF_ONE_PEER = 2 / 3  # of the workers, so that one that invites without end cannot stop all rings
 COORDINATOR_SILENT = Obstacle(Skip.PARTNER_LEFT, "the coordinator fell silent")
 
 
@@ -21,6 +23,7 @@ class _Seat:
     def __init__(self, invite: Invite, lanes: Lanes, rails: list[str]) -> None:
         self.ring = invite.ring
         self.my_name = invite.guest
+        self.inviter = invite.profile.node
         self.trial = invite.trial
         self.waiver = invite.waiver
         self.lanes = lanes
@@ -108,9 +111,12 @@ class Participant:
             return Obstacle(Skip.PROTOCOL, f"{invite.backend} takes one rail at a time")
         if invite.ring in self._seats:
             return Obstacle(Skip.BUSY, "it is in this ring already, under another name")
-        taken = sum(seat.lanes is lanes for seat in self._seats.values())
-        if self._closed or taken >= lanes.backend.max_workers:
+        inviters = [seat.inviter for seat in self._seats.values() if seat.lanes is lanes]
+        if self._closed or len(inviters) >= lanes.backend.max_workers:
             return Obstacle(Skip.BUSY, "it has no free worker")
+        share = math.ceil(lanes.backend.max_workers * SHARE_OF_ONE_PEER)
+        if inviters.count(invite.profile.node) >= share and invite.profile.node != self._profile(None).node:
+            return Obstacle(Skip.BUSY, "it keeps its other workers for other nodes")
         if lanes.backend.on_gpus and any(seat.lanes.backend.on_gpus for seat in self._seats.values()):
             return Obstacle(Skip.BUSY, "it is in a ring of another backend")
         return None

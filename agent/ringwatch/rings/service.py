@@ -166,6 +166,10 @@ class RingService:
     def members(self) -> int:
         return len(self._cluster.members)
 
+    def node_names(self) -> dict[str, str]:
+        """By member, for those that it has met."""
+        return dict(self._nodes)
+
     def peers_traits(self) -> dict[str, Traits]:
         return self._acquaintances.sample()
 

@@ -59,19 +59,32 @@ class Connections:
         self._warn = ThrottledWarning(log)
 
     async def accept(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+        """Until it is cancelled. asyncio's `sock_accept` logs a traceback if a caller comes just then."""
+        loop, failed = asyncio.get_running_loop(), asyncio.Event()
+
+        def take_one() -> None:
+            try:
+                line, (host, *_) = listener.accept()
+            except (BlockingIOError, ConnectionError):
+                return
+            except OSError as error:
+                self._warn(f"cannot accept a connection: {error.strerror}")
+                failed.set()
+                return
+            self._make_room()
+            self._open[line.fileno()] = _Connection(line, host)
+            handshakes.create_task(self._connect(line, protocol))
+
         listener.setblocking(False)
         async with asyncio.TaskGroup() as handshakes:
             while True:
+                loop.add_reader(listener, take_one)
                 try:
-                    line, (host, *_) = await asyncio.get_running_loop().sock_accept(listener)
-                except OSError as error:
-                    self._warn(f"cannot accept a connection: {error.strerror}")
-                    await asyncio.sleep(ACCEPT_PAUSE)
-                    continue
-                self._make_room()
-                self._open[line.fileno()] = _Connection(line, host)
-                handshakes.create_task(self._connect(line, protocol))
-                await asyncio.sleep(0)  # a queue of callers would otherwise keep the loop here
+                    await failed.wait()
+                finally:
+                    loop.remove_reader(listener)
+                await asyncio.sleep(ACCEPT_PAUSE)
+                failed.clear()
 
     @web.middleware
     async def watch(self, request: web.Request, handler: Handler) -> web.StreamResponse:

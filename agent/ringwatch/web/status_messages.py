@@ -16,6 +16,7 @@ MEMBERS_PATH = "/api/v1/members"
 class Members(Struct, frozen=True):
     me: str  # the name of the one that answers
     members: list[Member]
+    nodes: dict[str, str]  # node names by member, for those that it has met
 
 
 class Summary(Struct, frozen=True, kw_only=True):

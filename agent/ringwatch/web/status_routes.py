@@ -19,12 +19,13 @@ class StatusRoutes:
         access: StatusAccess,
         snapshot: Callable[[], Snapshot],
         members: Callable[[], Collection[Member]],
+        node_names: Callable[[], dict[str, str]],
     ) -> None:
         self._access = access
         self._handlers = {
             STATUS_PATH: _as_json(snapshot),
             SUMMARY_PATH: _as_json(lambda: summarise(snapshot())),
-            MEMBERS_PATH: _as_json(lambda: Members(snapshot().member, list(members()))),
+            MEMBERS_PATH: _as_json(lambda: Members(snapshot().member, list(members()), node_names())),
             **page_handlers(snapshot, members),
         }
 

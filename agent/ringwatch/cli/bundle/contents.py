@@ -89,6 +89,9 @@ def _versions(snapshot: Snapshot) -> Iterator[str]:
         "time": _time(snapshot.time),
         "ringwatch agent": snapshot.version,
         "ringwatch command": __version__,
+        "server": snapshot.platform.product,
+        "kernel": snapshot.platform.kernel,
+        "NCCL": snapshot.platform.nccl,
         "NVIDIA driver": gpus.driver_version,
         "CUDA, at most": gpus.cuda_version,
     }

@@ -9,8 +9,14 @@ import click
 from ringwatch.cli.agent_options import parsed
 from ringwatch.config import values
 
+EXAMPLES = """\b
+Examples:
+  ringwatch demo
+  ringwatch demo --duration 10m    # time to look around the page
+"""
 
-@click.command()
+
+@click.command(epilog=EXAMPLES)
 @click.option(
     "--duration",
     metavar="TIME",
@@ -22,11 +28,6 @@ def demo(duration: float | None) -> None:
 
     It needs no root and no GPU, and leaves this machine's interfaces alone.
     It prints the address at which your browser finds an agent's page.
-
-    \b
-    Examples:
-      ringwatch demo
-      ringwatch demo --duration 10m    # time to look around the page
     """
     interrupted = _note_stop_signals()
 

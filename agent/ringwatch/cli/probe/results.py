@@ -6,28 +6,23 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 import click
-from msgspec.structs import asdict
 
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.cli.probe.table import WIDTH, table
-from ringwatch.cli.report import COLOURS, exit_status, print_json, printable
-from ringwatch.model.findings import Finding, Severity
+from ringwatch.cli.report import COLOURS, NodeFinding, exit_status, findings_of, print_json, printable
+from ringwatch.model.findings import Severity
 from ringwatch.model.preflight import Grade, LaneResult, NodeResult
 
 NOT_SINGLED_OUT = "This does not show that the node is at fault."
 NO_VERDICT = "The checks that followed did not show that this node is the cause."
 
 
-class NodeFinding(Finding, frozen=True):
-    node: str
-
-
 def status_of(nodes: Sequence[NodeResult]) -> ExitStatus:
-    return exit_status(_findings(nodes), could_tell=bool(nodes) and all(node.has_passed for node in nodes))
+    return exit_status(findings_of(nodes), could_tell=bool(nodes) and all(node.has_passed for node in nodes))
 
 
 def print_as_json(nodes: Sequence[NodeResult]) -> None:
-    print_json(_findings(nodes), nodes=nodes)
+    print_json(findings_of(nodes), nodes=nodes)
 
 
 def print_for_people(nodes: Sequence[NodeResult], *, soak: bool) -> None:
@@ -37,16 +32,11 @@ def print_for_people(nodes: Sequence[NodeResult], *, soak: bool) -> None:
     lines += _section("Cleared", _cleared(nodes))
     lines += _section("Not probed", _not_probed(nodes))
     lines += _section("Failed hops", _unexplained(nodes))
-    for finding in _findings(nodes):
+    for finding in findings_of(nodes):
         lines += _finding(finding)
     lines += _wrapped(_summary(nodes, soak=soak))
     encoding = sys.stdout.encoding
     click.echo("\n".join(lines).encode(encoding, "replace").decode(encoding))
-
-
-def _findings(nodes: Sequence[NodeResult]) -> list[NodeFinding]:
-    found = (NodeFinding(**asdict(each), node=node.node) for node in nodes for each in node.findings)
-    return sorted(found, key=lambda finding: list(Severity).index(finding.severity))
 
 
 def _finding(finding: NodeFinding) -> Iterator[str]:

@@ -8,6 +8,7 @@ import click
 from ringwatch.cli.report import printable
 from ringwatch.model.preflight import Grade, LaneResult, NodeResult
 from ringwatch.rings.blame.witnesses import natural_key
+from ringwatch.web.overview.units import gigabits
 
 WIDTH = 80
 WIDEST_NAME = 24
@@ -15,7 +16,6 @@ NARROWEST_CELL = 7  # with its gap; eight fit beside the widest name
 MARKS = {Grade.FAULTY: "FAULT", Grade.FAILED: "failed", Grade.NOT_PROBED: "?"}
 COLOURS = {Grade.FAULTY: "red", Grade.FAILED: "yellow", Grade.NOT_PROBED: "yellow", Grade.PASSED: "green"}
 NO_SUCH_RAIL = "-"
-BYTES_PER_GIGABIT = 1e9 / 8
 
 
 def table(backend: str, nodes: Sequence[NodeResult]) -> Iterator[str]:
@@ -26,7 +26,7 @@ def table(backend: str, nodes: Sequence[NodeResult]) -> Iterator[str]:
     margin = min(max(len(printable(node.node)) for node in nodes), WIDEST_NAME)
     headings = {rail: printable(rail) for rail in rails}
     cell = max(NARROWEST_CELL, *(len(each) + 2 for each in headings.values()))
-    yield f"{printable(backend)} rings, in Gbit/s"
+    yield f"{printable(backend)} rings, in Gb/s"
     if cell > NARROWEST_CELL and margin + cell * len(rails) > WIDTH:
         headings, cell = {rail: f"#{number}" for number, rail in enumerate(rails, 1)}, NARROWEST_CELL
         for rail, heading in headings.items():
@@ -59,8 +59,4 @@ def _cell(node: NodeResult, lane: LaneResult | None, width: int, *, has_others: 
 
 
 def _gigabits(bytes_per_second: float | None) -> str:
-    if bytes_per_second is None:
-        return "ok"
-    gigabits = bytes_per_second / BYTES_PER_GIGABIT
-    decimals = 2 if gigabits < 10 else 1 if gigabits < 100 else 0
-    return f"{gigabits:.{decimals}f}"
+    return "ok" if bytes_per_second is None else gigabits(bytes_per_second)

@@ -14,8 +14,8 @@ from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.cli.layout import Line, print_lines, wrapped
 from ringwatch.cli.status.node import COLOURS
 from ringwatch.config.values import Address
-from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.rings import Member
+from ringwatch.rings.preflight.names import host_of
 from ringwatch.rings.surroundings import PeerError
 from ringwatch.web.overview.order import naturally
 from ringwatch.web.overview.status import Level
@@ -34,12 +34,9 @@ TITLES = {
 
 
 class Silent(msgspec.Struct, frozen=True):
+    node: str  # or its host, if the agent that lists it has never met it
     member: str
     why: str
-
-
-class NodeFinding(Finding, frozen=True):
-    node: str
 
 
 class Answers(NamedTuple):
@@ -49,12 +46,7 @@ class Answers(NamedTuple):
 
 def show_cluster(agent: Address, token_file: Path | None, *, as_json: bool) -> ExitStatus:
     answers = read_agent(token_file, lambda client: _ask_all(client, agent))
-    findings = [
-        NodeFinding(**msgspec.structs.asdict(finding), node=each.node)
-        for each in answers.nodes
-        for finding in each.findings
-    ]
-    findings.sort(key=lambda finding: list(Severity).index(finding.severity))
+    findings = report.findings_of(answers.nodes)
     if as_json:
         report.print_json(findings, nodes=answers.nodes, silent=answers.silent)
     else:
@@ -74,14 +66,12 @@ async def _ask_all(client: StatusClient, agent: Address) -> Answers:
             async with turns:
                 return await client.read(way, SUMMARY_PATH, Summary, MEMBER_TIMEOUT)
         except PeerError as error:
-            return Silent(member.name, str(error))
+            return Silent(listed.nodes.get(member.name) or host_of(member.name), member.name, str(error))
 
     answers = await asyncio.gather(*map(ask, listed.members))
     return Answers(
         sorted((each for each in answers if isinstance(each, Summary)), key=_worst_first),
-        sorted(
-            (each for each in answers if isinstance(each, Silent)), key=lambda each: naturally(each.member)
-        ),
+        sorted((each for each in answers if isinstance(each, Silent)), key=lambda each: naturally(each.node)),
     )
 
 
@@ -101,7 +91,7 @@ def cluster_lines(answers: Answers) -> list[Line]:
         lines += [Line(""), *_node(each)]
     if silent:
         lines += [Line(""), Line("Silent, which says nothing of their links:", "yellow")]
-        lines += [line for each in silent for line in wrapped(f"  {each.member}  ", each.why)]
+        lines += [line for each in silent for line in wrapped(f"  {each.node}  ", each.why)]
     alike: dict[str, list[Summary]] = {}
     for each in nodes[len(troubled) :]:
         alike.setdefault(each.verdict, []).append(each)

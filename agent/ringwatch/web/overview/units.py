@@ -1,21 +1,25 @@
 """Numbers with their units, in ASCII. What was not measured is a dash, never a zero."""
 
+from ringwatch.model.rdma import BYTES_PER_GIGABIT
+
 ABSENT = "-"
 GIB = 1 << 30
 
 
+def gigabits(bytes_per_second: float) -> str:
+    """A number of three digits or so."""
+    value = bytes_per_second / BYTES_PER_GIGABIT
+    return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
+
+
 def bandwidth(bytes_per_second: float | None) -> str:
-    """What a probe reached, in bytes as NCCL's tests give it."""
-    if bytes_per_second is None:
-        return ABSENT
-    if bytes_per_second >= 1e9:
-        return f"{bytes_per_second / 1e9:.2f} GB/s"
-    return f"{bytes_per_second / 1e6:.{0 if bytes_per_second >= 1e7 else 2}f} MB/s"
+    """What a probe reached, in the unit of the link's rate."""
+    return ABSENT if bytes_per_second is None else f"{gigabits(bytes_per_second)} Gb/s"
 
 
 def link_rate(bytes_per_second: float | None) -> str:
     """In bits, as links are sold."""
-    return ABSENT if bytes_per_second is None else f"{bytes_per_second * 8 / 1e9:g} Gb/s"
+    return ABSENT if bytes_per_second is None else f"{bytes_per_second / BYTES_PER_GIGABIT:g} Gb/s"
 
 
 def latency(seconds: float | None) -> str:
