@@ -13,3 +13,11 @@ def test_a_workers_trouble_is_forgotten_once_a_job_keeps_it_from_being_retried()
         assert tally.lasting_trouble == CRASH
         tally.add_skip(Lane(**lane, obstacle=JOB), JOB)
     assert tally.trouble is None
+
+
+def test_the_log_of_a_failure_outlasts_the_retests():
+    tally, lane = Tally(), Lane(backend="nccl", rail="0", device="mlx5_0")
+    report = Report(sent=End(phase="hop"), received=End(phase="hop"), log_tail="NCCL WARN")
+    for each in (report, *[None] * HISTORY):
+        tally.add_probe(lane, Probe(time=0, result=Result.DOWN, ring=Ring(), report=each), "me")
+    assert tally.last_logged_failure.report is report

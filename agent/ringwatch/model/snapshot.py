@@ -67,6 +67,7 @@ class LaneStatus(Struct, frozen=True, kw_only=True):
     transport: str
     gpudirect: bool | None
     history: tuple[Probe, ...]  # newest first
+    last_logged_failure: Probe | None = None  # a fault's retests have no log, and soon fill the history
 
 
 class LocalRingStatus(Struct, frozen=True, kw_only=True):

@@ -151,6 +151,7 @@ class LaneRecord:
             transport=report.transport if report else "",
             gpudirect=report.gpudirect if report else None,
             history=tuple(tally.history),
+            last_logged_failure=tally.last_logged_failure,
         )
 
     def _state(self, latest: Probe | None) -> tuple[State, Obstacle | None]:

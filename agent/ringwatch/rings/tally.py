@@ -22,6 +22,7 @@ class Tally:
         self.latest: Probe | None = None  # that was not skipped
         self.latest_hops: list[Hop] = []
         self.latest_report: Report | None = None
+        self.last_logged_failure: Probe | None = None
         self.last_success: float | None = None
         self.last_skip: Obstacle | None = None  # since `latest`
         self.was_blocked = False  # whether that skip was for the lane's own obstacle
@@ -44,6 +45,8 @@ class Tally:
         ring, hops = probe.ring, probe.ring.hops_of(me)
         self.history.appendleft(probe)
         self.latest_report = probe.report or self.latest_report
+        if probe.result.failed and probe.report and probe.report.log_tail:
+            self.last_logged_failure = probe
         if hops and me not in ring.left_out:
             self._troubles.clear()
         if probe.result is Result.SKIPPED:

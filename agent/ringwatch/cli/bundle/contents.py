@@ -120,8 +120,8 @@ def _logs(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
         return f"{datetime.fromtimestamp(probe.time, UTC):%Y%m%dT%H%M%S.%fZ}"
 
     for lane in snapshot.lanes:
-        for probe in lane.history:
-            if probe.report and probe.report.log_tail:
+        for probe in (*lane.history, lane.last_logged_failure):
+            if probe and probe.report and probe.report.log_tail:
                 name = f"{lane.backend}-{lane.device}-{stamp(probe)}-{probe.result}"
                 yield f"logs/{file_name(name)}.log", _text(probe.report.log_tail.splitlines())
 
