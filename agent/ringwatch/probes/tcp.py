@@ -8,6 +8,9 @@ from ringwatch.model.rings import Lane
 from ringwatch.probes.driver import Driver, Launch, interface_obstacle
 from ringwatch.probes.rails import Rail
 
+# Under the GIL, a heap for each of the worker's threads would only add page faults.
+PINNED = {"MALLOC_ARENA_MAX": "1"}
+
 
 class TcpDriver(Driver):
     backend = TCP
@@ -32,4 +35,4 @@ class TcpDriver(Driver):
             rail.name: {"interface": rail.nic.netdev, "address": rail.address(self.node.address)}
             for rail in rails
         }
-        return Launch(argv=isolation.command("tcp"), lanes=lanes)
+        return Launch(argv=isolation.command("tcp"), lanes=lanes, pinned=PINNED)
