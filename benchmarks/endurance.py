@@ -58,10 +58,12 @@ def run(folder):
     settings = {"interval": "0.1s", "probe_timeout": "5s", "collect_interval": "1s"}
     with full_cluster(folder, 2, rails=1, **settings) as cluster, cluster:
         first, *_, last = seen = list(stages(cluster[1]))
+    # At first the health rules' windows fill, most of them within 15 minutes, and so does that of the nonces.
+    halfway, *second_half = (each.mib for each in seen[STAGES // 2 - 1 :])
     yield Figure(
         f"anonymous memory of the daemon and the NVML worker over {ROUNDS:,} rings and {SCRAPES:,} scrapes",
         f"{', '.join(f'{each.mib:.1f}' for each in seen)} MiB after each tenth; "
         f"{first.descriptors} to {last.descriptors} descriptors, {first.threads} to {last.threads} threads",
-        f"at most {MOST_GROWTH_MIB} MiB more than after the first tenth",
-        max(each.mib for each in seen) - first.mib <= MOST_GROWTH_MIB,
+        f"at most {MOST_GROWTH_MIB} MiB more in the second half",
+        max(second_half) - halfway <= MOST_GROWTH_MIB,
     )

@@ -61,11 +61,12 @@ def run(folder):
             probes.append(probe(cluster))
             bare.append(bare_ring(cluster, folder / f"id{number}"))
     ours = statistics.median(probes)
+    # An agent records a result once its worker has let go of the GPU, and NCCL takes half a second for that.
     result, closed = map(statistics.median, zip(*bare, strict=True))
     yield Figure(
         f"an NCCL probe, from the round's start to the recorded result, median of {RINGS}",
-        f"{ours:.2f} s, {ours / result:.2f} times the {result:.2f} s of a bare ring to its result, "
-        f"and {ours / closed:.2f} times the {closed:.2f} s to its end",
-        f"at most {MOST_RATIO} times",
-        ours / result <= MOST_RATIO,
+        f"{ours:.2f} s, {ours / closed:.2f} times the {closed:.2f} s of a whole bare ring; "
+        f"{ours / result:.2f} times the {result:.2f} s after which that knows its result",
+        f"at most {MOST_RATIO} times the whole ring",
+        ours / closed <= MOST_RATIO,
     )
