@@ -1,5 +1,6 @@
-from ringwatch.model.rings import Lane, Obstacle, Skip
-from ringwatch.rings.tally import TROUBLE_ROUNDS, Tally
+from ringwatch.model.rings import End, Lane, Obstacle, Report, Result, Ring, Skip
+from ringwatch.model.snapshot import Probe
+from ringwatch.rings.tally import HISTORY, TROUBLE_ROUNDS, Tally
 
 CRASH, JOB = Obstacle(Skip.WORKER_FAILED, "it crashed"), Obstacle(Skip.GPU_OWNED)
 
