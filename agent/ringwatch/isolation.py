@@ -2,6 +2,8 @@
 
 import asyncio
 import contextlib
+import fcntl
+import io
 import os
 import signal
 import sys
@@ -51,7 +53,8 @@ class Worker(asyncio.SubprocessProtocol):
 
     _transport: asyncio.SubprocessTransport
 
-    def __init__(self) -> None:
+    def __init__(self, lifeline: "_Lifeline") -> None:
+        self._lifeline = lifeline
         self._lines: deque[bytes] = deque()
         self._partial_line = b""
         self._unread_bytes = 0
@@ -63,13 +66,22 @@ class Worker(asyncio.SubprocessProtocol):
     @classmethod
     async def start(cls, argv: Sequence[str], pinned: Mapping[str, str | None] | None = None) -> Self:
         try:
-            # A group of its own keeps a terminal's Ctrl-C away, and lets one signal reach its children.
-            # A session of its own would also get its own share of the CPU, whatever its niceness.
-            _, worker = await asyncio.get_running_loop().subprocess_exec(
-                cls, *argv, env=environment(pinned or {}), process_group=0
-            )
+            with contextlib.ExitStack() as unless_started:
+                lifeline = unless_started.enter_context(contextlib.closing(_Lifeline()))
+                # A group of its own keeps a terminal's Ctrl-C away, and lets one signal reach its children.
+                # A session of its own would also get its own share of the CPU, whatever its niceness.
+                _, worker = await asyncio.get_running_loop().subprocess_exec(
+                    lambda: cls(lifeline),
+                    *argv,
+                    env=environment(pinned or {}),
+                    process_group=0,
+                    pass_fds=[lifeline.workers_end.fileno()],
+                )
+                unless_started.pop_all()
         except OSError as error:
             raise WorkerError(f"cannot start {argv[0]}: {error.strerror}") from error
+        except RuntimeError as error:  # Python 3.11 waits for each child on a thread
+            raise WorkerError(f"cannot start {argv[0]}: {error}") from error
         _yield_to_jobs(worker.pid)
         return worker
 
@@ -162,6 +174,7 @@ class Worker(asyncio.SubprocessProtocol):
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.SubprocessTransport)
         self._transport = transport
+        self._lifeline.tie(self.pid)
 
     def pipe_data_received(self, fd: int, data: bytes) -> None:
         if fd != STDOUT:
@@ -174,14 +187,38 @@ class Worker(asyncio.SubprocessProtocol):
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._transport.close()
+        self._lifeline.close()
         self._gone.set()
         self._changed.set()
+
+
+class _Lifeline:
+    """A pipe that has the kernel kill a worker's whole group when the agent's end closes, as at its death.
+
+    A worker's own request to die with its parent is of no use behind a wrapper script, which lives on.
+    """
+
+    def __init__(self) -> None:
+        reading, writing = os.pipe()
+        self.workers_end, self._own_end = io.FileIO(reading), io.FileIO(writing, "w")
+
+    def tie(self, group: int) -> None:
+        if self.workers_end.closed:  # the start was called off
+            return
+        with self.workers_end as end, contextlib.suppress(ProcessLookupError):
+            fcntl.fcntl(end, fcntl.F_SETOWN, -group)
+            fcntl.fcntl(end, fcntl.F_SETSIG, signal.SIGKILL)
+            fcntl.fcntl(end, fcntl.F_SETFL, os.O_ASYNC)
+
+    def close(self) -> None:
+        self.workers_end.close()
+        self._own_end.close()
 
 
 def _yield_to_jobs(pid: int) -> None:
     """Put a worker last for the CPU and first for the OOM killer."""
     # Either fails if the worker has already exited, which its first receive reports.
     with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PROCESS, pid, max(NICENESS, os.nice(0)))
+        os.setpriority(os.PRIO_PGRP, pid, max(NICENESS, os.nice(0)))
     with contextlib.suppress(OSError):
         Path(f"/proc/{pid}/oom_score_adj").write_text("1000")

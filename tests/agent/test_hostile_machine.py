@@ -5,13 +5,14 @@ import json
 import os
 import signal
 import socket
+import sys
 import time
 from pathlib import Path
 
 import pytest
 
 from ringwatch.model.memory import FORMAT
-from tests.labs.agent import is_running
+from tests.labs.agent import TOKEN, Agent, is_running, ringwatch
 from tests.labs.cluster import nccl_cluster
 from tests.labs.hostile import (
     WallClock,
@@ -53,9 +54,14 @@ def oom_score(pid):
     return int(Path(f"/proc/{pid}/oom_score").read_text())
 
 
-def test_workers_go_first_for_want_of_memory_and_none_keeps_a_gpu_after_kill_9(tmp_path):
+@pytest.mark.parametrize("behind_a_script", [False, True])
+def test_workers_go_first_for_want_of_memory_and_none_keeps_a_gpu_after_kill_9(tmp_path, behind_a_script):
+    script = tmp_path / "python"
+    script.write_text(f'#!/bin/sh\n{sys.executable} "$@"\nexit\n')
+    script.chmod(0o755)
     with nccl_cluster(tmp_path, 2, interval="1s", probe_timeout="60s") as cluster:
         agent, hardware = cluster[1], cluster[1].hardware
+        agent.settings["python"] = script if behind_a_script else None
         hardware.nccl.fail_cuda("hang")
         with cluster:
             ((_, on_gpu), *_) = wait_for(hardware.nccl.cuda_inits, "a worker on the GPU")
@@ -160,6 +166,19 @@ def test_a_clock_that_is_stepped_both_ways_on_one_node_and_on_both(pair, tmp_pat
             assert_rings_go_on(pair)
         assert "from this agent's clock" in pair[1].log
         assert pair.findings_ever() == set()
+
+
+def test_a_step_of_the_clock_neither_ends_a_hold_nor_lengthens_it(tmp_path):
+    clock = WallClock(tmp_path / "clock")
+    with Agent(tmp_path, environment=clock.environment | {"RINGWATCH_TOKEN": TOKEN}) as agent:
+        assert (
+            ringwatch("hold", "--agent", agent.address, "--for", "1h", RINGWATCH_TOKEN=TOKEN).returncode == 0
+        )
+        for offset in (DAY, -DAY):
+            clock.set_offset(offset)
+            wait_for(lambda offset=offset: abs(agent.status()["time"] - time.time() - offset) < 60, "a step")
+            status = agent.status()
+            assert [round((each["until"] - status["time"]) / 600) for each in status["holds"].values()] == [6]
 
 
 @contextlib.contextmanager

@@ -49,11 +49,12 @@ class Agent:
         self._changed = asyncio.Event()
         self._published = asyncio.Event()
         self._health = HealthMonitor(settings, memory)
+        self._judged: object = None  # what the health rules last looked at
         self._journal = Journal()
         self._stuck_workers = StuckWorkers()
         changed = self._changed.set
         self._state = state
-        self._holds = Holds(memory.holds, time.time)
+        self._holds = Holds(memory.holds, time.time, time.monotonic)
         loopback = ["lo"] if settings.peers and all(is_loopback(each.host) for each in settings.peers) else []
         self._machine = Machine(settings, [*settings.rails.values(), *loopback], changed)
         self._cluster = ClusterParts(
@@ -127,6 +128,7 @@ class Agent:
         return await self.rings.ask_neighbours(rail)
 
     async def _commit(self) -> None:
+        self._judged = None
         self._publish()
         await self._save()
 
@@ -200,9 +202,14 @@ class Agent:
 
     def _judge(self, readings: Readings) -> None:
         self.rings.traits = self._station.traits(readings)
+        collectors = self._machine.statuses()
+        # The rules are most of a snapshot's cost, and the end of a ring gives them nothing new.
+        if (facts := (readings, collectors, self.rings.traits)) == self._judged:
+            return
+        self._judged = facts
         self._health.look(
             readings,
-            collectors=self._machine.statuses(),
+            collectors=collectors,
             nics=self._station.nics,
             rails=self._station.rails(self._discovery.place),
             traits=self.rings.traits,

@@ -47,6 +47,7 @@ def run(serve: Callable[[Channel], None]) -> NoReturn:
     """Run a worker's main function until it returns, the agent asks it to stop, or the agent dies."""
     # If the agent died before this call, the first receive sees the end of the input.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
+    _go_first_for_want_of_memory()
     status = 0
     try:
         signal.signal(signal.SIGTERM, _stop)
@@ -58,6 +59,15 @@ def run(serve: Callable[[Channel], None]) -> NoReturn:
         status = 1
     # A driver's exit handlers and threads can hang a normal exit.
     os._exit(status)
+
+
+def _go_first_for_want_of_memory() -> None:
+    """The agent sets this too, but a wrapper script may have started the worker by then."""
+    try:
+        with open("/proc/self/oom_score_adj", "w") as adjustment:
+            adjustment.write("1000")
+    except OSError:
+        return
 
 
 def _stop(_signal: int, _frame: object) -> None:
