@@ -11,8 +11,8 @@ from typing import NamedTuple, TypeVar
 T = TypeVar("T")
 
 
-class NoThreadError(OSError, RuntimeError):
-    """Python raises only the latter, which callers that expect the system to fail would not catch."""
+class NoThreadError(OSError):
+    """Python raises RuntimeError, which callers that expect the system to fail would not catch."""
 
 
 def is_shortage(error: Exception) -> bool:

@@ -31,7 +31,7 @@ class Followed(Generic[T]):
             await asyncio.sleep(interval)
             try:
                 before, self.current = self.current, await offloader.run(self._what, self._read, READ_TIMEOUT)
-            except (SettingsError, TimeoutError, RuntimeError) as error:  # the last: no thread could start
+            except (SettingsError, OSError) as error:
                 if not is_failing:
                     reason = str(error) or f"{self._file} does not answer"
                     log.warning("keeping the last %s: %s", self._what, reason)

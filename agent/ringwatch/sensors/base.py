@@ -2,6 +2,8 @@
 
 from typing import Protocol, TypeVar
 
+from ringwatch.blocking import is_shortage
+
 Reading_co = TypeVar("Reading_co", covariant=True)
 
 
@@ -11,6 +13,12 @@ class SensorError(Exception):
 
 class SensorHungError(SensorError):
     """What a sensor reads gave no answer in time."""
+
+
+def raise_if_shortage(error: Exception) -> None:
+    """A reading with holes where the agent lacked descriptors must not pass for the state of the node."""
+    if isinstance(error, OSError) and is_shortage(error):
+        raise SensorError(f"cannot open a file: {error.strerror}") from error
 
 
 class Sensor(Protocol[Reading_co]):

@@ -1,9 +1,10 @@
 """Finds NVIDIA GPUs on the PCI bus, which works without a driver."""
 
-import contextlib
 from pathlib import Path
 
 from msgspec import Struct
+
+from ringwatch.sensors.base import raise_if_shortage
 
 NVIDIA = "0x10de"
 GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is 0x0680
@@ -32,10 +33,12 @@ def scan_bus(sysfs: Path) -> GpuBus:
     """This blocks: keep it off the event loop."""
     drivers = {}
     for device in sorted(sysfs.glob("bus/pci/devices/*")):
-        with contextlib.suppress(OSError, UnicodeError):  # A device can be removed while it is read.
+        try:
             if _is_gpu(device):
                 driver = device / "driver"
                 drivers[device.name] = driver.resolve().name if driver.exists() else ""
+        except (OSError, UnicodeError) as error:  # A device can be removed while it is read.
+            raise_if_shortage(error)
     return GpuBus(drivers)
 
 

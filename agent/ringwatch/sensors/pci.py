@@ -4,6 +4,7 @@ import functools
 from pathlib import Path
 from typing import NamedTuple
 
+from ringwatch.sensors.base import SensorError
 from ringwatch.sensors.sysfs import FileReader
 
 
@@ -12,8 +13,15 @@ class Place(NamedTuple):
     numa_node: str
 
 
-@functools.cache
 def place_of(sysfs: Path, address: str) -> Place:
+    try:
+        return _place_of(sysfs, address)
+    except SensorError:
+        return Place((), "")
+
+
+@functools.cache
+def _place_of(sysfs: Path, address: str) -> Place:
     folder = sysfs / "bus/pci/devices" / address
     if not address or not folder.is_symlink():
         return Place((), "")
@@ -23,6 +31,9 @@ def place_of(sysfs: Path, address: str) -> Place:
 def is_in_a_pod(sysfs: Path, address: str) -> bool:
     """A device in another network namespace is hidden here, but the folder that holds it is not."""
     folders = (sysfs / "bus/pci/devices" / address / name for name in ("net", "infiniband"))
-    return bool(address) and any(
-        folder.is_dir() and not FileReader().names(str(folder)) for folder in folders
-    )
+    try:
+        return bool(address) and any(
+            folder.is_dir() and not FileReader().names(str(folder)) for folder in folders
+        )
+    except SensorError:
+        return True  # it may be

@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import TypeVar
 
-from ringwatch.blocking import Offloader
+from ringwatch.blocking import NoThreadError, Offloader
 from ringwatch.model.rdma import RdmaPort, RdmaReading, SkipReason
 from ringwatch.sensors.base import SensorError
 from ringwatch.sensors.detours import PATIENCE_SHARE
@@ -108,10 +108,15 @@ class RdmaSensor:
     ) -> list[list[RdmaPort] | None]:
         """Start each read when the last is done or slow. All at once, they would fight for the GIL."""
         reads = []
-        async with asyncio.TaskGroup() as group:
-            for reader in readers:
-                reads.append(group.create_task(self._read_device(reader, deadline)))
-                await asyncio.wait(reads[-1:], timeout=self._timeout * TAKING_TURNS_SHARE / len(readers))
+        try:
+            async with asyncio.TaskGroup() as group:
+                for reader in readers:
+                    reads.append(group.create_task(self._read_device(reader, deadline)))
+                    await asyncio.wait(reads[-1:], timeout=self._timeout * TAKING_TURNS_SHARE / len(readers))
+        except ExceptionGroup as errors:
+            if isinstance(first := errors.exceptions[0], SensorError | NoThreadError):
+                raise SensorError(str(first)) from first
+            raise
         return [read.result() for read in reads]
 
     async def _read_device(self, reader: DeviceReader, deadline: float) -> list[RdmaPort] | None:

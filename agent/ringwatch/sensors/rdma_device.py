@@ -5,6 +5,7 @@ from collections import defaultdict
 from pathlib import Path
 
 from ringwatch.model.rdma import BYTES_PER_GIGABIT, RdmaPort
+from ringwatch.sensors.base import raise_if_shortage
 from ringwatch.sensors.detours import Detours
 from ringwatch.sensors.rdma_gids import GidSummary, GidTable, parse_subnet_prefix
 from ringwatch.sensors.rdma_vpd import Vpd, parse_vpd
@@ -63,7 +64,8 @@ class DeviceReader:
             return
         try:
             self.vpd = parse_vpd(Path(self._folder, "device/vpd").read_bytes())
-        except OSError:
+        except OSError as error:
+            raise_if_shortage(error)
             # Many cards have none, and only root may read it. One that has just vanished is asked again.
             self.vpd = Vpd() if Path(self._folder).exists() else None
 

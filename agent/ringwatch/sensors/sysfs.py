@@ -11,6 +11,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import TypeVar
 
+from ringwatch.sensors.base import raise_if_shortage
 from ringwatch.sensors.detours import Detours
 
 T = TypeVar("T")
@@ -25,7 +26,10 @@ READINGS_PER_RETRY = 20
 
 
 class FileReader:
-    """Turns what cannot be read into None, and counts it. A file that does not exist is no error."""
+    """Turns what cannot be read into None, and counts it. A file that does not exist is no error.
+
+    For want of a descriptor it raises SensorError, since healthy hardware would look absent.
+    """
 
     def __init__(self, detours: Detours | None = None) -> None:
         self.errors = 0
@@ -39,7 +43,8 @@ class FileReader:
             return parse(self._read(path))
         except FileNotFoundError:
             return None
-        except (OSError, ValueError):
+        except (OSError, ValueError) as error:
+            raise_if_shortage(error)
             self.errors += 1
             return None
 
@@ -62,7 +67,8 @@ class FileReader:
             return sorted(os.listdir(folder))
         except FileNotFoundError:
             return []
-        except OSError:
+        except OSError as error:
+            raise_if_shortage(error)
             self.errors += 1
             return []
 
