@@ -2,8 +2,8 @@
 
 import pytest
 
-from benchmarks.simulator.defects import mute_port
-from ringwatch.model.rings import LaneProfile
+from benchmarks.simulator.defects import bad_ports, mute_port
+from ringwatch.model.rings import LaneProfile, Obstacle, Ring, Skip
 from ringwatch.rings.blame import losses
 from tests.rings.support import Suspect
 
@@ -87,3 +87,27 @@ def test_the_last_to_clear_after_a_spine_repair_is_not_blamed():
         pass_rings(suspect, clean_rings)
     last.answers = dict.fromkeys(last.answers, LaneProfile(loss_rate=losses.rate(first.standing.memory, 20)))
     assert (first.faults, lose(last, [18])) == ([], [("unresolved", "flaky")])
+
+
+def test_a_dead_port_whose_check_came_late_is_not_flaky_after_its_repair():
+    suspect = Suspect(9, bad_ports([0]))
+    for partner in range(10):
+        suspect.ring_with(1 + partner % 8)
+    suspect.check()
+    assert suspect.faults == [("node", "down")]
+    suspect.suffer(None)
+    suspect.check(2)
+    assert suspect.faults == []
+
+
+def test_peers_that_die_one_after_another_do_not_add_up_to_flaky():
+    suspect = Suspect(9)
+    for dead in range(1, 5):
+        suspect.suffer(bad_ports([dead]))
+        for _ in range(3):
+            suspect.ring_with(dead)
+        suspect.check()
+        suspect.standing.note_ring(
+            Ring(left_out={str(dead): Obstacle(Skip.FAULTED)}), suspect.me, suspect.now
+        )
+    assert suspect.faults == []

@@ -2,7 +2,7 @@
 
 import statistics
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Collection, Sequence
 
 from ringwatch.model.faults import Fault, Kind, LaneMemory, Scope
 from ringwatch.rings.blame import verdicts
@@ -25,6 +25,19 @@ def note_ring(memory: LaneMemory, lost_with: Sequence[str], now: float, *, clean
         if memory.flaky.fault is None:
             # The losses stay in its rate, or a neighbour that clears later would look far worse than it.
             memory.forgiven = memory.rings
+
+
+def drop_latest_run(memory: LaneMemory) -> None:
+    """The rings that failed in a row before a port was found dead are that fault's, and end with it."""
+    lossy, start = {ring for ring, _ in memory.losses}, memory.rings
+    while start in lossy:
+        start -= 1
+    memory.losses = [loss for loss in memory.losses if loss[0] < start]
+
+
+def drop_those_with(memory: LaneMemory, faulted: Collection[str]) -> None:
+    """They date from before those peers knew of their faults."""
+    memory.losses = [loss for loss in memory.losses if loss[1] not in faulted]
 
 
 def rate(memory: LaneMemory, cluster_size: int) -> float | None:

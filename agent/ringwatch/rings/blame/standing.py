@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 from ringwatch.model.backends import Backend
 from ringwatch.model.faults import Fault, Kind, LaneMemory, Scope, Verdict
-from ringwatch.model.rings import Result, Ring
+from ringwatch.model.rings import Result, Ring, Skip
 from ringwatch.rings.blame import evidence, losses, paths, verdicts
 from ringwatch.rings.blame.case import Case, acquaintances, case_of
 from ringwatch.rings.blame.check import Conclusion, NoFault
@@ -68,6 +68,8 @@ class Standing:
 
     def note_ring(self, ring: Ring, me: str, now: float) -> None:
         """Take in a scheduled ring. A failed hop makes a suspect, not a fault."""
+        if faulted := [name for name, why in ring.left_out.items() if why.reason is Skip.FAULTED]:
+            losses.drop_those_with(self.memory, faulted)
         if (result := ring.result_of(me)) is Result.SKIPPED:
             return
         self.memory.has_passed |= result in (Result.OK, Result.SLOW)
@@ -96,6 +98,8 @@ class Standing:
             self._suspicion = self._suspicion.after_unsure_check() if unsure else Suspicion()
         memory.has_passed |= conclusion.verdict in (NoFault.CLEAN, NoFault.MIXED, Scope.DOMAIN)
         self._apply(memory.own, conclusion, peers, now)
+        if self.sidelined:
+            losses.drop_latest_run(memory)
         if not unsure:
             self._conclude_paths(conclusion, peers, now)
         paths.forget_old(memory, peers.topology, now, self._interval)
