@@ -22,6 +22,7 @@ HEAVY = {
     "test_nccl_rings.py",
     "test_paddle_rings.py",
     "test_paging.py",
+    "test_probe_nccl.py",
 }
 
 

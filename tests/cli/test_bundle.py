@@ -30,14 +30,17 @@ def bundle(agent, folder, **variables):
 def test_it_has_readings_versions_probes_and_their_nccl_logs(tmp_path):
     with nccl_cluster(tmp_path, 2) as cluster, cluster:
         cluster.wait_until_healthy()
+        cluster.network.blackhole(1)
+        wait_for(lambda: cluster[1].status()["lanes"][0]["last_logged_failure"], cluster.logs, timeout=120)
         files = files_in(bundle(cluster[1], tmp_path).read_bytes())
     assert "node1 -> node2 took" in files["probes.txt"]
     for version in ("NVIDIA driver: 590", "firmware 28.", "NCCL: 2.30", "kernel: Linux"):
         assert version in files["versions.txt"]
     assert "ringwatch_gpu_info" in files["metrics.txt"]
     assert json.loads(files["status.json"])["readings"]["rdma"]["ports"][0]["counters"]
-    logs = [text for name, text in files.items() if name.startswith("logs/nccl-mlx5_0-")]
-    assert any("NCCL INFO" in text for text in logs)
+    logs = {name.rpartition("-")[2]: text for name, text in files.items() if name.startswith("logs/nccl-")}
+    assert "NCCL INFO" in logs["ok.log"]
+    assert "NCCL" in logs["down.log"]
 
 
 def test_it_has_the_findings_and_no_token_even_if_the_kernel_log_had_one(tmp_path):

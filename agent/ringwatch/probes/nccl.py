@@ -81,7 +81,9 @@ class NcclDriver(Driver):
             return Obstacle(
                 Skip.SOCKET_FALLBACK, f"NCCL did not use {rail.nic.device}; its log says: {words}"
             )
-        report = replace(report, transport=seen.network, gpudirect=seen.gpudirect)
+        report = replace(
+            report, transport=seen.network, gpudirect=seen.gpudirect, log_tail=log[-LOG_TAIL_CHARACTERS:]
+        )
         if not report.sent.error and not report.received.error:
             doubt = seen.doubt(f"{rail.nic.device}:{rail.nic.port}")
             return Obstacle(Skip.UNPROVEN, doubt) if doubt else report
@@ -89,12 +91,7 @@ class NcclDriver(Driver):
         def explained(end: End) -> End:
             return replace(end, error=": ".join(filter(None, [end.error, seen.error])))
 
-        return replace(
-            report,
-            sent=explained(report.sent),
-            received=explained(report.received),
-            log_tail=log[-LOG_TAIL_CHARACTERS:],
-        )
+        return replace(report, sent=explained(report.sent), received=explained(report.received))
 
     def findings(self) -> list[Finding]:
         missing = self._library.error and self._gpus
