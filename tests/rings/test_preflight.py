@@ -53,7 +53,7 @@ def workers(site):
     return sum(len(agent.prober.open_probes) for agent in site.agents)
 
 
-@pytest.mark.parametrize("size", [2, 3, 5, 9, 64])
+@pytest.mark.parametrize("size", [2, 3, 6, 9, 64])
 @on_virtual_clock
 async def test_a_healthy_cluster_passes_with_one_ring_for_each_lane(size):
     async with site_of(size, rails=2).running(rounds=False) as site:
@@ -67,8 +67,8 @@ async def test_a_healthy_cluster_passes_with_one_ring_for_each_lane(size):
 @on_virtual_clock
 async def test_named_nodes_ring_among_themselves():
     async with site_of(16).running(rounds=False) as site:
-        assert len(await probe(site, 3, 4, 5, 6, 7)) == 5
-        assert [agent.node for agent in site.agents if agent.prober.lanes_run] == [3, 4, 5, 6, 7]
+        assert len(await probe(site, 3, 4, 5, 6, 7, 8)) == 6
+        assert [agent.node for agent in site.agents if agent.prober.lanes_run] == [3, 4, 5, 6, 7, 8]
 
 
 @pytest.mark.parametrize("backend", [TCP, RDMA, NCCL], ids=lambda backend: backend.name)
@@ -84,13 +84,41 @@ async def test_only_the_node_with_the_bad_port_is_blamed(backend, size, result, 
         assert [exported(agent) for agent in site.agents if exported(agent)] == [[cause]]
 
 
-@pytest.mark.parametrize("nodes", [(), (1,)], ids=["all", "alone"])
+@pytest.mark.parametrize("nodes", [(), (1,), (1, 2), (0, 1, 2, 3, 4)], ids=["all", "alone", "two", "five"])
 @on_virtual_clock
 async def test_a_slow_port_is_found(nodes):
     async with site_of(8).running(rounds=False) as site:
         site.fabric.damage({RAIL: defects.bad_ports([1], Result.SLOW)})
         results = await probe(site, *nodes)
         assert (flaws(results), causes(results)) == ({(1, RAIL, Grade.FAULTY)}, {("link_slow", "warning")})
+
+
+@on_virtual_clock
+async def test_a_slow_witness_acquits_no_slow_port():
+    async with site_of(5).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defects.bad_ports([1, 2], Result.SLOW)})
+        for _ in range(5):
+            site.agents[1].service.clear("link_slow", "nic-rail0")
+            assert status_of(await probe(site, 1, 3, 4)) != 0
+
+
+@on_virtual_clock
+async def test_a_failed_hop_between_named_nodes_is_no_pass_although_each_passes_with_others():
+    async with site_of(8, backend=NCCL).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defects.broken_route(1, 2)})
+        results = await probe(site, 1, 2)
+        assert flaws(results) == {(1, RAIL, Grade.FAILED), (2, RAIL, Grade.FAILED)}
+        assert status_of(results) == 3
+
+
+@pytest.mark.parametrize(("lacking", "statuses"), [([1], [0, 3, 0, 0]), ([1, 2], [0, 0, 0, 0])])
+@on_virtual_clock
+async def test_a_node_without_a_rail_that_most_have_does_not_pass(lacking, statuses):
+    site = site_of(4, rails=2)
+    for node in lacking:
+        del site.agents[node].prober.lanes()["rail1"]
+    async with site.running(rounds=False):
+        assert [status_of([node]) for node in await probe(site)] == statuses
 
 
 @on_virtual_clock
@@ -353,6 +381,31 @@ async def test_a_hop_that_fails_between_the_soaks_own_rings_counts(ring):
             await probe(site, 2)
         (result,) = await running
         assert (status_of([result]), result.lanes[0].grade) == (3, Grade.FAILED)
+
+
+@on_virtual_clock
+async def test_a_soak_with_one_partner_cannot_show_that_a_slow_port_is_repaired():
+    async with site_of(3).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defects.bad_ports([1], Result.SLOW)})
+        await probe(site)
+        await site.agents[2].stop()
+        assert status_of(await probe(site, 1, soak_seconds=60)) == 3
+        assert exported(site.agents[1]) == ["link_slow"]
+
+
+@on_virtual_clock
+async def test_a_soak_ends_when_a_retest_of_its_fault_fails():
+    async with site_of(8).running() as site:
+        site.fabric.damage({RAIL: defects.broken_route(1, 2)}, 2 * INTERVAL)
+        while not exported(site.agents[1]):  # noqa: ASYNC110
+            await asyncio.sleep(INTERVAL)
+        # It sends to 2 in its retests alone, which repeat the flow label that failed.
+        labels = site.agents[1].service.memories()[0].flow_labels.values()
+        route = defects.broken_route(1, 2)
+        site.fabric.damage({RAIL: lambda hop: route(hop) if hop.flow_label in labels else None})
+        start = clock.now()
+        assert status_of(await probe(site, 1, soak_seconds=600)) == 3
+        assert (exported(site.agents[1]), clock.now() - start < 100) == (["path_fault"], True)
 
 
 @on_virtual_clock

@@ -36,6 +36,11 @@ class OwnRing(NamedTuple):
     def hops(self) -> list[Hop]:
         return self.ring.hops_of(self.me)
 
+    @property
+    def may_hide_slowness(self) -> bool:
+        """In a ring of two, a slow port slows both hops alike."""
+        return self.result is Result.OK and len(self.hops) == len(self.ring.hops)
+
     def describe(self) -> str:
         """Its worst hop."""
         return next(self.ring.describe(hop) for hop in self.hops if hop.result is self.result)
@@ -52,7 +57,7 @@ class LaneRecord:
         self._wall = wall
         self._tally = Tally()
         self.requested: OwnRing | None = None  # the latest ring on request, whoever asked
-        self.requested_failure: OwnRing | None = None  # the latest that no partner's fault explains
+        self.failure: OwnRing | None = None  # the latest ring of any kind that no partner's fault explains
 
     @property
     def lane(self) -> Lane:
@@ -70,8 +75,6 @@ class LaneRecord:
         """It makes no suspect: whoever asked for it has a failure checked."""
         if (own := OwnRing(ring, me)).result is not Result.SKIPPED:
             self.requested = own
-            if own.result.failed and set(ring.faulted) <= {me}:
-                self.requested_failure = own
             self.standing.memory.has_passed |= own.result is Result.OK
             self.count(ring, me, report)
 
@@ -87,6 +90,8 @@ class LaneRecord:
         """Count a ring that this node was in, scheduled or part of its own check."""
         probe = Probe(time=self._wall(), result=ring.result_of(me), ring=ring, report=report)
         self._tally.add_probe(self.lane, probe, me)
+        if probe.result.failed and set(ring.faulted) <= {me}:
+            self.failure = OwnRing(ring, me)
 
     def skip(self, obstacle: Obstacle) -> None:
         self._tally.add_skip(self.lane, obstacle)

@@ -2,16 +2,17 @@
 
 import asyncio
 import contextlib
+import math
 from collections import Counter, defaultdict
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 
-from ringwatch.model.preflight import NodeResult, Order, Progress
+from ringwatch.model.preflight import LaneResult, NodeResult, Order, Progress
 from ringwatch.model.rings import Member, Obstacle, Profile, Ring, Skip, Waiver
 from ringwatch.rings.blame.witnesses import natural_key
+from ringwatch.rings.preflight.comparison import UsualLanes, with_unexplained_failures
 from ringwatch.rings.preflight.courier import Courier
 from ringwatch.rings.preflight.roll_call import RollCall
-from ringwatch.rings.protocol import Lead, Settle, Soak
-from ringwatch.rings.schedule import rings_of_round
+from ringwatch.rings.protocol import LARGEST_RING, Lead, Settle, Soak
 from ringwatch.rings.surroundings import PeerError
 
 NO_LANES = Obstacle(Skip.NO_DEVICE, "it runs no rings; see its `backend`, `peers` and `rails` settings")
@@ -27,7 +28,7 @@ class Campaign:
         self._waiver = Waiver(order.job)
         self._roll_call = RollCall(members, nodes, courier, self._waiver)
         self._profiles: dict[str, Profile] = {}
-        self._parts: dict[str, list[NodeResult]] = defaultdict(list)  # by member
+        self._parts: dict[str, dict[str, NodeResult]] = defaultdict(dict)  # by member, then backend
         self._awaited: dict[str, set[str]] = {}  # each member's backends that have yet to report
         self._nodes = 0
 
@@ -48,7 +49,8 @@ class Campaign:
             ):
                 for job in self._jobs():
                     tasks.create_task(job)
-        results = [self._result(name) for name in self._profiles]
+        usual = UsualLanes(() if order.soak_seconds else self._profiles.values())
+        results = [self._result(name, usual.lacked_by(each)) for name, each in self._profiles.items()]
         results += [NodeResult(node=node, obstacles=(why,)) for node, why in absent]
         return sorted(results, key=lambda result: natural_key(result.node))
 
@@ -84,7 +86,10 @@ class Campaign:
                 else:
                     by_group[profile.group].append(name)
         for names in by_group.values():
-            yield from rings_of_round(names, backend, 0)
+            # Even sizes leave few rings of two, and strides take nodes from different switches.
+            names.sort(key=natural_key)
+            count = math.ceil(len(names) / LARGEST_RING)
+            yield from (names[start::count] for start in range(count))
 
     async def _ring_and_settle(self, backend: str, names: list[str]) -> None:
         rings: dict[str, Ring] = {}
@@ -97,6 +102,9 @@ class Campaign:
             for name in names:
                 settle = Settle(waiver=self._waiver, backend=backend, guest=name, rings=rings)
                 tasks.create_task(self._collect(name, [backend], settle))
+        results = {name: self._parts[name][backend] for name in names}
+        for name, result in with_unexplained_failures(results, rings).items():
+            self._parts[name][backend] = result
 
     async def _collect(self, name: str, backends: Sequence[str], errand: Settle | Soak) -> None:
         try:
@@ -104,11 +112,11 @@ class Campaign:
             why = Obstacle(Skip.OTHER, "its agent gave no result")
         except PeerError as error:
             part, why = None, Obstacle(Skip.SILENT, str(error))
-        self._parts[name].append(part or NodeResult(node=name, obstacles=(why,)))
+        self._parts[name][backends[0]] = part or NodeResult(node=name, obstacles=(why,))
         self._awaited[name].difference_update(backends)
 
-    def _result(self, name: str) -> NodeResult:
-        parts, backends = self._parts[name], self._backends_of(name)
+    def _result(self, name: str, lacked: Sequence[LaneResult]) -> NodeResult:
+        parts, backends = self._parts[name].values(), self._backends_of(name)
         obstacles = [obstacle for part in parts for obstacle in part.obstacles]
         obstacles += [
             Obstacle(Skip.NO_DEVICE, f"it does not run {each} rings") for each in self._lacking(name)
@@ -118,7 +126,9 @@ class Campaign:
         for backend in sorted(self._awaited[name]):
             late = f"its {backend} rings were not done within {self._order.timeout_seconds:g} s"
             obstacles.append(Obstacle(Skip.BUSY, late))
-        lanes = (lane for part in parts for lane in part.lanes)
+        lanes = [lane for part in parts for lane in part.lanes]
+        if backends:  # otherwise an obstacle says it all
+            lanes += [lane for lane in lacked if lane.backend in backends or not self._order.backends]
         return NodeResult(
             node=self._profiles[name].node,
             lanes=tuple(sorted(lanes, key=lambda lane: (lane.backend, natural_key(lane.rail)))),

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ringwatch.model.faults import Fault, Scope
+from ringwatch.model.faults import Fault, Kind, Scope
 from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.preflight import Grade, LaneResult
 from ringwatch.model.rings import Lane, Obstacle, Result, Ring, Skip, Waiver
@@ -19,6 +19,7 @@ from ringwatch.rings.preflight.partners import PartnerSearch
 from ringwatch.rings.record import LaneRecord, OwnRing
 
 STILL_STANDS = "It passed just now, but the fault stands until its retests or a soak have passed"
+NO_YARDSTICK = Obstacle(Skip.NO_PARTNER, "it has been slow, and it takes two partners to tell if it still is")
 
 
 class Graded(NamedTuple):
@@ -44,6 +45,7 @@ class Examiner:
         records = self.lanes.records()
         given = {rail: OwnRing(ring, me) for rail, ring in rings.items()}
         met = {rail: own for rail, own in given.items() if own.result is not Result.SKIPPED}
+        met = await self._partners.enlarge(met)
         meetings = met | await self._partners.meet([rail for rail in records if rail not in met])
         async with asyncio.TaskGroup() as tasks:
             graded = [tasks.create_task(self._grade(each, meetings[rail])) for rail, each in records.items()]
@@ -71,6 +73,8 @@ class Examiner:
                 return Graded(replace(blank, obstacle=meeting))
             failed, failed_hop = None, meeting.detail
         elif meeting.result is Result.OK:
+            if meeting.may_hide_slowness and _is_slow(record):
+                return Graded(replace(blank, obstacle=NO_YARDSTICK))
             return Graded(self._passed(blank, meeting))
         else:
             failed, failed_hop = meeting, meeting.describe()
@@ -84,6 +88,10 @@ class Examiner:
     def _passed(self, blank: LaneResult, own: OwnRing) -> LaneResult:
         speed = bandwidth(own.hops, self.lanes.backend)
         return replace(blank, grade=Grade.PASSED, bandwidth_bytes_per_second=speed)
+
+
+def _is_slow(record: LaneRecord) -> bool:
+    return any(fault.kind is Kind.SLOW for fault in record.standing.faults)
 
 
 def _grade_of_standing(fault: Fault) -> Grade:

@@ -5,15 +5,16 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ringwatch.model.backends import Backend
 from ringwatch.model.faults import Fault, Scope
-from ringwatch.model.rings import Lane, Result, Waiver
+from ringwatch.model.rings import Lane, Result, Ring, Waiver
 from ringwatch.rings.blame.case import acquaintances, case_of
 from ringwatch.rings.blame.check import Conclusion, NoFault
 from ringwatch.rings.blame.evidence import fault_of
 from ringwatch.rings.blame.peers import Peers
 from ringwatch.rings.blame.suspicion import MOST_PARTNERS, Suspicion
 from ringwatch.rings.investigator import Investigator
-from ringwatch.rings.judge import bandwidth
+from ringwatch.rings.judge import bandwidth, is_slow
 from ringwatch.rings.lanes import Lanes
 from ringwatch.rings.record import LaneRecord, OwnRing
 
@@ -47,7 +48,7 @@ async def inquire(
             record.standing.convict(conclusion, peers, lanes.wall())
         if faults := _faults(conclusion, peers, lane):
             return Answer(faults)
-        trials = [OwnRing(ring, peers.me) for ring in rings]
+        trials = [OwnRing(_timed_against(failed, ring, lanes.backend), peers.me) for ring in rings]
         spoilers = [name for trial in trials for name in _failed_with(trial)]
         passes = [trial for trial in trials if trial.result is Result.OK]
         is_explained = (
@@ -64,6 +65,15 @@ def _suspicion(failed: OwnRing | None) -> Suspicion:
         for name in _failed_with(failed):
             suspicion = suspicion.with_failure(name, again=False, slow=failed.result is Result.SLOW)
     return suspicion
+
+
+def _timed_against(failed: OwnRing | None, trial: Ring, backend: Backend) -> Ring:
+    """With a witness that is slow too, a check finds nothing amiss. The slow ring knows better."""
+    if failed is None or failed.result is not Result.SLOW:
+        return trial
+    fastest = min((hop.seconds for hop in failed.ring.hops if hop.seconds), default=None)
+    hops = (replace(hop, result=Result.SLOW) if is_slow(hop, fastest, backend) else hop for hop in trial.hops)
+    return replace(trial, hops=tuple(hops))
 
 
 def _failed_with(own: OwnRing) -> list[str]:

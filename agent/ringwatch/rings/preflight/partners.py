@@ -47,6 +47,20 @@ class PartnerSearch:
             met |= await self._keep_trying(batch, earlier)
         return met
 
+    async def enlarge(self, rings: Mapping[str, OwnRing]) -> dict[str, OwnRing]:
+        """Follow each ring that may hide a slow port with one of three, where two partners are free."""
+        best = dict(rings)
+        for _ in range(TRIES):  # a partner that is busy makes it a ring of two again
+            lanes = self._lanes.shown(self._waiver)
+            wanted = [lanes[rail] for rail, own in best.items() if own.may_hide_slowness and rail in lanes]
+            chosen = await self._choose(wanted)
+            if not (rails := [rail for names, each in chosen.items() if len(names) > 1 for rail in each]):
+                break
+            best |= {
+                rail: each for rail, each in (await self.meet(rails)).items() if isinstance(each, OwnRing)
+            }
+        return best
+
     async def _keep_trying(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> Meetings:
         loop, timing = asyncio.get_running_loop(), self._lanes.timing
         give_up = loop.time() + PATIENCE * (timing.offer + timing.run)

@@ -3,8 +3,8 @@
 import asyncio
 import contextlib
 import statistics
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections import Counter, deque
+from collections.abc import Sequence
 
 from msgspec.structs import replace
 
@@ -16,21 +16,48 @@ from ringwatch.rings.record import LaneRecord
 from ringwatch.rings.surroundings import Health
 
 RINGS_PER_INTERVAL = 8  # with its partners soaking too, that stays within the default `max_probe_bytes`
+SPEEDS_KEPT = 500
 
 
-class _Bookmark:
-    """The lane also rings on schedule and as others' partner, and those hops count too."""
+class _LaneSoak:
+    """What one lane has done so far. It does not grow, since a soak may last for a day."""
 
     def __init__(self, record: LaneRecord) -> None:
         self.record = record
-        self._rings = record.standing.memory.rings
-        self._failure = record.requested_failure
+        self._failure_before = record.failure
+        self._failed: LaneResult | None = None
+        self._latest: dict[bool, LaneResult] = {}  # by whether it passed
+        self._counts = Counter[bool]()
+        self._speeds: deque[float] = deque(maxlen=SPEEDS_KEPT)
 
-    def failure_since(self) -> str | None:
-        if (failure := self.record.requested_failure) and failure is not self._failure:
-            return failure.describe()
-        peers = [peer for ring, peer in self.record.standing.memory.losses if ring > self._rings]
-        return f"a scheduled hop with {peers[0]} failed" if peers else None
+    @property
+    def has_failed(self) -> bool:
+        """The lane also rings on schedule, in its own checks and as others' partner. Those hops count too."""
+        return self._failed is not None or self.record.failure is not self._failure_before
+
+    def add(self, result: LaneResult) -> None:
+        has_passed = result.grade is Grade.PASSED
+        self._latest[has_passed] = result
+        self._counts[has_passed] += 1
+        if result.failed_hop:
+            self._failed = result
+        if result.bandwidth_bytes_per_second:
+            self._speeds.append(result.bandwidth_bytes_per_second)
+
+    def summary(self) -> LaneResult:
+        """A lane passes with no failed hop, and only if it could ring for most of the time."""
+        if self._failed and self._failed.grade is Grade.FAULTY:
+            return self._failed
+        result = self._latest[self._counts[True] > self._counts[False]]
+        if self.has_failed:
+            elsewhere = self.record.failure.describe() if self.record.failure else ""
+            hop = self._failed.failed_hop if self._failed else elsewhere
+            return replace(
+                result, grade=Grade.FAILED, failed_hop=hop, bandwidth_bytes_per_second=None, obstacle=None
+            )
+        if result.grade is Grade.PASSED and self._speeds:
+            return replace(result, bandwidth_bytes_per_second=statistics.median(self._speeds))
+        return result
 
 
 class Soaker:
@@ -39,7 +66,7 @@ class Soaker:
         self._examiners = examiners
         self._health = health
         self._watch = health.watch_links()
-        self._results: dict[tuple[str, str], list[LaneResult]] = defaultdict(list)  # by backend and rail
+        self._lanes: dict[tuple[str, str], _LaneSoak] = {}  # by backend and rail
         self._findings: list[Finding] = []
         self._spoilt = asyncio.Event()
 
@@ -48,17 +75,15 @@ class Soaker:
         changes = await self._watch.look()
         if changes.doubts or any(examiner.is_blocked() for examiner in self._examiners):
             self._spoilt.set()
-        bookmarks = list(map(_Bookmark, self._records()))
         end = asyncio.get_running_loop().time() + seconds
         async with asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(self._keep_watching())
             await asyncio.wait([tasks.create_task(self._keep_ringing(each, end)) for each in self._examiners])
             watching.cancel()
         changes = await self._watch.look()
-        self._add_other_failures(bookmarks)
         result = NodeResult(
             node=self._node,
-            lanes=tuple(map(_summary, self._results.values())),
+            lanes=tuple(lane.summary() for lane in self._lanes.values()),
             findings=self._health.prepared([*self._findings, *changes.errors]),
             obstacles=tuple(Obstacle(Skip.NO_READINGS, doubt) for doubt in changes.doubts),
         )
@@ -72,10 +97,12 @@ class Soaker:
     async def _keep_ringing(self, examiner: Examiner, end: float) -> None:
         loop, pause = asyncio.get_running_loop(), examiner.lanes.timing.interval / RINGS_PER_INTERVAL
         while True:
+            fresh = {rail: _LaneSoak(record) for rail, record in examiner.lanes.records().items()}
             for result, findings in await examiner.examine({}, ""):
-                self._results[result.backend, result.rail].append(result)
+                lane = self._lanes.setdefault((result.backend, result.rail), fresh[result.rail])
+                lane.add(result)
                 self._findings += findings
-                if result.failed_hop:
+                if lane.has_failed:
                     self._spoilt.set()
             is_last = loop.time() >= end
             with contextlib.suppress(TimeoutError):
@@ -88,14 +115,8 @@ class Soaker:
             pass
         self._spoilt.set()
 
-    def _add_other_failures(self, bookmarks: Iterable[_Bookmark]) -> None:
-        for each in bookmarks:
-            results = self._results.get((each.record.lane.backend, each.record.lane.rail))
-            if results and (failed_hop := each.failure_since()):
-                results.append(replace(results[-1], grade=Grade.FAILED, failed_hop=failed_hop))
-
     async def _cleared(self, result: NodeResult) -> NodeResult:
-        soaked = [each for each in self._records() if (each.lane.backend, each.lane.rail) in self._results]
+        soaked = [lane.record for lane in self._lanes.values()]
         before = [finding for record in soaked for finding in record.findings()]
         for record in soaked:
             record.standing.forget(lambda _fault: True)
@@ -103,18 +124,3 @@ class Soaker:
         lifted = self._health.prepared(finding for finding in before if finding not in after)
         cleared, standing = await self._health.clear_links()
         return replace(result, findings=tuple(standing), cleared=(*lifted, *cleared))
-
-    def _records(self) -> list[LaneRecord]:
-        return [record for examiner in self._examiners for record in examiner.lanes.records().values()]
-
-
-def _summary(results: Sequence[LaneResult]) -> LaneResult:
-    """A lane passes with no failed hop, and only if it could ring for most of the time."""
-    if failures := [each for each in results if each.failed_hop]:
-        own = next((each for each in failures if each.grade is Grade.FAULTY), None)
-        return own or replace(failures[0], grade=Grade.FAILED, bandwidth_bytes_per_second=None)
-    passes = [each for each in results if each.grade is Grade.PASSED]
-    if len(passes) * 2 <= len(results):
-        return next(each for each in reversed(results) if each.grade is not Grade.PASSED)
-    speeds = [each.bandwidth_bytes_per_second for each in passes if each.bandwidth_bytes_per_second]
-    return replace(passes[-1], bandwidth_bytes_per_second=statistics.median(speeds) if speeds else None)

@@ -28,8 +28,13 @@ class WaivedNetwork:
             request = replace(request, waiver=self._waiver)
         if isinstance(request, Invite):
             self._seats.add((member, request.ring))
-        # A call to this agent itself must end as one to a peer does: by Finish, and not in mid-step.
-        answer = await asyncio.shield(self._network.call(member, request, reply, timeout))
+        try:
+            # A call to this agent itself must end as one to a peer does: by Finish, and not in mid-step.
+            answer = await asyncio.shield(self._network.call(member, request, reply, timeout))
+        except PeerError:
+            if isinstance(request, Invite | Finish):  # no other call follows these
+                self._seats.discard((member, request.ring))
+            raise
         is_declined = isinstance(answer, Answer) and not answer.accepted
         if isinstance(request, Finish) or (isinstance(request, Invite) and is_declined):
             self._seats.discard((member, request.ring))
