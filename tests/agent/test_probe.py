@@ -90,7 +90,7 @@ def test_an_agent_that_is_down_is_listed_and_is_no_pass(cluster):
         cluster[4].start()
     assert result.returncode == 3
     assert rows(result)["node4"] == ["?", "?"]
-    assert f"Not probed\n  node4: cannot reach the agent at {cluster[4].address}" in result.stdout
+    assert f"Not probed\n  - node4: cannot reach the agent at {cluster[4].address}" in result.stdout
     assert result.stdout.endswith("3 of 4 nodes passed, 1 unknown.\n")
     cluster[4].wait_for(lambda m: len(m.series("ring_state", state="ok")) == 2, "its lanes")
 
@@ -116,10 +116,11 @@ def test_on_a_terminal_progress_takes_one_line_and_results_have_colours(cluster)
     assert ("Probing" in progress, "\n" in progress, "\x1b[32m" in results) == (True, False, True)
 
 
-def test_a_reader_that_has_gone_does_not_turn_a_pass_into_a_fault(cluster):
-    with start_probe(cluster, stdout=subprocess.PIPE, stderr=subprocess.STDOUT) as process:
-        process.stdout.close()
-        assert process.wait(timeout=60) == 0
+@pytest.mark.parametrize(("stream", "status"), [("stdout", 3), ("stderr", 0)])
+def test_a_reader_that_has_gone_does_not_turn_a_pass_into_a_fault(cluster, stream, status):
+    with start_probe(cluster, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        getattr(process, stream).close()
+        assert process.wait(timeout=60) == status
 
 
 def test_the_slurm_prolog_fails_only_on_the_node_with_the_fault(cluster, tmp_path):

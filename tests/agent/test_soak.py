@@ -72,7 +72,7 @@ def test_only_a_soak_with_no_failed_hop_and_no_link_error_clears_a_node(cluster)
     with soak(agent, "2s") as process:
         status, text = outcome(process)
     assert status == 0, text
-    assert "Cleared\n  node2: link_down on rail0\n  node2: port_flapping on rail0\n" in text
+    assert "Cleared\n  - node2: link_down on rail0\n  - node2: port_flapping on rail0\n" in text
     assert text.endswith("1 of 1 node passed the soak.\n")
     assert causes(agent) == set()
     assert {node for node, _ in cluster.findings_ever()} == {"node2"}

@@ -44,9 +44,15 @@ def test_a_port_that_was_unplugged_for_good_is_located_and_stays_cleared(node):
 
 def test_what_still_holds_comes_straight_back_and_says_how_it_clears(node):
     result = clear(node[0], "version_differs", "mlx5_1")
-    assert result.returncode == 1
-    assert "version_differs still holds: the firmware is 28.41.1000, but `expect` says 28.43" in result.stdout
+    told = " ".join(result.stdout.split())
+    assert (result.returncode, max(map(len, result.stdout.splitlines())) <= 80) == (1, True)
+    assert "version_differs still holds: the firmware is 28.41.1000, but `expect` says 28.43" in told
     assert "Clears: When the node matches" in result.stdout
+
+
+def test_a_wrong_device_is_answered_with_the_right_ones(node):
+    told = " ".join(clear(node[0], "version_differs", "1").stdout.split())
+    assert told.startswith("the agent has no finding version_differs on 1; it has one on mlx5_0, mlx5_1")
 
 
 def test_a_prologs_token_clears_nothing(node):

@@ -52,11 +52,11 @@ def test_each_kind_of_outcome_has_its_mark_and_its_reason(capsys):
         "gpu5    387 failed",
         "",
         "Not probed",
-        "  gpu3, rdma on a, b: gpu_owned: Slurm job 7 has it",
-        "  gpu4: it did not answer",
+        "  - gpu3, rdma on a, b: gpu_owned: Slurm job 7 has it",
+        "  - gpu4: it did not answer",
         "",
         "Failed hops",
-        "  gpu5, rdma on b: gpu5 -> gpu1 failed. The checks that followed did not show",
+        "  - gpu5, rdma on b: gpu5 -> gpu1 failed. The checks that followed did not show",
         "    that this node is the cause.",
         "",
         "CRITICAL link_down on gpu2 nic-b",
@@ -64,8 +64,7 @@ def test_each_kind_of_outcome_has_its_mark_and_its_reason(capsys):
         "  Fix: Change the cable.",
         "",
         "INFO unresolved_fault on gpu2 nic-a",
-        "  This does not show that the node is at fault.",
-        "  so did they",
+        "  This does not show that the node is at fault: so did they",
         "  Fix: Check the switch.",
         "",
         "1 of 5 nodes passed, 1 faulty, 3 unknown.",
@@ -75,6 +74,13 @@ def test_each_kind_of_outcome_has_its_mark_and_its_reason(capsys):
     results.print_as_json(nodes)
     findings = json.loads(capsys.readouterr().out)["findings"]
     assert [(each["node"], each["severity"]) for each in findings] == [("gpu2", "critical"), ("gpu2", "info")]
+
+
+def test_a_failed_hop_of_a_node_that_passed_is_told_unless_a_named_node_caused_it(capsys):
+    acquitted = NodeResult(node="gpu1", lanes=(lane("a", failed_hop="gpu1 -> gpu2 failed"),))
+    assert "gpu1 -> gpu2 failed. It then passed with other nodes." in printed(capsys, [acquitted])
+    culprit = NodeResult(node="gpu2", lanes=(lane("a", Grade.FAULTY),))
+    assert "Failed hops" not in printed(capsys, [acquitted, culprit])
 
 
 @pytest.mark.parametrize("rail_count", [1, 8, 9, 32])

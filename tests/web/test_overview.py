@@ -63,6 +63,11 @@ def found(cause, device="", **changes):
         ({"lanes": (lane(), OWNED)}, Level.OK, "No fault found (1 nccl lane not probed)"),
         ({"members": 1, "lanes": (OWNED,)}, Level.OK, "No fault found (no peers, so no link is probed)"),
         ({"lanes": ()}, Level.OK, "No fault found (no rails, so no link is probed)"),
+        (
+            {"lanes": (), "rails": (RailStatus(name="a", matched_by="name", device="eth0", port=None),)},
+            Level.OK,
+            "No fault found (no backend runs, so no link is probed)",
+        ),
     ],
 )
 def test_the_verdict(changes, level, line):

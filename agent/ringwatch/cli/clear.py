@@ -7,6 +7,7 @@ import click
 
 from ringwatch.cli.agent_options import agent_options, call_agent, parsed
 from ringwatch.cli.exit_status import ExitStatus
+from ringwatch.cli.layout import print_lines, wrapped
 from ringwatch.config import values
 from ringwatch.config.values import Address
 from ringwatch.model.catalogue import CATALOGUE
@@ -29,9 +30,12 @@ def clear(agent: Address, token_file: Path | None, cause: str, device: str | Non
     request = ClearRequest(cause, device)
     reply = call_agent(agent, token_file, CLEAR_PATH, request, ClearReply, probe_token=False)
     for finding in reply.cleared:
-        click.echo(f"cleared {cause}: {finding.evidence}")
+        print_lines(wrapped("", f"cleared {cause}: {finding.evidence}"))
     for finding in reply.remaining:
-        click.echo(f"{cause} still holds: {finding.evidence}\n  Clears: {CATALOGUE[cause].clears}")
+        print_lines(wrapped("", f"{cause} still holds: {finding.evidence}"))
+        print_lines(wrapped("  Clears: ", CATALOGUE[cause].clears))
     if not reply.cleared and not reply.remaining:
-        click.echo(f"the agent has no finding {cause}{f' on {device}' if device else ''}")
+        place = f" on {device}" if device else ""
+        others = f"; it has one on {', '.join(reply.elsewhere)}" if reply.elsewhere else ""
+        print_lines(wrapped("", f"the agent has no finding {cause}{place}{others}"))
     sys.exit(ExitStatus.FINDING if reply.remaining else ExitStatus.NOTHING_WRONG)

@@ -25,15 +25,21 @@ def print_lines(lines: Iterable[Line]) -> None:
 
 def wrapped(label: str, text: str, colour: str | None = None) -> list[Line]:
     """A path is never cut, so that it can be copied. One that is too long starts further left."""
-    room = max(WIDTH - len(label), WIDTH // 4)
+    room = max(WIDTH - max(len(label), len(GAP)), WIDTH // 4)
     parts = textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False)
+    parts = [piece for part in parts for piece in _cut(part, room)]
     if parts and label.strip() and len(label + parts[0]) > WIDTH:
         parts.insert(0, "")
     lines = []
     for number, part in enumerate(parts):
-        margin = " " * max(min(len(label), WIDTH - len(part)), 2) if number else label
+        margin = " " * max(min(len(label), WIDTH - len(part)), len(GAP)) if number else label
         lines.append(Line((margin + part).rstrip(), colour))
     return lines
+
+
+def _cut(part: str, room: int) -> list[str]:
+    """Only a word that fits on no line."""
+    return textwrap.wrap(part, room) if len(GAP + part) > WIDTH and "/" not in part else [part]
 
 
 def finding_lines(finding: Finding) -> list[Line]:

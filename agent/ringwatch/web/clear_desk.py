@@ -28,6 +28,11 @@ class ClearDesk:
             for forget in self._keepers:
                 forget(finding.cause, finding.device)
         await self._commit()
-        remaining = list(filter(request.matches, self._findings()))
+        alike = [finding for finding in self._findings() if finding.cause == request.cause]
+        remaining = list(filter(request.matches, alike))
         still_ill = {finding.device for finding in remaining}
-        return ClearReply([finding for finding in before if finding.device not in still_ill], remaining)
+        return ClearReply(
+            cleared=[finding for finding in before if finding.device not in still_ill],
+            remaining=remaining,
+            elsewhere=[each.device or "the node" for each in alike if not request.matches(each)],
+        )

@@ -18,3 +18,4 @@ class ClearRequest(Struct, frozen=True):
 class ClearReply(Struct, frozen=True):
     cleared: list[Finding]
     remaining: list[Finding]  # those that the present readings still give
+    elsewhere: list[str] = []  # the other devices that have a finding of this cause

@@ -1,23 +1,21 @@
 """`ringwatch probe`."""
 
-import contextlib
-import os
 import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn
+from typing import TYPE_CHECKING, Any
 
 import click
 
 from ringwatch.cli.agent_options import agent_options, parsed, talk_to_agent
-from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.cli.probe import host_lists
 from ringwatch.cli.probe.progress import ProgressLine
-from ringwatch.cli.report import echo, json_option
+from ringwatch.cli.report import json_option, printable
 from ringwatch.config import values
+from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Address
 from ringwatch.model.backends import BACKENDS
-from ringwatch.model.preflight import DEFAULT_TIMEOUT, LONGEST_SOAK, LONGEST_TIMEOUT, NodeResult, Order
+from ringwatch.model.preflight import DEFAULT_TIMEOUT, LONGEST_SOAK, LONGEST_TIMEOUT, Order
 from ringwatch.web.probe_messages import ProbeReply
 
 if TYPE_CHECKING:
@@ -76,19 +74,20 @@ def _time_up_to(most: int) -> Callable[[str], float]:
 @agent_options
 def probe(agent: Address, token_file: Path | None, *, as_json: bool, **options: Any) -> None:
     """Run rings now on every rail, and say which nodes are fit for a job."""
+    from ringwatch.cli.probe import results  # noqa: PLC0415
+
     order = Order(**{name: value for name, value in options.items() if value is not None})
-    try:
-        reply = talk_to_agent(token_file, lambda client: _follow(client, agent, order))
-    except KeyboardInterrupt:  # click would exit with 1, on which a prolog drains
-        reply = None
-    if reply is None:
-        _give_up("interrupted; the rings are called off", ExitStatus.CANNOT_TELL)
+    reply = talk_to_agent(token_file, lambda client: _follow(client, agent, order))
     if reply.nodes is None:
-        _give_up(reply.refusal, ExitStatus.BAD_INPUT)
-    sys.exit(_report(reply.nodes, as_json=as_json, soak=bool(order.soak_seconds)))
+        raise SettingsError(printable(reply.refusal))
+    if as_json:
+        results.print_as_json(reply.nodes)
+    else:
+        results.print_for_people(reply.nodes, soak=bool(order.soak_seconds))
+    sys.exit(results.status_of(reply.nodes))
 
 
-async def _follow(client: "AgentClient", agent: Address, order: Order) -> ProbeReply | None:
+async def _follow(client: "AgentClient", agent: Address, order: Order) -> ProbeReply:
     from ringwatch.cli.probe.conversation import converse  # noqa: PLC0415
 
     line = ProgressLine(order.soak_seconds)
@@ -96,22 +95,3 @@ async def _follow(client: "AgentClient", agent: Address, order: Order) -> ProbeR
         return await converse(client, agent, order, line.show)
     finally:
         line.erase()
-
-
-def _report(nodes: list[NodeResult], *, as_json: bool, soak: bool) -> ExitStatus:
-    from ringwatch.cli.probe import results  # noqa: PLC0415
-
-    try:
-        if as_json:
-            results.print_as_json(nodes)
-        else:
-            results.print_for_people(nodes, soak=soak)
-    except (BrokenPipeError, KeyboardInterrupt):  # likewise; and Python must not flush again as it exits
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return results.status_of(nodes)
-
-
-def _give_up(reason: str, status: ExitStatus) -> NoReturn:
-    with contextlib.suppress(OSError):
-        echo(f"ringwatch: {reason}", err=True)
-    sys.exit(status)

@@ -22,14 +22,15 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 async def converse(
     client: AgentClient, agent: Address, order: Order, show: Callable[[Progress], None]
-) -> ProbeReply | None:
-    """None if a signal has stopped it."""
+) -> ProbeReply:
     loop = asyncio.get_running_loop()
     talk = asyncio.create_task(_talk(client, agent, order, show))
     for number in STOP_SIGNALS:
         loop.add_signal_handler(number, talk.cancel)
     await asyncio.wait([talk])
-    return None if talk.cancelled() else talk.result()
+    if talk.cancelled():
+        raise PeerError("interrupted; the probe is called off")
+    return talk.result()
 
 
 async def _talk(

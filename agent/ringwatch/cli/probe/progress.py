@@ -1,7 +1,7 @@
 """Progress on standard error: one line that is rewritten on a terminal, and a few plain ones in a log."""
 
-import contextlib
 import math
+import os
 import sys
 import time
 
@@ -43,5 +43,7 @@ def _clock(seconds: float) -> str:
 
 
 def _write(text: str) -> None:
-    with contextlib.suppress(OSError):  # a log that has gone must not end the probe
+    try:
         click.echo(text, err=True, nl=False)
+    except OSError:  # a log that has gone must not end the probe, nor fail Python's last flush
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())

@@ -1,20 +1,23 @@
 """What a probe came to: for people, for programs, and as an exit status."""
 
-import sys
-import textwrap
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 
-import click
+from msgspec.structs import replace
 
 from ringwatch.cli.exit_status import ExitStatus
-from ringwatch.cli.probe.table import WIDTH, table
-from ringwatch.cli.report import COLOURS, NodeFinding, exit_status, findings_of, print_json, printable
+from ringwatch.cli.layout import Line, finding_lines, print_lines, wrapped
+from ringwatch.cli.probe.table import table
+from ringwatch.cli.report import NodeFinding, exit_status, findings_of, print_json
 from ringwatch.model.findings import Severity
 from ringwatch.model.preflight import Grade, LaneResult, NodeResult
 
-NOT_SINGLED_OUT = "This does not show that the node is at fault."
-NO_VERDICT = "The checks that followed did not show that this node is the cause."
+NOT_SINGLED_OUT = "This does not show that the node is at fault:"
+AFTERWORDS = {
+    Grade.FAULTY: "Its finding is turned off.",
+    Grade.FAILED: "The checks that followed did not show that this node is the cause.",
+    Grade.PASSED: "It then passed with other nodes.",
+}
 
 
 def status_of(nodes: Sequence[NodeResult]) -> ExitStatus:
@@ -34,20 +37,14 @@ def print_for_people(nodes: Sequence[NodeResult], *, soak: bool) -> None:
     lines += _section("Failed hops", _unexplained(nodes))
     for finding in findings_of(nodes):
         lines += _finding(finding)
-    lines += _wrapped(_summary(nodes, soak=soak))
-    encoding = sys.stdout.encoding
-    click.echo("\n".join(lines).encode(encoding, "replace").decode(encoding))
+    print_lines(lines + wrapped("", _summary(nodes, soak=soak)))
 
 
-def _finding(finding: NodeFinding) -> Iterator[str]:
-    place = " ".join(filter(None, [finding.node, finding.device]))
-    for line in _wrapped(f"{finding.severity.upper()} {finding.cause} on {place}", rest="  "):
-        yield click.style(line, fg=COLOURS[finding.severity])
-    if finding.severity is Severity.INFO:
-        yield f"  {NOT_SINGLED_OUT}"
-    yield from _wrapped(finding.evidence, "  ", "  ")
-    yield from _wrapped(finding.fix, "  Fix: ", "       ")
-    yield ""
+def _finding(finding: NodeFinding) -> list[Line]:
+    place = f"{finding.node} {finding.device}".rstrip()
+    caveat = NOT_SINGLED_OUT if finding.severity is Severity.INFO else ""
+    shown = replace(finding, device=place, evidence=f"{caveat} {finding.evidence}".lstrip())
+    return [*finding_lines(shown), Line("")]
 
 
 def _cleared(nodes: Sequence[NodeResult]) -> list[str]:
@@ -70,16 +67,24 @@ def _not_probed(nodes: Sequence[NodeResult]) -> list[str]:
 
 
 def _unexplained(nodes: Sequence[NodeResult]) -> list[str]:
-    def is_unexplained(node: NodeResult, lane: LaneResult) -> bool:
-        has_finding = any(finding.device == lane.device for finding in node.findings)
-        return lane.grade in (Grade.FAULTY, Grade.FAILED) and bool(lane.failed_hop) and not has_finding
-
-    return [
-        f"{node.node}, {lane.backend} on {lane.rail}: {lane.failed_hop}. "
-        + (NO_VERDICT if lane.grade is Grade.FAILED else "Its finding is turned off.")
+    """A lane that passed is listed too, unless a named node's trouble on that rail accounts for its hop."""
+    troubled = {
+        (lane.backend, lane.rail)
         for node in nodes
         for lane in node.lanes
-        if is_unexplained(node, lane)
+        if lane.grade in (Grade.FAULTY, Grade.FAILED)
+    }
+
+    def is_explained(node: NodeResult, lane: LaneResult) -> bool:
+        if lane.grade is Grade.PASSED:
+            return (lane.backend, lane.rail) in troubled
+        return any(finding.device == lane.device for finding in node.findings)
+
+    return [
+        f"{node.node}, {lane.backend} on {lane.rail}: {lane.failed_hop}. {AFTERWORDS.get(lane.grade, '')}"
+        for node in nodes
+        for lane in node.lanes
+        if lane.failed_hop and not is_explained(node, lane)
     ]
 
 
@@ -93,13 +98,6 @@ def _summary(nodes: Sequence[NodeResult], *, soak: bool) -> str:
     return ", ".join(parts) + "."
 
 
-def _section(title: str, entries: Sequence[str]) -> list[str]:
-    return (
-        [title, *(line for entry in entries for line in _wrapped(entry, "  ", "    ")), ""] if entries else []
-    )
-
-
-def _wrapped(text: str, first: str = "", rest: str = "") -> list[str]:
-    return textwrap.wrap(
-        printable(text), WIDTH, initial_indent=first, subsequent_indent=rest, break_on_hyphens=False
-    )
+def _section(title: str, entries: Sequence[str]) -> list[Line]:
+    lines = [line for entry in entries for line in wrapped("  - ", entry)]
+    return [Line(title), *lines, Line("")] if lines else []

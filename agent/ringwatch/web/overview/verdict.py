@@ -55,7 +55,7 @@ def _limits(snapshot: Snapshot) -> Iterator[str]:
         yield "no peers, so no link is probed"
         return
     if not snapshot.lanes:
-        yield "no rails, so no link is probed"
+        yield f"{'no backend runs' if snapshot.rails else 'no rails'}, so no link is probed"
     unprobed = _unprobed_rails(snapshot)
     waiting = Counter(
         lane.backend for lane in snapshot.lanes if lane.state is State.UNKNOWN and lane.rail not in unprobed
