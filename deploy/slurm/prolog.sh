@@ -1,5 +1,9 @@
 #!/bin/sh
-# Probes this node before each job. In slurm.conf: Prolog=/etc/slurm/ringwatch-prolog.sh
+# Probes this node before each job. In slurm.conf:
+#
+#   Prolog=/etc/slurm/ringwatch-prolog.sh
+#   PrologFlags=Contain
+#   SchedulerParameters=nohold_on_prolog_fail
 #
 # Slurm drains the node and requeues the job if a prolog fails. So this one fails only when the node has
 # a fault of its own. When ringwatch cannot tell, or is not running, the job starts.
