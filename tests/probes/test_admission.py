@@ -187,12 +187,12 @@ async def test_a_waiver_lifts_the_wait_and_the_callers_own_allocation_only():
     gpus = Gpus(idle_time=300)
     admission = gpus.admission
     assert "idle for less" in gpus.collect().detail
-    assert admission.obstacle_under(Waiver()) is None
+    assert admission.obstacle(Waiver()) is None
 
-    gpus.owners, admission.waiver = (POD,), Waiver("team/train-0")
-    assert await admission.admit() is None
+    gpus.owners = (POD,)
+    assert await admission.admit(Waiver("team/train-0")) is None
     for other in (None, Waiver(), Waiver("team/train-1")):
-        assert "pod team/train-0" in admission.obstacle_under(other).detail
+        assert "pod team/train-0" in admission.obstacle(other).detail
     assert "pod team/train-0" in (await admission.confirm_idle()).detail  # as the ring inside the node asks
 
 
@@ -206,8 +206,8 @@ async def test_a_waiver_lifts_the_wait_and_the_callers_own_allocation_only():
 )
 async def test_a_probe_under_a_waiver_gives_way_like_any_other(change, words):
     gpus = Gpus(idle_time=300)
-    gpus.owners, gpus.admission.waiver = (POD,), Waiver("team/train-0")
-    watching = asyncio.create_task(gpus.admission.watch("a", WORKER))
+    gpus.owners = (POD,)
+    watching = asyncio.create_task(gpus.admission.watch("a", WORKER, Waiver("team/train-0")))
     for _ in range(3):
         await gpus.reads.get()
     assert not watching.done()

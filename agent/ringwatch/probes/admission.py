@@ -76,14 +76,9 @@ class GpuAdmission:
         self._latest_reading: GpuReading | None = None
         self._probes: list[_OwnProbe] = []
         self._spotless = False  # free without any allowance for probes
-        # Of the one ring with peers that the node is in. The ring inside the node never has one.
-        self.waiver: Waiver | None = None
 
-    def obstacle(self) -> Obstacle | None:
-        """For a ring with peers."""
-        return self.obstacle_under(self.waiver)
-
-    def obstacle_under(self, waiver: Waiver | None) -> Obstacle | None:
+    def obstacle(self, waiver: Waiver | None = None) -> Obstacle | None:
+        """A waiver sets aside the wait and its caller's own allocation, and never a GPU's use."""
         if owner := self.allocations.owner(besides=waiver.job if waiver else "") or self._owner:
             return Obstacle(Skip.GPU_OWNED, owner)
         if waiver:
@@ -101,13 +96,13 @@ class GpuAdmission:
             self._note(self._first_owner({gpu.uuid: gpu.use for gpu in reading.gpus}))
         self._latest_reading = reading
 
-    async def admit(self) -> Obstacle | None:
+    async def admit(self, waiver: Waiver | None = None) -> Obstacle | None:
         """Take the turn, if the GPUs are idle and no other probe has it. It lasts until `watch` ends."""
         if refusal := self.turns.take():
             return refusal
         is_admitted = False
         try:
-            obstacle = await self.confirm_idle(self.waiver)
+            obstacle = await self.confirm_idle(waiver)
             is_admitted = not obstacle
         finally:
             self.turns.keep_for(START_TIME if is_admitted else 0)
@@ -119,7 +114,7 @@ class GpuAdmission:
             await asyncio.sleep(POLL_INTERVAL)
         if not obstacle:
             await self.allocations.look(POLL_TIMEOUT)
-        return obstacle or self.obstacle_under(waiver)
+        return obstacle or self.obstacle(waiver)
 
     async def _look(self, waiver: Waiver | None) -> Obstacle | None:
         try:
@@ -129,10 +124,10 @@ class GpuAdmission:
             self._note(f"NVML did not say within {POLL_TIMEOUT} s who uses the GPUs")
         except SensorError as error:
             self._note(f"the GPUs cannot be read: {error}")
-        return self.obstacle_under(waiver)
+        return self.obstacle(waiver)
 
-    async def watch(self, uuid: str, pid: int) -> Obstacle:
-        return await self.watch_several([uuid], pid, self.waiver)
+    async def watch(self, uuid: str, pid: int, waiver: Waiver | None = None) -> Obstacle:
+        return await self.watch_several([uuid], pid, waiver)
 
     async def watch_several(self, uuids: Collection[str], pid: int, waiver: Waiver | None = None) -> Obstacle:
         """Runs beside the worker `pid`, and returns as soon as any GPU of the node has an owner."""

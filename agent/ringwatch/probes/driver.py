@@ -11,7 +11,7 @@ from ringwatch.isolation import Worker
 from ringwatch.model.backends import Backend
 from ringwatch.model.findings import Finding
 from ringwatch.model.rdma import BYTES_PER_WORD
-from ringwatch.model.rings import Lane, Obstacle, Report, Skip
+from ringwatch.model.rings import Lane, Obstacle, Report, Skip, Waiver
 from ringwatch.model.snapshot import Readings
 from ringwatch.probes.rails import Rail
 
@@ -46,7 +46,8 @@ class Driver(ABC):
         """Whether `auto` picks this backend for a rail."""
 
     @abstractmethod
-    def lane(self, rail: Rail) -> Lane: ...
+    def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
+        """As a scheduled ring finds it, or one that somebody has asked for."""
 
     @abstractmethod
     def launch(self, rails: Sequence[Rail]) -> Launch: ...
@@ -58,11 +59,11 @@ class Driver(ABC):
     def findings(self) -> list[Finding]:
         return []
 
-    async def admit(self) -> Obstacle | None:
+    async def admit(self, waiver: Waiver | None = None) -> Obstacle | None:
         """The last look before a worker starts."""
         return None
 
-    async def guard(self, launch: Launch, worker: Worker) -> Obstacle | None:
+    async def guard(self, launch: Launch, worker: Worker, waiver: Waiver | None) -> Obstacle | None:
         """Runs beside a worker, and returns an obstacle if the worker must give way."""
         return None
 

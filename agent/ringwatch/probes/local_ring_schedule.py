@@ -117,7 +117,7 @@ class LocalRingSchedule:
         )
 
     def _obstacle(self) -> Obstacle | None:
-        return too_few(self._gpus) or self._holds.obstacle() or self._admission.obstacle_under(None)
+        return too_few(self._gpus) or self._holds.obstacle() or self._admission.obstacle()
 
     def _is_due(self) -> bool:
         memory = self._memory

@@ -12,7 +12,7 @@ from ringwatch.model.backends import NCCL
 from ringwatch.model.catalogue import ring as causes
 from ringwatch.model.findings import Finding
 from ringwatch.model.gpu import Gpu, GpuReading
-from ringwatch.model.rings import End, Lane, Obstacle, Report, Skip
+from ringwatch.model.rings import End, Lane, Obstacle, Report, Skip, Waiver
 from ringwatch.probes import nccl_log
 from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.driver import Driver, Launch, Node, interface_obstacle, port_obstacle, roce_mtu
@@ -44,7 +44,7 @@ class NcclDriver(Driver):
     def suits(self, rail: Rail) -> bool:
         return bool(self._gpus)
 
-    def lane(self, rail: Rail) -> Lane:
+    def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
         self._library.wanted.set()
         network = rail.nic.link_layer if rail.is_rdma else "sockets"
         return Lane(
@@ -52,7 +52,7 @@ class NcclDriver(Driver):
             rail=rail.name,
             device=rail.nic.device,
             fabric=f"{rail.fabric} {network}, NCCL {self._library.version}".strip(),
-            obstacle=self._obstacle(rail),
+            obstacle=self._obstacle(rail, waiver),
             mtu=roce_mtu(rail),
             caveat=memlock_caveat() if rail.is_rdma else "",
         )
@@ -97,13 +97,13 @@ class NcclDriver(Driver):
         missing = self._library.error and self._gpus
         return [causes.NCCL_LIBRARY_MISSING.found(self._library.error)] if missing else []
 
-    async def admit(self) -> Obstacle | None:
-        return await self._admission.admit()
+    async def admit(self, waiver: Waiver | None = None) -> Obstacle | None:
+        return await self._admission.admit(waiver)
 
-    async def guard(self, launch: Launch, worker: Worker) -> Obstacle:
-        return await self._admission.watch(launch.gpu_uuid, worker.pid)
+    async def guard(self, launch: Launch, worker: Worker, waiver: Waiver | None) -> Obstacle:
+        return await self._admission.watch(launch.gpu_uuid, worker.pid, waiver)
 
-    def _obstacle(self, rail: Rail) -> Obstacle | None:
+    def _obstacle(self, rail: Rail, waiver: Waiver | None) -> Obstacle | None:
         if not self._gpus:
             return Obstacle(Skip.NO_GPU, "NVML shows no GPU on this node")
         if not self._library.version:
@@ -111,7 +111,7 @@ class NcclDriver(Driver):
         if rail.port and rail.port.driver == "efa" and "NCCL_NET" not in self.settings.nccl_env:
             return Obstacle(Skip.UNSUPPORTED, "EFA needs NCCL_NET and NCCL_NET_PLUGIN in nccl_env")
         card = port_obstacle(rail) if rail.is_rdma else interface_obstacle(rail, self.node.address)
-        return self._admission.obstacle() or card
+        return self._admission.obstacle(waiver) or card
 
     def _site_variables(self, rail: Rail) -> dict[str, str]:
         settings = self.settings

@@ -13,7 +13,7 @@ from ringwatch.model.backends import PADDLE
 from ringwatch.model.catalogue.paddle import PADDLE_UNUSABLE
 from ringwatch.model.catalogue.ring import NCCL_LIBRARY_MISSING
 from ringwatch.model.findings import Finding
-from ringwatch.model.rings import Lane, Obstacle, Report, Skip
+from ringwatch.model.rings import Lane, Obstacle, Report, Skip, Waiver
 from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.driver import Driver, Launch, Node, interface_obstacle
 from ringwatch.probes.nccl import NcclDriver
@@ -63,9 +63,9 @@ class PaddleDriver(Driver):
     def suits(self, rail: Rail) -> bool:
         return False
 
-    def lane(self, rail: Rail) -> Lane:
+    def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
         self._library.wanted.set()
-        lane = self._nccl.lane(rail) if self._library.found.cuda else self._gloo_lane(rail)
+        lane = self._nccl.lane(rail, waiver) if self._library.found.cuda else self._gloo_lane(rail)
         return replace(
             lane,
             backend=PADDLE.name,
@@ -73,9 +73,9 @@ class PaddleDriver(Driver):
             obstacle=self._obstacle() or lane.obstacle,
         )
 
-    async def admit(self) -> Obstacle | None:
+    async def admit(self, waiver: Waiver | None = None) -> Obstacle | None:
         self._probe_is_on_gpu = self._library.found.cuda
-        return self._obstacle() or (await self._nccl.admit() if self._probe_is_on_gpu else None)
+        return self._obstacle() or (await self._nccl.admit(waiver) if self._probe_is_on_gpu else None)
 
     def launch(self, rails: Sequence[Rail]) -> Launch:
         (rail,) = rails
@@ -90,8 +90,8 @@ class PaddleDriver(Driver):
         lanes = {rail.name: {**launch.lanes[rail.name], **store}}
         return replace(launch, argv=argv, lanes=lanes, pinned={**inherited, **launch.pinned, **ON_GPU})
 
-    async def guard(self, launch: Launch, worker: Worker) -> Obstacle | None:
-        return await self._nccl.guard(launch, worker) if launch.gpu_uuid else None
+    async def guard(self, launch: Launch, worker: Worker, waiver: Waiver | None) -> Obstacle | None:
+        return await self._nccl.guard(launch, worker, waiver) if launch.gpu_uuid else None
 
     def review(self, rail: Rail, report: Report, log: str) -> Report | Obstacle:
         if self._probe_is_on_gpu:

@@ -9,7 +9,7 @@ from msgspec import Struct
 
 from ringwatch.isolation import Worker, WorkerError, WorkerTimeoutError
 from ringwatch.model.backends import Timing
-from ringwatch.model.rings import End, Obstacle, Offer, Offers, Plan, Report, Reports, Skip
+from ringwatch.model.rings import End, Obstacle, Offer, Offers, Plan, Report, Reports, Skip, Waiver
 from ringwatch.probes.driver import Driver, Launch
 from ringwatch.probes.nccl_log import explained
 from ringwatch.probes.rails import Rail
@@ -52,10 +52,11 @@ class _EndedError(Exception):
 
 
 class WorkerProbe:
-    def __init__(self, driver: Driver, rails: Sequence[Rail], timing: Timing) -> None:
+    def __init__(self, driver: Driver, rails: Sequence[Rail], timing: Timing, waiver: Waiver | None) -> None:
         self._driver = driver
         self._rails = {rail.name: rail for rail in rails}
         self._timing = timing
+        self._waiver = waiver
         self._starting = asyncio.Lock()
         self._guard: asyncio.Task[None] | None = None
         self._ended: Obstacle | None = None
@@ -107,7 +108,7 @@ class WorkerProbe:
             self._guard.cancel()
 
     async def _start(self) -> Worker:
-        refusal = await self._driver.admit()
+        refusal = await self._driver.admit(self._waiver)
         rails = list(self._rails.values())
         async with self._starting:
             if obstacle := self._ended or refusal:
@@ -130,7 +131,7 @@ class WorkerProbe:
         return self.worker
 
     async def _give_way(self, launch: Launch, worker: Worker) -> None:
-        if obstacle := await self._driver.guard(launch, worker):
+        if obstacle := await self._driver.guard(launch, worker, self._waiver):
             await self.end(obstacle)
 
     async def _receive(self, worker: Worker, kind: type[Message], timeout: float) -> Message:

@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 from ringwatch.isolation import Worker
 from ringwatch.model.findings import Finding
-from ringwatch.model.rings import Lane, Obstacle, Skip
+from ringwatch.model.rings import Lane, Obstacle, Skip, Waiver
 from ringwatch.probes.driver import Driver, Node
 from ringwatch.probes.holds import Holds
 from ringwatch.probes.probe import WorkerProbe
@@ -34,18 +34,19 @@ class WorkerProber:
             for rail in node.rails
             if self.backend.name in chosen or ("auto" in chosen and self._driver.suits(rail))
         }
-        self._lanes = {name: self._driver.lane(rail) for name, rail in self._rails.items()}
+        self._lanes = self._list_lanes(None)
 
-    def lanes(self) -> dict[str, Lane]:
+    def lanes(self, waiver: Waiver | None = None) -> dict[str, Lane]:
+        lanes = self._list_lanes(waiver) if waiver else self._lanes
         obstacle = self._holds.obstacle()
         if stuck := self.survivors():
             obstacle = Obstacle(Skip.WORKER_STUCK, f"process {stuck[0]} has been killed, and is still there")
         if obstacle:
-            return {rail: replace(lane, obstacle=obstacle) for rail, lane in self._lanes.items()}
-        return self._lanes
+            return {rail: replace(lane, obstacle=obstacle) for rail, lane in lanes.items()}
+        return lanes
 
-    def open(self, rails: Sequence[str]) -> WorkerProbe:
-        probe = WorkerProbe(self._driver, [self._rails[rail] for rail in rails], self.timing)
+    def open(self, rails: Sequence[str], waiver: Waiver | None = None) -> WorkerProbe:
+        probe = WorkerProbe(self._driver, [self._rails[rail] for rail in rails], self.timing, waiver)
         self._probes.add(probe)
         return probe
 
@@ -68,6 +69,9 @@ class WorkerProber:
         """The pids of the workers that SIGKILL has not ended yet."""
         self._stuck = {worker for worker in self._stuck if worker.alive}
         return sorted(worker.pid for worker in self._stuck)
+
+    def _list_lanes(self, waiver: Waiver | None) -> dict[str, Lane]:
+        return {name: self._driver.lane(rail, waiver) for name, rail in self._rails.items()}
 
     def _note_survivor(self, probe: WorkerProbe) -> None:
         if probe.worker and probe.worker.alive:

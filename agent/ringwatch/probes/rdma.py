@@ -8,7 +8,7 @@ from pathlib import Path
 from ringwatch import isolation
 from ringwatch.config import values
 from ringwatch.model.backends import RDMA
-from ringwatch.model.rings import Lane, Obstacle, Skip
+from ringwatch.model.rings import Lane, Obstacle, Skip, Waiver
 from ringwatch.probes.driver import Driver, Launch, port_obstacle, roce_mtu
 from ringwatch.probes.memlock import memlock_caveat
 from ringwatch.probes.rails import Rail
@@ -23,7 +23,7 @@ class RdmaDriver(Driver):
     def suits(self, rail: Rail) -> bool:
         return rail.is_rdma
 
-    def lane(self, rail: Rail) -> Lane:
+    def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
         family = "IPv6" if ":" in rail.nic.subnet and rail.nic.link_layer == "Ethernet" else ""
         is_efa = rail.port is not None and rail.port.driver == "efa"
         return Lane(

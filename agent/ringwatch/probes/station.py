@@ -30,7 +30,6 @@ from ringwatch.probes.rails import Rail, find_rails
 from ringwatch.probes.rdma import RdmaDriver
 from ringwatch.probes.tcp import TcpDriver
 from ringwatch.probes.traits import traits_of
-from ringwatch.probes.waivers import WaivableProber
 from ringwatch.sensors.pci import is_in_a_pod
 
 log = logging.getLogger(__name__)
@@ -69,9 +68,7 @@ class ProbeStation:
             PaddleDriver(settings, admission, self._paddle),
             TcpDriver(settings),
         ]
-        self.probers = (
-            [WaivableProber(driver, holds, admission) for driver in drivers] if settings.peers else []
-        )
+        self.probers = [WorkerProber(driver, holds) for driver in drivers] if settings.peers else []
 
     async def run(self) -> None:
         try:

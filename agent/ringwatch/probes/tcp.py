@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 from ringwatch import isolation
 from ringwatch.model.backends import TCP
-from ringwatch.model.rings import Lane
+from ringwatch.model.rings import Lane, Waiver
 from ringwatch.probes.driver import Driver, Launch, interface_obstacle
 from ringwatch.probes.rails import Rail
 
@@ -19,7 +19,7 @@ class TcpDriver(Driver):
         # Until the RDMA sensor has answered, any interface could have a port behind it.
         return not rail.is_rdma and bool(rail.nic.netdev) and self.node.readings.rdma is not None
 
-    def lane(self, rail: Rail) -> Lane:
+    def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
         address = rail.address(self.node.address) or ""
         return Lane(
             backend=TCP.name,
