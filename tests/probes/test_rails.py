@@ -111,6 +111,13 @@ def test_a_sensor_that_fails_does_not_make_a_card_missing(blind):
     assert lane(RdmaDriver, rail).obstacle.reason is Skip.NO_READINGS
 
 
+def test_a_failing_netdev_sensor_does_not_make_an_rdma_cards_interface_look_dead():
+    node = readings(*TWO_ROCE_RAILS)
+    rail = rails_after(node, Readings(rdma=node.rdma))["10.1.0.0/24"]
+    assert lane(TcpDriver, rail).obstacle.reason is Skip.NO_READINGS
+    assert lane(RdmaDriver, rail).obstacle is None
+
+
 def test_a_card_that_a_pod_hands_back_switched_off_is_no_dead_link_until_it_is_switched_on():
     def obstacle_after(*second_rails):
         history = [

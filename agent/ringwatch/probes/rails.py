@@ -26,7 +26,7 @@ class Rail(Struct, frozen=True, kw_only=True):
     # The latest readings, if the card is there.
     port: RdmaPort | None = None
     interface: Interface | None = None
-    readable: bool = True  # False while a sensor that should see the card is failing
+    readable: bool = True  # False while a sensor that should see the card, or its interface, is failing
 
     @property
     def is_rdma(self) -> bool:
@@ -134,8 +134,8 @@ def _with_readings(rail: Rail, readings: Readings) -> Rail:
     )
     interface = _interface(readings, nic.netdev)
     all_read = rdma is not None and not rdma.stalled and readings.netdev is not None
-    seen = port if rail.is_rdma else interface
-    return replace(rail, port=port, interface=interface, readable=all_read or seen is not None)
+    is_seen = (port if rail.is_rdma else interface) is not None and readings.netdev is not None
+    return replace(rail, port=port, interface=interface, readable=all_read or is_seen)
 
 
 def _interface(readings: Readings, name: str) -> Interface | None:
