@@ -66,6 +66,10 @@ def test_it_goes_to_a_pipe_and_overwrites_nothing(tmp_path):
         command = ["bundle", f"--agent={agent.address}", "-o"]
         piped = subprocess.check_output([RINGWATCH, *command, "-"], env=clean_environment())
         refused = ringwatch(*command, tmp_path / "earlier.tar.gz")
+        too_long = ringwatch(*command, tmp_path / ("x" * 300))
+        with_a_word = ringwatch(*command, tmp_path, RINGWATCH_TOKEN="findings")
+    for result in (too_long, with_a_word):
+        assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert json.loads(files_in(piped)["status.json"])["node"] == "node"
     assert (refused.returncode, (tmp_path / "earlier.tar.gz").read_text()) == (2, "earlier")
     assert "File exists" in refused.stderr

@@ -1,16 +1,21 @@
 """`ringwatch status`, and who may read an agent."""
 
+import asyncio
 import contextlib
 import json
 import os
 import re
 import signal
+import socket
 import subprocess
 from pathlib import Path
 
 import pytest
+from aiohttp import web
+from aiohttp.test_utils import RawTestServer
 
 from ringwatch.cli.layout import table
+from ringwatch.cli.status.cluster import Answers, Silent, cluster_lines
 from tests.labs.agent import RINGWATCH, TOKEN, Agent, clean_environment, free_port, ringwatch
 from tests.labs.cluster import loopback_cluster
 from tests.labs.full_node import full_node
@@ -92,9 +97,35 @@ def test_an_agent_that_is_not_there():
     assert result.stderr.endswith("Connection refused; check that it runs, and --agent\n")
 
 
+@pytest.mark.parametrize(
+    ("reply", "complaint"),
+    [
+        ({"status": 401, "text": "<html>", "content_type": "text/html"}, "is that an agent's port?"),
+        ({"text": '{"me": "a:1", "members": [], "nodes": {}}'}, "makes no sense"),
+    ],
+)
+async def test_something_that_is_no_agent_is_no_healthy_cluster(reply, complaint):
+    async def answer(_request):
+        return web.Response(**reply)
+
+    async with RawTestServer(answer) as mock:
+        result = await asyncio.to_thread(ringwatch, "status", "--cluster", f"--agent=127.0.0.1:{mock.port}")
+    assert result.returncode == 3
+    assert complaint in " ".join((result.stdout + result.stderr).split())
+
+
+def test_a_silent_node_with_a_long_name_fits():
+    lines = cluster_lines(Answers([], [Silent("n" * 253, "a:1", "it hung up")]))
+    assert max(len(line.text) for line in lines) <= 80
+
+
 def test_behind_a_token(tmp_path):
     tokens = {"RINGWATCH_STATUS_TOKEN": STATUS_TOKEN, "RINGWATCH_TOKEN": TOKEN}
-    with Agent(tmp_path, status_access="token", environment=tokens) as agent:
+    with Agent(tmp_path, status_access="token", environment=tokens, log_level="debug") as agent:
+        # As curl sends a token from a file that was saved with CRLF.
+        with socket.create_connection((agent.host, agent.port), 30) as line:
+            line.sendall(f"GET / HTTP/1.1\r\nAuthorization: Bearer {STATUS_TOKEN}\r\r\n\r\n".encode())
+            assert b" 400 " in line.recv(100)
         for path in READ_ROUTES:
             assert agent.get(path, {"Authorization": f"Bearer {STATUS_TOKEN}"})
             for offered in ("", f"Bearer {TOKEN}", "Basic \xff=", "Bearer "):
@@ -106,6 +137,7 @@ def test_behind_a_token(tmp_path):
         assert refused.returncode == 2
         assert refused.stderr.endswith("check RINGWATCH_STATUS_TOKEN or --status-token-file\n")
         assert ringwatch("release", f"--agent={agent.address}", RINGWATCH_TOKEN=STATUS_TOKEN).returncode == 2
+    assert STATUS_TOKEN not in agent.log
 
 
 def test_turned_off(tmp_path):
@@ -152,6 +184,19 @@ def test_a_command_that_cannot_finish_never_reads_as_a_finding(tmp_path):
         wait_for(lambda: has_socket(waiting.pid), "the command to call")
         waiting.send_signal(signal.SIGINT)
         assert end_of(waiting) == ("", 3)
+
+
+@pytest.mark.parametrize(
+    "rest",
+    [
+        "--no-such-flag 2>/dev/full",
+        "--status-token-file=absent 2>/dev/full",
+        ">&- 2>&-",
+    ],
+)
+def test_nor_does_a_complaint_that_cannot_be_written(tmp_path, rest):
+    command = ["sh", "-c", f'"$0" status --agent=127.0.0.1:{free_port()} {rest}', RINGWATCH]
+    assert subprocess.run(command, env=clean_environment(), cwd=tmp_path, check=False).returncode == 3
 
 
 def test_a_wide_table_folds_and_loses_nothing():

@@ -3,7 +3,7 @@
 import pytest
 
 from ringwatch.config.settings import SettingsError
-from ringwatch.config.tokens import MAX_BYTES, read_token
+from ringwatch.config.tokens import MAX_BYTES, STATUS, read_token
 
 VARIABLE = "RINGWATCH_TOKEN"
 
@@ -39,6 +39,21 @@ def test_a_line_of_something_else_is_not_taken_for_a_token(tmp_path, content):
     (tmp_path / "token").write_bytes(content)
     with pytest.raises(SettingsError, match="must hold one line of plain text"):
         read_token(VARIABLE, tmp_path / "token")
+
+
+@pytest.mark.parametrize("content", ["# the token of ringwatch\nsecret\n", "new\n#old\n"])
+def test_a_comment_is_not_taken_for_a_token(tmp_path, content):
+    (tmp_path / "token").write_text(content)
+    with pytest.raises(SettingsError, match="must not have a comment"):
+        read_token(VARIABLE, tmp_path / "token")
+
+
+@pytest.mark.parametrize("content", [b"a\x01b", b"\x93\xe1", "token".encode("utf-16")])
+def test_only_a_token_that_is_sent_as_it_is_must_be_text(tmp_path, content):
+    (tmp_path / "token").write_bytes(content)
+    assert read_token(VARIABLE, tmp_path / "token") == (content,)
+    with pytest.raises(SettingsError, match="must hold one line of plain text"):
+        read_token(STATUS, tmp_path / "token")
 
 
 def test_a_file_that_cannot_be_read(tmp_path):

@@ -32,7 +32,7 @@ def test_a_failing_collector_and_a_lack_of_rings_are_named(tmp_path):
 
 def test_it_reads_an_agent_behind_a_token_and_says_what_it_cannot_see(tmp_path, capsys, monkeypatch):
     token = tmp_path / "token"
-    token.write_text("for reading\n")
+    token.write_bytes(b"\xef\xbb\xbffor reading\r\n")
     with Agent(tmp_path, status_access="token", status_token_file=token) as agent:
         with pytest.raises(SystemExit, match="401"):
             SCRIPT["main"](agent.host, agent.port, seconds=0)

@@ -3,13 +3,17 @@
 import json
 import shutil
 import ssl
+import subprocess
 
 import pytest
 
-from tests.labs.agent import TOKEN, Agent, ringwatch
+from ringwatch.config import sources
+from ringwatch.config.settings import Settings, SettingsError
+from ringwatch.config.tls import read_tls
+from tests.labs.agent import TOKEN, Agent, free_port, ringwatch
 from tests.labs.certificates import Authority
 from tests.labs.cluster import loopback_cluster
-from tests.labs.support import wait_for
+from tests.labs.support import require_programs, wait_for
 
 pytestmark = pytest.mark.lab
 
@@ -87,3 +91,25 @@ def test_unusable_files_stop_the_agent_with_one_line(tmp_path, authority, key, f
     result = ringwatch("run", *Agent(tmp_path, **settings).flags)
     assert (result.returncode, result.stderr.count("\n")) == (2, 1)
     assert complaint in result.stderr
+
+
+@pytest.mark.parametrize("name", [".cluster.local", "a..b", "agents.test:443"])
+def test_a_server_name_that_tls_cannot_carry_is_bad_input(name):
+    with pytest.raises(SettingsError, match="is not a DNS name"):
+        sources.load(None, {}, {"tls_server_name": name})
+
+
+@pytest.mark.parametrize(("name", "complaint"), [("a..b", "not a DNS name"), ("a.b", "needs --tls-ca-file")])
+def test_a_command_refuses_a_server_name_that_it_could_not_check(name, complaint):
+    result = ringwatch("status", f"--agent=127.0.0.1:{free_port()}", f"--tls-server-name={name}")
+    assert result.returncode == 2
+    assert complaint in result.stderr
+
+
+def test_a_weak_key_is_named_as_such(tmp_path):
+    require_programs("openssl")
+    certificate, key = tmp_path / "tls.crt", tmp_path / "tls.key"
+    request = ["openssl", "req", "-x509", "-newkey", "rsa:1024", "-noenc", "-subj", "/CN=weak"]
+    subprocess.run([*request, "-out", certificate, "-keyout", key], check=True, capture_output=True)
+    with pytest.raises(SettingsError, match="too weak"):
+        read_tls(Settings(tls_cert_file=certificate, tls_key_file=key, tls_ca_file=certificate))

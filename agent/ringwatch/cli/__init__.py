@@ -5,6 +5,7 @@ import errno
 import os
 import sys
 import traceback
+from pathlib import Path
 from typing import NoReturn
 
 import click
@@ -43,9 +44,7 @@ class Commands(click.Group):
             return super().invoke(ctx)
         except KeyboardInterrupt:
             sys.exit(ExitStatus.CANNOT_TELL)
-        except OSError as error:
-            if error.errno not in OUTPUT_ERRORS:
-                raise
+        except BrokenPipeError as error:
             _abandon_output(error)
 
 
@@ -61,14 +60,24 @@ def ringwatch() -> None:
 
 
 def main() -> None:
+    # Python has None for a stream that the caller has closed.
+    sys.stdout, sys.stderr = (each or Path(os.devnull).open("w") for each in (sys.stdout, sys.stderr))  # noqa: SIM115
     try:
         ringwatch(prog_name="ringwatch")
     except SettingsError as error:
-        click.echo(f"ringwatch: {error}", err=True)
-        sys.exit(ExitStatus.BAD_INPUT)
-    except Exception:  # noqa: BLE001 - Python's own status, 1, would read as a finding
-        traceback.print_exc()
-        sys.exit(ExitStatus.CANNOT_TELL)
+        _end(f"ringwatch: {error}", ExitStatus.BAD_INPUT)
+    except Exception as error:  # noqa: BLE001 - Python's own status, 1, would read as a finding
+        if isinstance(error, OSError) and error.errno in OUTPUT_ERRORS:
+            _abandon_output(error)
+        _end(traceback.format_exc().rstrip(), ExitStatus.CANNOT_TELL)
+
+
+def _end(last_words: str, exit_status: ExitStatus) -> NoReturn:
+    try:
+        click.echo(last_words, err=True)
+    except OSError as error:
+        _abandon_output(error)
+    sys.exit(exit_status)
 
 
 def _abandon_output(error: OSError) -> NoReturn:

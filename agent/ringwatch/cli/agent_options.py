@@ -13,7 +13,8 @@ from click.core import ParameterSource
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.cli.report import echo
 from ringwatch.config import tokens, values
-from ringwatch.config.tls import read_trust
+from ringwatch.config.settings import SettingsError
+from ringwatch.config.tls import Trust, read_trust
 from ringwatch.config.tokens import read_token
 from ringwatch.config.values import Address
 
@@ -115,28 +116,38 @@ def _with_address(command: Command) -> Command:
 
 
 def _with_tls(command: Command) -> Command:
-    """Only `_over_transport` needs these, so they go past the command."""
+    """Only `_chosen_trust` needs these, so they go past the command."""
 
     def keep(context: click.Context, parameter: click.Parameter, value: object) -> None:
         context.meta[str(parameter.name)] = value
+
+    def keep_name(context: click.Context, parameter: click.Parameter, raw: str | None) -> None:
+        keep(context, parameter, parsed(values.server_name)(context, parameter, raw))
 
     ca_file = click.option(
         "--tls-ca-file", metavar="FILE", envvar="RINGWATCH_TLS_CA_FILE", type=FILE, callback=keep,
         expose_value=False, help="Speak TLS, and trust the authorities in this file.",
     )  # fmt: skip
     server_name = click.option(
-        "--tls-server-name", metavar="NAME", envvar="RINGWATCH_TLS_SERVER_NAME", callback=keep,
+        "--tls-server-name", metavar="NAME", envvar="RINGWATCH_TLS_SERVER_NAME", callback=keep_name,
         expose_value=False, help="The name in the agents' certificates, if not their own.",
     )  # fmt: skip
     return ca_file(server_name(command))
+
+
+def _chosen_trust() -> Trust | None:
+    chosen = click.get_current_context().meta
+    ca_file, server_name = chosen["tls_ca_file"], chosen["tls_server_name"]
+    if server_name and not ca_file:
+        raise SettingsError("--tls-server-name needs --tls-ca-file, without which nothing is encrypted")
+    return read_trust(ca_file, server_name) if ca_file else None
 
 
 def _over_transport(talk: Callable[["Transport"], Awaitable[Reply]], token_advice: str) -> Reply:
     from ringwatch.rings.surroundings import PeerError  # noqa: PLC0415
     from ringwatch.web.transport import RefusedError, TlsError, Transport, UnreachableError  # noqa: PLC0415
 
-    chosen = click.get_current_context().meta
-    trust = read_trust(chosen["tls_ca_file"], chosen["tls_server_name"]) if chosen["tls_ca_file"] else None
+    trust = _chosen_trust()
 
     async def run() -> Reply:
         async with contextlib.aclosing(Transport(trust, MOST_REPLY_BYTES)) as transport:

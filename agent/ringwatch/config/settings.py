@@ -81,7 +81,7 @@ class Settings:
         values.path, "FILE", None, "The authorities that sign the agents' certificates."
     )
     tls_server_name: str | None = _option(
-        values.text,
+        values.server_name,
         "NAME",
         None,
         "A name that every agent's certificate has. If unset, each needs the name that it is listed under.",

@@ -48,7 +48,9 @@ def _server_context(certificate: Path, key: Path, _contents: tuple[bytes, bytes]
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(certificate, key, password="")  # or OpenSSL would ask at the terminal
-    except OSError:
+    except OSError as error:
+        if isinstance(error, ssl.SSLError) and str(error.reason).endswith(("_TOO_SMALL", "_TOO_WEAK")):
+            raise SettingsError(f"OpenSSL finds {certificate} too weak ({error.reason})") from None
         raise SettingsError(
             f"{certificate} and {key} must be a certificate and its own key, in PEM and with no password"
         ) from None

@@ -40,8 +40,12 @@ def read_token(variable: str, file: Path | None) -> tuple[bytes, ...]:
     """Its values, one to a line."""
     content = read_secret("token", file, MAX_BYTES) if file else os.environb.get(variable.encode(), b"")
     values = tuple(line.strip() for line in content.splitlines() if line.strip())
+    if len(values) > 1 and any(value.startswith(b"#") for value in values):
+        raise SettingsError(f"{file or variable} must not have a comment, which would count as a token")
     # Random bytes can have a line break anywhere, and what stands before it would be easy to guess.
-    if len(values) > 2 or (len(values) == 2 and not all(map(_is_plain, values))):
+    # The status token has to fit in a header.
+    must_be_plain = len(values) > 1 or variable == STATUS
+    if len(values) > 2 or (must_be_plain and not all(map(_is_plain, values))):
         raise SettingsError(
             f"{file or variable} must hold one line of plain text, or two during a rotation; "
             "`openssl rand -hex 32` makes a token"

@@ -1,5 +1,6 @@
 """Parsers for the values of settings. Each takes text, or a list or mapping of texts from the file."""
 
+import contextlib
 import difflib
 import ipaddress
 import os
@@ -225,6 +226,14 @@ def address(raw: Raw) -> Address:
     value = text(raw)
     host, port = _split_host_and_port(f"0.0.0.0{value}" if re.fullmatch(r":\d+", value) else value)
     return Address(host, port or DEFAULT_PORT)
+
+
+def server_name(raw: Raw) -> str:
+    with contextlib.suppress(ValueError):
+        host, port = _split_host_and_port(text(raw))
+        if port is None:
+            return host
+    raise ValueError(f"{text(raw)!r} is not a DNS name or an IP address")
 
 
 def peers(raw: Raw) -> tuple[PeerSource, ...]:

@@ -23,7 +23,8 @@ async def report_bugs(request: web.Request, handler: Handler) -> web.StreamRespo
 
 
 def _as_one_debug_line(record: logging.LogRecord) -> bool:
-    log.debug("%s: %r", record.getMessage(), record.exc_info[1] if record.exc_info else "")
+    """The error's own words quote the malformed header, which can have a token in it."""
+    log.debug("%s: %s", record.getMessage(), type(record.exc_info[1]).__name__ if record.exc_info else "")
     return False
 
 

@@ -40,6 +40,8 @@ class Response(NamedTuple):
     content: bytes
 
     def body(self) -> bytes:
+        if "html" in self.headers.get("Content-Type", ""):
+            raise PeerError(f"{self.agent} answered {self.status} with a web page: is that an agent's port?")
         if self.status != HTTPStatus.OK:
             kind = RefusedError if self.status == HTTPStatus.UNAUTHORIZED else PeerError
             said = self.content[:200].decode(errors="replace").strip()

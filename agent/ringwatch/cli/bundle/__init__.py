@@ -1,7 +1,6 @@
 """`ringwatch bundle`."""
 
 import os
-import re
 import sys
 from datetime import UTC, datetime
 from pathlib import Path
@@ -46,7 +45,9 @@ def bundle(agent: Address, token_file: Path | None, output: Path | None) -> None
     if output == Path("-"):
         click.echo(archive, nl=False)
     else:
-        file = output if output and not output.is_dir() else (output or Path()) / f"{name}.tar.gz"
+        file = output or Path()
+        if os.path.isdir(file):  # noqa: PTH112 - Path's own raises where it may not look
+            file /= f"{name}.tar.gz"
         _write_new(file, archive)
         echo(str(file))
 

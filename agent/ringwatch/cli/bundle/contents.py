@@ -54,7 +54,13 @@ def known_tokens(status_token_file: Path | None) -> set[str]:
 def archive(folder: str, evidence: Evidence, secrets: Collection[str]) -> bytes:
     # The snapshot is cleaned before it is laid out, which could break a token across lines.
     status = _without(secrets, evidence.status.decode())
-    snapshot = msgspec.json.decode(status, type=Snapshot)
+    try:
+        snapshot = msgspec.json.decode(status, type=Snapshot)
+    except msgspec.DecodeError:
+        raise SettingsError(
+            "a token is also a word or a number in the readings, so removing it would give it away; "
+            "`openssl rand -hex 32` makes a better one"
+        ) from None
     files = {
         "summary.txt": _text(line.text for line in node_lines(snapshot)),
         "versions.txt": _text(_versions(snapshot)),

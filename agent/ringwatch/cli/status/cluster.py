@@ -11,7 +11,7 @@ import msgspec
 from ringwatch.cli import report
 from ringwatch.cli.agent_options import TIMEOUT, read_agent
 from ringwatch.cli.exit_status import ExitStatus
-from ringwatch.cli.layout import Line, print_lines, wrapped
+from ringwatch.cli.layout import WIDTH, Line, print_lines, wrapped
 from ringwatch.cli.status.node import COLOURS
 from ringwatch.config.values import Address
 from ringwatch.model.rings import Member
@@ -59,16 +59,16 @@ async def _ask_all(client: StatusClient, agent: Address) -> Answers:
     listed = await client.read(agent, MEMBERS_PATH, Members, TIMEOUT)
     turns = asyncio.Semaphore(AT_ONCE)
 
-    async def ask(member: Member) -> Summary | Silent:
-        # The agent's own listed address may be a wildcard, or beyond a port forward.
-        way = agent if member.name == listed.me else member
+    async def ask(name: str, way: Address | Member) -> Summary | Silent:
         try:
             async with turns:
                 return await client.read(way, SUMMARY_PATH, Summary, MEMBER_TIMEOUT)
         except PeerError as error:
-            return Silent(listed.nodes.get(member.name) or host_of(member.name), member.name, str(error))
+            return Silent(listed.nodes.get(name) or host_of(name), name, str(error))
 
-    answers = await asyncio.gather(*map(ask, listed.members))
+    # The agent's own listed address may be a wildcard, or beyond a port forward.
+    others = (member for member in listed.members if member.name != listed.me)
+    answers = await asyncio.gather(ask(listed.me, agent), *(ask(member.name, member) for member in others))
     return Answers(
         sorted((each for each in answers if isinstance(each, Summary)), key=_worst_first),
         sorted((each for each in answers if isinstance(each, Silent)), key=lambda each: naturally(each.node)),
@@ -91,7 +91,7 @@ def cluster_lines(answers: Answers) -> list[Line]:
         lines += [Line(""), *_node(each)]
     if silent:
         lines += [Line(""), Line("Silent, which says nothing of their links:", "yellow")]
-        lines += [line for each in silent for line in wrapped(f"  {each.node}  ", each.why)]
+        lines += [line for each in silent for line in _silent(each)]
     alike: dict[str, list[Summary]] = {}
     for each in nodes[len(troubled) :]:
         alike.setdefault(each.verdict, []).append(each)
@@ -106,6 +106,12 @@ def _node(node: Summary) -> list[Line]:
     for finding in node.findings:
         lines += [*wrapped("  ", report.headline(finding)), *wrapped("    ", finding.evidence)]
     return lines
+
+
+def _silent(agent: Silent) -> list[Line]:
+    if len(agent.node) > WIDTH // 3:
+        return [*wrapped("  ", agent.node), *wrapped("    ", agent.why)]
+    return wrapped(f"  {agent.node}  ", agent.why)
 
 
 def _fixes(nodes: Sequence[Summary]) -> list[Line]:

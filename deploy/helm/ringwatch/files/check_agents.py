@@ -36,7 +36,8 @@ def problems_of(status, agents):
 def get(address, port, path):
     headers, name = {}, os.environ.get("RINGWATCH_TLS_SERVER_NAME", address)
     if token_file := os.environ.get("RINGWATCH_STATUS_TOKEN_FILE"):
-        headers["Authorization"] = f"Bearer {Path(token_file).read_text().strip().splitlines()[0]}"
+        token = Path(token_file).read_text("utf-8-sig").strip().splitlines()[0]
+        headers["Authorization"] = f"Bearer {token}"
     with contextlib.closing(http.client.HTTPConnection(address, int(port), timeout=10)) as connection:
         connection.connect()
         if ca_file := os.environ.get("RINGWATCH_TLS_CA_FILE"):
