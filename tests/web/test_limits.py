@@ -2,15 +2,19 @@
 
 import asyncio
 import contextlib
+import gc
 import http.client
 import secrets
 import select
 import socket
+import ssl
+import weakref
 from pathlib import Path
 
 import pytest
 from aiohttp import web
 
+from ringwatch.config.following import Followed
 from ringwatch.model.rings import Member, Profile
 from ringwatch.rings.protocol import VERSION, Answer, Invite
 from ringwatch.web import connections
@@ -152,3 +156,24 @@ async def test_a_call_that_is_being_answered_outlasts_a_crowd_from_its_own_addre
     assert b"200" in await waiting.readline()
     for writer in writers:
         writer.close()
+
+
+async def test_a_failed_handshake_frees_its_buffer_without_the_garbage_collector():
+    limits = Connections(Followed("certificate", None, lambda: ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)))
+    made = []
+
+    class Unanswering(asyncio.Protocol):
+        pass
+
+    def protocol():
+        made.append(weakref.ref(each := Unanswering()))
+        return each
+
+    with socket.create_server(("127.0.0.1", 0)) as listener, contextlib.ExitStack() as afterwards:
+        gc.disable()
+        afterwards.callback(gc.enable)
+        accepting = asyncio.create_task(limits.accept(listener, protocol))
+        socket.create_connection(listener.getsockname()).close()
+        await until(lambda: made and made[0]() is None, "the connection to be freed")
+        accepting.cancel()
+        await asyncio.wait([accepting])

@@ -104,6 +104,8 @@ class Connections:
             await asyncio.get_running_loop().connect_accepted_socket(protocol, line, ssl=context)
         except OSError as error:
             log.debug("a connection ended before its first request: %r", error)
+            # Or a cycle would keep the 256 KiB buffer of each failed handshake until a full collection.
+            error.__traceback__ = None
 
     def _make_room(self) -> None:
         for descriptor in [key for key, each in self._open.items() if each.line.fileno() < 0]:
