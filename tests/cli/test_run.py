@@ -105,7 +105,7 @@ def agent(tmp_path_factory):
 
 def test_the_pages(agent):
     assert agent.get("/healthz") == agent.get("/readyz") == "ok\n"
-    assert "/metrics" in agent.get("/")
+    assert 'href="metrics"' in agent.get("/")  # relative, so that it works behind a proxy
     assert (agent.status()["node"], agent.status()["version"]) == ("flag", __version__)
     assert agent.metrics().value("build_info", version=__version__) == 1
 

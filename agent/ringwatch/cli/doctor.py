@@ -40,7 +40,7 @@ def doctor(config: Path | None, timeout: str, no_ring: bool, as_json: bool, **fl
 
     Run it as the job would run: as its user, with its environment. It needs no agent and no root.
     """
-    settings = sources.load(config, os.environ, {key: raw for key, raw in flags.items() if raw is not None})
+    settings = sources.load(config, os.environ, flags)
     try:
         seconds = values.period(timeout)
     except ValueError as error:

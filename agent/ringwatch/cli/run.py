@@ -47,7 +47,7 @@ def run(config: Path | None, **flags: str | None) -> None:
     """
     # Until the daemon takes over. A container's first process would otherwise ignore the signal.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(ExitStatus.NOTHING_WRONG))
-    settings = sources.load(config, os.environ, {key: raw for key, raw in flags.items() if raw is not None})
+    settings = sources.load(config, os.environ, flags)
     tokens, tls = read_tokens(settings), read_tls(settings)
     logs.configure(settings.log_format, settings.log_level)
 

@@ -22,7 +22,7 @@ class _Entry(NamedTuple):
     where: str
 
 
-def load(file: Path | None, environment: Mapping[str, str], flags: Mapping[str, str]) -> Settings:
+def load(file: Path | None, environment: Mapping[str, str], flags: Mapping[str, str | None]) -> Settings:
     parsed = {}
     for key, raw, where in (*_from_file(file), *_from_environment(environment), *_from_flags(flags)):
         try:
@@ -65,6 +65,7 @@ def _from_environment(environment: Mapping[str, str]) -> Iterator[_Entry]:
         yield _Entry(key, raw, name)
 
 
-def _from_flags(flags: Mapping[str, str]) -> Iterator[_Entry]:
+def _from_flags(flags: Mapping[str, str | None]) -> Iterator[_Entry]:
     for key, raw in flags.items():
-        yield _Entry(key, raw, flag(key))
+        if raw is not None:
+            yield _Entry(key, raw, flag(key))
