@@ -5,12 +5,20 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ringwatch.probes.local_ring_search import CONFIRMATIONS, Scope, Verdict, most_trials, search
+from ringwatch.probes.local_ring_search import CONFIRMATIONS, Scope, Verdict, search
 
 seeded = settings(
     derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 nodes = st.sets(st.integers(0, 31), min_size=2, max_size=16).map(lambda gpus: tuple(sorted(gpus)))
+
+
+def most_trials(count):
+    """The bound of a search among `count` GPUs, whatever the answers."""
+    shrinking = 2 * count.bit_length() + count
+    swapping = 2 * count
+    confirming = CONFIRMATIONS * (count + 1)
+    return 2 + 2 * (shrinking + swapping) + count + confirming + CONFIRMATIONS
 
 
 def run(gpus, fails):

@@ -1,33 +1,17 @@
-"""What the commands that talk to a running agent share."""
+"""The options by which commands find a running agent."""
 
-import asyncio
-import contextlib
-import sys
-from collections.abc import Awaitable, Callable
+from collections.abc import Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any
 
 import click
-from click.core import ParameterSource
 
-from ringwatch.cli.exit_status import ExitStatus
-from ringwatch.cli.report import echo
-from ringwatch.config import tokens, values
+from ringwatch.config import values
 from ringwatch.config.settings import SettingsError
 from ringwatch.config.tls import Trust, read_trust
-from ringwatch.config.tokens import read_token
-from ringwatch.config.values import Address
 
-if TYPE_CHECKING:
-    from ringwatch.web.client import AgentClient
-    from ringwatch.web.status_client import StatusClient
-    from ringwatch.web.transport import Transport
-
-Reply = TypeVar("Reply")
 Command = Callable[..., Any]
 
-TIMEOUT = 30
-MOST_REPLY_BYTES = 64 << 20  # a probe of thousands of nodes
 FILE = click.Path(path_type=Path, readable=False)
 
 
@@ -68,41 +52,6 @@ def reader_options(command: Command) -> Command:
     return _with_address(token_file(_with_tls(command)))
 
 
-def call_agent(
-    agent: Address,
-    token_file: Path | None,
-    path: str,
-    request: object,
-    reply: type[Reply],
-    *,
-    probe_token: bool = True,
-) -> Reply:
-    """One call, as `talk_to_agent` makes it."""
-    return talk_to_agent(
-        token_file, lambda client: client.post(agent, path, request, reply, TIMEOUT), probe_token=probe_token
-    )
-
-
-def talk_to_agent(
-    token_file: Path | None, talk: Callable[["AgentClient"], Awaitable[Reply]], *, probe_token: bool = True
-) -> Reply:
-    """Return what `talk` does, or say in one line why the agent gave no reply and exit."""
-    from ringwatch.web.client import AgentClient  # noqa: PLC0415
-
-    token = _either_token(token_file) if probe_token else read_token(tokens.PEER, token_file)
-    advice = f"check {tokens.PROBE if probe_token else tokens.PEER} or --token-file"
-    return _over_transport(lambda transport: talk(AgentClient(transport, lambda: token)), advice)
-
-
-def read_agent(token_file: Path | None, read: Callable[["StatusClient"], Awaitable[Reply]]) -> Reply:
-    """Like `talk_to_agent`."""
-    from ringwatch.web.status_client import StatusClient  # noqa: PLC0415
-
-    token = read_token(tokens.STATUS, token_file)
-    advice = f"check {tokens.STATUS} or --status-token-file"
-    return _over_transport(lambda transport: read(StatusClient(transport, token)), advice)
-
-
 def _with_address(command: Command) -> Command:
     return click.option(
         "--agent",
@@ -116,7 +65,7 @@ def _with_address(command: Command) -> Command:
 
 
 def _with_tls(command: Command) -> Command:
-    """Only `_chosen_trust` needs these, so they go past the command."""
+    """Only `chosen_trust` needs these, so they go past the command."""
 
     def keep(context: click.Context, parameter: click.Parameter, value: object) -> None:
         context.meta[str(parameter.name)] = value
@@ -135,42 +84,9 @@ def _with_tls(command: Command) -> Command:
     return ca_file(server_name(command))
 
 
-def _chosen_trust() -> Trust | None:
+def chosen_trust() -> Trust | None:
     chosen = click.get_current_context().meta
     ca_file, server_name = chosen["tls_ca_file"], chosen["tls_server_name"]
     if server_name and not ca_file:
         raise SettingsError("--tls-server-name needs --tls-ca-file, without which nothing is encrypted")
     return read_trust(ca_file, server_name) if ca_file else None
-
-
-def _over_transport(talk: Callable[["Transport"], Awaitable[Reply]], token_advice: str) -> Reply:
-    from ringwatch.rings.surroundings import PeerError  # noqa: PLC0415
-    from ringwatch.web.transport import RefusedError, TlsError, Transport, UnreachableError  # noqa: PLC0415
-
-    trust = _chosen_trust()
-
-    async def run() -> Reply:
-        async with contextlib.aclosing(Transport(trust, MOST_REPLY_BYTES)) as transport:
-            return await talk(transport)
-
-    try:
-        return asyncio.run(run())
-    except RefusedError as error:
-        _give_up(f"{error}; {token_advice}", ExitStatus.BAD_INPUT)
-    except TlsError as error:
-        _give_up(f"{error}; check --tls-ca-file and --tls-server-name", ExitStatus.CANNOT_TELL)
-    except UnreachableError as error:
-        _give_up(f"{error}; check that it runs, and --agent", ExitStatus.CANNOT_TELL)
-    except PeerError as error:
-        _give_up(str(error), ExitStatus.CANNOT_TELL)
-
-
-def _give_up(why: str, status: ExitStatus) -> NoReturn:
-    echo(f"ringwatch: {why}", err=True)
-    sys.exit(status)
-
-
-def _either_token(file: Path | None) -> tuple[bytes, ...]:
-    from_flag = click.get_current_context().get_parameter_source("token_file") is ParameterSource.COMMANDLINE
-    probe_token = () if from_flag else read_token(tokens.PROBE, None)
-    return probe_token or read_token(tokens.PEER, file)

@@ -5,7 +5,8 @@ from pathlib import Path
 
 import click
 
-from ringwatch.cli.agent_options import agent_options, call_agent, parsed
+from ringwatch.cli.agent_calls import call_agent
+from ringwatch.cli.agent_options import agent_options, parsed
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.cli.layout import print_lines, wrapped
 from ringwatch.config import values

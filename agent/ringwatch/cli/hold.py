@@ -9,7 +9,8 @@ from typing import Any
 
 import click
 
-from ringwatch.cli.agent_options import agent_options, call_agent, parsed
+from ringwatch.cli.agent_calls import call_agent
+from ringwatch.cli.agent_options import agent_options, parsed
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.config import values
 from ringwatch.config.values import Address

@@ -6,8 +6,7 @@ from itertools import zip_longest
 from typing import NamedTuple
 
 from ringwatch.cli.report import COLOURS, echo, headline, printable
-from ringwatch.doctor.check import COMMAND_INDENT
-from ringwatch.model.findings import Finding
+from ringwatch.model.findings import COMMAND_INDENT, Finding
 
 WIDTH = 80
 GAP = "  "

@@ -6,9 +6,7 @@ from enum import StrEnum
 from msgspec import Struct
 from msgspec.structs import replace
 
-from ringwatch.model.findings import Finding, Severity, ranked
-
-COMMAND_INDENT = "  "
+from ringwatch.model.findings import COMMAND_INDENT, Finding, Severity, ranked
 
 
 class Status(StrEnum):

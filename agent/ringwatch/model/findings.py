@@ -5,6 +5,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+COMMAND_INDENT = "  "  # marks a line of a fix as one to paste, which must not be wrapped
+
 
 class Severity(StrEnum):
     """Most important first."""

@@ -28,14 +28,6 @@ class Verdict(NamedTuple):
     culprits: Gpus = ()  # those of `failing` that another GPU cannot stand in for
 
 
-def most_trials(count: int) -> int:
-    """The bound of a search among `count` GPUs, whatever the answers."""
-    shrinking = 2 * count.bit_length() + count
-    swapping = 2 * count
-    confirming = CONFIRMATIONS * (count + 1)
-    return 2 + 2 * (shrinking + swapping) + count + confirming + CONFIRMATIONS
-
-
 def search(gpus: Gpus) -> Trials[Verdict]:
     if (yield gpus):
         return Verdict(Scope.PASSED)

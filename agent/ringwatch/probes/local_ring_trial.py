@@ -17,6 +17,7 @@ from ringwatch.isolation import Worker, WorkerError, WorkerTimeoutError
 from ringwatch.model.rings import Obstacle, Skip
 from ringwatch.probes import nccl_log
 from ringwatch.probes.admission import GpuAdmission
+from ringwatch.probes.probe import STARVED_SHARE
 
 # All else stays as the job has it: P2P, shared memory, NVLS and the topology are what is under test.
 PINNED: dict[str, str | None] = {
@@ -49,7 +50,6 @@ OWN_LIMITS = re.compile(
     "/dev/shm|shared memory|Too many open files|Resource temporarily unavailable|Cannot allocate memory"
     "|driver version is insufficient|no kernel image"
 )
-STARVED_SHARE = 0.25  # of a deadline, spent waiting for a CPU
 CLOSING_TIME = 5  # for a worker to destroy its communicators, and again for the driver to free its contexts
 
 

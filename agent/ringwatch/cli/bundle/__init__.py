@@ -7,7 +7,8 @@ from pathlib import Path
 
 import click
 
-from ringwatch.cli.agent_options import read_agent, reader_options
+from ringwatch.cli.agent_calls import read_agent
+from ringwatch.cli.agent_options import reader_options
 from ringwatch.cli.report import echo
 from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Address

@@ -14,7 +14,7 @@ from typing import NamedTuple
 import msgspec
 
 from ringwatch import __version__
-from ringwatch.cli.agent_options import TIMEOUT
+from ringwatch.cli.agent_calls import TIMEOUT
 from ringwatch.cli.report import printable
 from ringwatch.cli.status.node import node_lines
 from ringwatch.config import tokens

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Any
 
 import click
 
-from ringwatch.cli.agent_options import agent_options, parsed, talk_to_agent
+from ringwatch.cli.agent_calls import talk_to_agent
+from ringwatch.cli.agent_options import agent_options, parsed
 from ringwatch.cli.probe import host_lists
 from ringwatch.cli.probe.progress import ProgressLine
 from ringwatch.cli.report import json_option, printable

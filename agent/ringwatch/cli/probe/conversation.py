@@ -6,7 +6,7 @@ import signal
 import socket
 from collections.abc import Callable
 
-from ringwatch.cli.agent_options import TIMEOUT
+from ringwatch.cli.agent_calls import TIMEOUT
 from ringwatch.config.values import Address
 from ringwatch.model.preflight import Order, Progress
 from ringwatch.model.rings import Member

@@ -9,7 +9,7 @@ from typing import NamedTuple
 import msgspec
 
 from ringwatch.cli import report
-from ringwatch.cli.agent_options import TIMEOUT, read_agent
+from ringwatch.cli.agent_calls import TIMEOUT, read_agent
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.cli.layout import WIDTH, Line, print_lines, wrapped
 from ringwatch.cli.status.node import COLOURS

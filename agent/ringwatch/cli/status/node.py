@@ -6,7 +6,7 @@ from pathlib import Path
 import msgspec
 
 from ringwatch.cli import report
-from ringwatch.cli.agent_options import TIMEOUT, read_agent
+from ringwatch.cli.agent_calls import TIMEOUT, read_agent
 from ringwatch.cli.exit_status import ExitStatus
 from ringwatch.cli.layout import Line, finding_lines, print_lines, table, wrapped
 from ringwatch.config.values import Address
