@@ -102,7 +102,8 @@ class Worker(asyncio.SubprocessProtocol):
     def cpu_wait(self) -> float:
         """Seconds that the worker's main thread has spent runnable but not running."""
         try:
-            return int(Path(f"/proc/{self.pid}/schedstat").read_text().split()[1]) / 1e9
+            with _proc_file(self.pid, "schedstat") as file:
+                return int(file.read().split()[1]) / 1e9
         except OSError:
             return 0
 
@@ -220,5 +221,10 @@ def _yield_to_jobs(pid: int) -> None:
     # Either fails if the worker has already exited, which its first receive reports.
     with contextlib.suppress(OSError):
         os.setpriority(os.PRIO_PGRP, pid, max(NICENESS, os.nice(0)))
-    with contextlib.suppress(OSError):
-        Path(f"/proc/{pid}/oom_score_adj").write_text("1000")
+    with contextlib.suppress(OSError), _proc_file(pid, "oom_score_adj", "w") as file:
+        file.write(b"1000")
+
+
+def _proc_file(pid: int, name: str, mode: str = "r") -> io.FileIO:
+    """A Path would intern every pid, until Python copied its table of such strings, at a cost of 1 MiB."""
+    return io.FileIO(f"/proc/{pid}/{name}", mode)

@@ -84,7 +84,7 @@ def test_a_cluster_shows_the_worst_first_and_names_the_silent(tmp_path):
 
 
 def test_a_failing_collector_is_not_shown_as_health(tmp_path):
-    with Agent(tmp_path, kmsg=tmp_path / "absent") as agent:
+    with Agent(tmp_path, kmsg="/absent/kmsg") as agent:
         result = status(agent)
     assert result.returncode == 3
     assert "Cannot tell" in result.stdout
