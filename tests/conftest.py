@@ -1,3 +1,6 @@
+import fcntl
+from pathlib import Path
+
 import pytest
 from hypothesis import HealthCheck, settings
 
@@ -32,3 +35,18 @@ def pytest_collection_modifyitems(items):
     for item in items:
         group = "heavy" if item.path.name in HEAVY else item.nodeid.partition(".py")[0].replace("/", ".")
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+@pytest.hookimpl(wrapper=True, tryfirst=True)  # outermost, so that waiting does not count towards a timeout
+def pytest_runtest_protocol(item):
+    """Keep the other processes between two tests while one that is marked `alone` runs."""
+    here = Path(__file__)
+    with here.with_name("__init__.py").open() as room:
+        # Without a door to hold shut, tests that overlap could keep the room taken for ever.
+        with here.open() as door:
+            fcntl.flock(door, fcntl.LOCK_EX)
+            fcntl.flock(room, fcntl.LOCK_EX if item.get_closest_marker("alone") else fcntl.LOCK_SH)
+        try:
+            return (yield)
+        finally:
+            fcntl.flock(room, fcntl.LOCK_UN)  # a fork that outlives the test shares the descriptor
