@@ -9,7 +9,7 @@ from ringwatch.model.gpu import Gpu, GpuReading
 from ringwatch.model.netdev import NetdevReading
 from ringwatch.model.pci import PciCard, PciReading
 from ringwatch.model.rdma import RdmaReading
-from ringwatch.sensors.pci_bus import PciSensor
+from ringwatch.sensors.pci import PciSensor
 from ringwatch.sensors.rdma import RdmaSensor
 from tests.health.gpu_support import h100, pcie
 from tests.health.network_support import card, roce

@@ -270,11 +270,12 @@ async def test_a_new_worker_looks_for_a_gpu_that_left_the_list(nvml, sysfs, sens
 
 
 @pytest.mark.usefixtures("no_library")
-async def test_a_node_without_gpus_reads_empty_and_keeps_no_worker(sysfs, sensor):
+@pytest.mark.parametrize("lender", ["vfio-pci", "nvgrace_gpu_vfio_pci", "pci-stub", "pciback"])
+async def test_a_node_without_gpus_reads_empty_and_keeps_no_worker(sysfs, sensor, lender):
     for bus, vendor, pci_class, driver in [
         (1, "0x1a03", "0x030000", "ast"),  # the management controller's display
         (2, "0x10de", "0x068000", None),  # an NVSwitch
-        (3, "0x10de", "0x030200", "vfio-pci"),
+        (3, "0x10de", "0x030200", lender),
     ]:
         sysfs.add_pci_function(
             f"0000:0{bus}:00.0", vendor=vendor, device="0", pci_class=pci_class, driver=driver

@@ -7,7 +7,7 @@ import pytest
 
 from ringwatch.model.pci import CardState, PcieLink, PciReading
 from ringwatch.sensors.base import SensorError
-from ringwatch.sensors.pci_bus import PciSensor
+from ringwatch.sensors.pci import PciSensor
 from tests.labs.pci import PciLab
 from tests.labs.sysfs import SysfsTree, blocked
 

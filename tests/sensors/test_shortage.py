@@ -8,7 +8,7 @@ import os
 import pytest
 
 from ringwatch.sensors.base import SensorError
-from ringwatch.sensors.pci_bus import PciSensor
+from ringwatch.sensors.pci import PciSensor
 from ringwatch.sensors.rdma import RdmaSensor
 from tests.labs.sysfs import SysfsTree
 

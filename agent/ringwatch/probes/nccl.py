@@ -20,7 +20,7 @@ from ringwatch.probes.memlock import memlock_caveat
 from ringwatch.probes.nccl_environment import probe_environment
 from ringwatch.probes.nccl_library import NcclLibrary
 from ringwatch.probes.rails import Rail, management_interface
-from ringwatch.sensors.pci import place_of
+from ringwatch.sensors.pci_place import place_of
 
 LOG_TAIL_CHARACTERS = 2000
 

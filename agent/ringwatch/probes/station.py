@@ -30,7 +30,7 @@ from ringwatch.probes.rails import Rail, find_rails
 from ringwatch.probes.rdma import RdmaDriver
 from ringwatch.probes.tcp import TcpDriver
 from ringwatch.probes.traits import traits_of
-from ringwatch.sensors.pci import is_in_a_pod
+from ringwatch.sensors.pci_place import is_in_a_pod
 
 log = logging.getLogger(__name__)
 

@@ -4,11 +4,8 @@ from pathlib import Path
 
 from msgspec import Struct
 
-from ringwatch.sensors.base import raise_if_shortage
-
-NVIDIA = "0x10de"
-GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is 0x0680
-PASSTHROUGH = "vfio"  # vfio-pci, and its variants such as nvgrace_gpu_vfio_pci
+from ringwatch.sensors.pci_device import is_gpu, is_passed_through
+from ringwatch.sensors.sysfs import FileReader, link_name
 
 
 class GpuBus(Struct, frozen=True):
@@ -16,12 +13,12 @@ class GpuBus(Struct, frozen=True):
 
     @property
     def of_host(self) -> tuple[str, ...]:
-        return tuple(address for address, driver in self.drivers.items() if PASSTHROUGH not in driver)
+        return tuple(address for address, driver in self.drivers.items() if not is_passed_through(driver))
 
     @property
     def passed_through(self) -> tuple[str, ...]:
         """Those that are handed to virtual machines."""
-        return tuple(address for address, driver in self.drivers.items() if PASSTHROUGH in driver)
+        return tuple(address for address, driver in self.drivers.items() if is_passed_through(driver))
 
     @property
     def driven(self) -> tuple[str, ...]:
@@ -31,20 +28,11 @@ class GpuBus(Struct, frozen=True):
 
 def scan_bus(sysfs: Path) -> GpuBus:
     """This blocks: keep it off the event loop."""
+    files, devices = FileReader(), f"{sysfs}/bus/pci/devices"
     drivers = {}
-    for device in sorted(sysfs.glob("bus/pci/devices/*")):
-        try:
-            if _is_gpu(device):
-                driver = device / "driver"
-                drivers[device.name] = driver.resolve().name if driver.exists() else ""
-        except (OSError, UnicodeError) as error:  # A device can be removed while it is read.
-            raise_if_shortage(error)
+    for address in files.names(devices):
+        folder = f"{devices}/{address}"
+        vendor, pci_class = files.text(f"{folder}/vendor"), files.text(f"{folder}/class")
+        if is_gpu(vendor, pci_class) and not link_name(f"{folder}/physfn"):  # a vGPU host's virtual function
+            drivers[address] = link_name(f"{folder}/driver")
     return GpuBus(drivers)
-
-
-def _is_gpu(device: Path) -> bool:
-    return (
-        (device / "vendor").read_text().strip() == NVIDIA
-        and (device / "class").read_text().startswith(GPU_CLASSES)
-        and not (device / "physfn").exists()  # a vGPU host's virtual function
-    )

@@ -14,7 +14,7 @@ from ringwatch.sensors.gpu import GpuSensor
 from ringwatch.sensors.kmsg import KernelLogSensor
 from ringwatch.sensors.link_events import watch_links
 from ringwatch.sensors.netdev import NetdevSensor
-from ringwatch.sensors.pci_bus import PciSensor
+from ringwatch.sensors.pci import PciSensor
 from ringwatch.sensors.rdma import RdmaSensor
 
 log = logging.getLogger(__name__)

@@ -13,11 +13,21 @@ from ringwatch.model.pci import CardState, PciCard, PciDevice, PcieLink
 from ringwatch.sensors.pci_config import ConfigSpace
 from ringwatch.sensors.sysfs import PCI_ADDRESS, FileReader, link_name
 
+NVIDIA = "0x10de"
+GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is 0x0680
 PASS_THROUGH_DRIVER = re.compile(r".*vfio.pci|pci-stub|pciback|igb_uio|uio_pci_generic")
 VIRTUAL_FUNCTIONS = {f"0x15b3:0x{device:x}" for device in (0x1004, *range(0x1012, 0x101F, 2))}
 CHILDREN = ("infiniband", "net")  # the first that a card has tells where it is
 WIDTHS = (1, 2, 4, 8, 12, 16, 32)  # a device that does not answer shows 63 or 255
 SPEED = re.compile(r"(\d{1,3}(?:\.\d)?) GT/s")  # 32.0 GT/s PCIe
+
+
+def is_gpu(vendor: str, pci_class: str) -> bool:
+    return vendor == NVIDIA and pci_class.startswith(GPU_CLASSES)
+
+
+def is_passed_through(driver: str) -> bool:
+    return bool(PASS_THROUGH_DRIVER.fullmatch(driver))
 
 
 class _LinkReader:
@@ -81,7 +91,7 @@ class PciDeviceReader:
             self.unread_gpu(),
             links=tuple(link.read() for link in self._links[1:]),
             port_width=self._links[0].port_width,
-            passed_through=bool(PASS_THROUGH_DRIVER.fullmatch(self._driver())),
+            passed_through=is_passed_through(self._driver()),
         )
 
     def read_card(self, exclude: Sequence[str]) -> PciCard:
@@ -121,7 +131,7 @@ class PciDeviceReader:
             return CardState.EXCLUDED
         if not entries:
             return None  # It has just left the bus.
-        if PASS_THROUGH_DRIVER.fullmatch(driver):
+        if is_passed_through(driver):
             return CardState.PASSED_THROUGH
         if not is_virtual and self._config.answers() is False:  # a VF has no identity register of its own
             return CardState.SILENT
