@@ -48,7 +48,3 @@ def as_note(finding: Finding) -> Finding:
 def with_commands(advice: str, *commands: str) -> str:
     """A fix that ends in lines to paste. They are indented, which keeps them from being wrapped."""
     return "\n".join([advice, *(COMMAND_INDENT + command for command in commands)])
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number} {noun}{'' if number == 1 else 's'}"

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 
-from ringwatch.doctor.check import Check, counted, judged, no_answer, not_checked, with_commands
+from ringwatch.doctor.check import Check, judged, no_answer, not_checked, with_commands
 from ringwatch.doctor.libraries import Cuda, Framework
 from ringwatch.isolation import WorkerError
 from ringwatch.model.catalogue.doctor import GPU_UNUSABLE
@@ -11,6 +11,7 @@ from ringwatch.model.catalogue.job import CUDA_DRIVER_MISMATCH, DUPLICATE_GPU, G
 from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.gpu import Gpu
 from ringwatch.model.rings import Obstacle, Skip
+from ringwatch.model.wording import counted
 from ringwatch.probes.admission import owner_of
 from ringwatch.probes.local_ring_gpus import visible_gpus
 

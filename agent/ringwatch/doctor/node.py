@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from ringwatch.config.settings import Settings
-from ringwatch.doctor.check import Check, counted, judged, no_answer, not_checked
+from ringwatch.doctor.check import Check, judged, no_answer, not_checked
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.model.catalogue import bus, drift, gpu, kernel, network
 from ringwatch.model.catalogue.doctor import GPU_UNUSABLE
@@ -12,6 +12,7 @@ from ringwatch.model.catalogue.job import CUDA_DRIVER_MISMATCH
 from ringwatch.model.findings import Cause, Finding, Severity
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.snapshot import CollectorStatus, Readings
+from ringwatch.model.wording import counted
 from ringwatch.probes import inventory
 from ringwatch.probes.rails import find_rails
 from ringwatch.probes.traits import traits_of

@@ -11,6 +11,7 @@ from ringwatch.doctor.dialling import DIAL_TIMEOUT, Attempt, Result, attempt
 from ringwatch.doctor.endpoints import CURRENT, TRAINERS, Endpoint, endpoints_of, is_multi_node, split
 from ringwatch.model.catalogue.job import BOOTSTRAP_REFUSED, PEER_UNREACHABLE, PORT_IN_USE
 from ringwatch.model.findings import Finding, Severity
+from ringwatch.model.wording import first_few
 
 PORTS = "Ports"
 MOST_ENDPOINTS = 64  # every node of a large job may run this at once
@@ -81,8 +82,7 @@ def _failures(attempts: Attempts) -> Iterator[Finding]:
         named = [
             f"{each} ({each.source}){': ' if tried.detail else ''}{tried.detail}" for each, tried in found
         ]
-        more = [f"and {len(named) - MOST_NAMED} more"] if len(named) > MOST_NAMED else []
-        return "; ".join(named[:MOST_NAMED] + more)
+        return first_few(named, MOST_NAMED, sentences=True)
 
     if taken := listed(Result.TAKEN):
         yield PORT_IN_USE.found(f"the job cannot listen on {taken}")

@@ -17,6 +17,7 @@ from ringwatch.model.catalogue.gpu import FABRIC_MANAGER_DOWN
 from ringwatch.model.catalogue.network import CHECK_CABLE, IB_PORT_DOWN
 from ringwatch.model.catalogue.ring import NCCL_LIBRARY_MISSING, SOCKET_FALLBACK
 from ringwatch.model.findings import Cause
+from ringwatch.model.wording import first_few
 
 MOST_NAMED = 8
 SYSTEM_LIBRARIES = "/usr/lib/x86_64-linux-gnu"
@@ -57,9 +58,7 @@ def fix_for(cause: Cause, case: Case) -> str:
 
 
 def _listed(items: Iterable[object]) -> str:
-    names = list(dict.fromkeys(map(str, items)))
-    more = f" and {len(names) - MOST_NAMED} more" if len(names) > MOST_NAMED else ""
-    return ", ".join(names[:MOST_NAMED]) + more
+    return first_few(list(dict.fromkeys(map(str, items))), MOST_NAMED)
 
 
 def _peers(sightings: Sequence[Sighting]) -> list[str]:

@@ -71,9 +71,8 @@ class Signature(Struct, frozen=True, eq=False):
     """
 
     meaning: Cause | Mark
-    keywords: tuple[
-        str, ...
-    ]  # each belongs to one signature; of two that overlap, the earlier or longer wins
+    # Each belongs to one signature. Of two that overlap, the earlier or longer wins.
+    keywords: tuple[str, ...]
     before: str = ""  # must end where the keyword starts
     after: str = ""  # must start where the keyword ends
     unless_before: str = ""

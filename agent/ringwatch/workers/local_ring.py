@@ -9,7 +9,6 @@ The calls block, so the agent keeps the deadlines, and knows the phase in which 
 from __future__ import annotations
 
 import contextlib
-import os
 import random
 import resource
 import signal
@@ -19,13 +18,13 @@ import time
 import channel
 import libcuda
 import libnccl
+import nccl_process
 import ring
 
 PART_BYTES = 1 << 20  # from each GPU to each
 TERMS = 251  # a prime, so that a misplaced chunk cannot line up with the pattern
 SUM_REPEATS = PART_BYTES // (4 * TERMS)
 FIRST_PAUSE, LONGEST_PAUSE = 0.002, 1.0
-LOG_BYTES = 1 << 14
 
 
 class WrongDataError(Exception):
@@ -113,8 +112,7 @@ def serve(line: channel.Channel) -> None:
     # A Python handler would wait for a blocking call to return, while a job waits for the GPUs.
     signal.signal(signal.SIGTERM, signal.SIG_DFL)
     _forbid_core_dumps()
-    log = os.memfd_create("nccl-log")
-    os.environ["NCCL_DEBUG_FILE"] = f"/proc/self/fd/{log}"
+    log = nccl_process.Log()
     trial = Trial(**line.receive())
     steps = {
         "load": trial.load,
@@ -129,9 +127,8 @@ def serve(line: channel.Channel) -> None:
         try:
             step()
         except (OSError, ring.LocalError, ring.LinkError, WrongDataError) as error:
-            warnings = os.pread(log, LOG_BYTES, 0).decode(errors="replace")
             corrupt = isinstance(error, WrongDataError)
-            line.send({"phase": phase, "error": str(error), "corrupt": corrupt, "log": warnings})
+            line.send({"phase": phase, "error": str(error), "corrupt": corrupt, "log": log.read()})
             return
     line.send({"phase": "done"})
     trial.close()

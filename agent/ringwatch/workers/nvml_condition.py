@@ -77,8 +77,8 @@ def read_condition(gpu: Handle, driver_branch: int) -> Values:
     action = fields.get("recovery_action")
     return known(
         {
-            "memory_temperature_celsius": fields.get("memory_temperature_celsius")
-            or None,  # 0 without a sensor
+            # It is 0 without a sensor.
+            "memory_temperature_celsius": fields.get("memory_temperature_celsius") or None,
             "recovery_action": None if action is None else RECOVERY_ACTIONS.get(action, f"action {action}"),
             "throttled_seconds": {
                 name: fields[name] / 1e9 for name in THROTTLED_NANOSECONDS if name in fields

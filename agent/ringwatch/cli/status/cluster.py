@@ -15,11 +15,11 @@ from ringwatch.cli.layout import WIDTH, Line, print_lines, wrapped
 from ringwatch.cli.status.node import COLOURS
 from ringwatch.config.values import Address
 from ringwatch.model.rings import Member
+from ringwatch.model.wording import counted
 from ringwatch.rings.preflight.names import host_of
 from ringwatch.rings.surroundings import PeerError
 from ringwatch.web.overview.order import naturally
 from ringwatch.web.overview.status import Level
-from ringwatch.web.overview.units import counted
 from ringwatch.web.status_client import StatusClient
 from ringwatch.web.status_messages import MEMBERS_PATH, SUMMARY_PATH, Members, Summary
 

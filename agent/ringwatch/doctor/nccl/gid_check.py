@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ringwatch.doctor.check import Check, judged, not_checked
-from ringwatch.doctor.nccl.ports import GID_INDEX, HCA, Gid, Port, gid_index
+from ringwatch.doctor.nccl.ports import GID_INDEX, HCA, Gid, Port, exactly, gid_index
 from ringwatch.doctor.nccl.variables import Variables
 from ringwatch.model.catalogue.job import IB_QP_SETUP_FAILED
 from ringwatch.model.findings import Finding, Severity
@@ -53,7 +53,7 @@ def _bad_gid(
 def _leave_out(variables: Variables, ports: Sequence[Port]) -> str:
     advice = "Give the port's interface an IP address, in the job's network namespace."
     sound = [port for port in ports if port.gids is None or any(gid.routes for gid in port.gids.values())]
-    return variables.fix(f"{advice} Or leave it out.", HCA, _exactly(sound)) if sound else advice
+    return variables.fix(f"{advice} Or leave it out.", HCA, exactly(sound)) if sound else advice
 
 
 def _mixed_link_layers(variables: Variables, ports: Sequence[Port], gpus: int) -> Iterator[Finding]:
@@ -64,9 +64,5 @@ def _mixed_link_layers(variables: Variables, ports: Sequence[Port], gpus: int) -
             f"NCCL may pair {usual} with {others[0][0]} on {odd}, and those cannot connect",
             # Each GPU takes its nearest port, so with enough of one kind the odd ones often stay unused.
             severity=Severity.INFO if count >= gpus else Severity.WARNING,
-            fix=variables.fix("Keep to one kind.", HCA, _exactly([p for p in ports if p.kind == usual])),
+            fix=variables.fix("Keep to one kind.", HCA, exactly([p for p in ports if p.kind == usual])),
         )
-
-
-def _exactly(ports: Sequence[Port]) -> str:
-    return "=" + ",".join(map(str, ports))

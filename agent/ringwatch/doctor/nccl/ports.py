@@ -84,6 +84,11 @@ def hca_list(variables: Variables) -> NameList:
     return NameList.parse(variables.text(HCA), MOST_DEVICES)
 
 
+def exactly(ports: Sequence[Port]) -> str:
+    """The value of NCCL_IB_HCA that selects these and no others."""
+    return "=" + ",".join(map(str, ports))
+
+
 def selected_ports(variables: Variables, ports: Sequence[Port]) -> list[Port]:
     wanted = hca_list(variables)
     return [port for port in ports if port.usable and wanted.selects(port.device, port.number)][:MOST_DEVICES]

@@ -5,13 +5,14 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
-from ringwatch.doctor.check import Check, counted, judged, with_commands
+from ringwatch.doctor.check import Check, judged, with_commands
 from ringwatch.doctor.nccl.interfaces import IFNAME
 from ringwatch.doctor.nccl.names import is_garbled, tidied
 from ringwatch.doctor.nccl.ports import GID_INDEX, HCA
 from ringwatch.doctor.nccl.variables import CONF_FILE, FIRST_WITH_CONF_FILE, Variable, Variables
 from ringwatch.model.catalogue.doctor import NCCL_SETTING_WRONG
 from ringwatch.model.findings import Finding
+from ringwatch.model.wording import counted
 
 LISTS = (IFNAME, HCA)
 NUMBERS = (GID_INDEX, "NCCL_IB_DISABLE", "NCCL_IB_TC", "NCCL_IB_SL", "NCCL_IB_TIMEOUT", "NCCL_P2P_DISABLE")

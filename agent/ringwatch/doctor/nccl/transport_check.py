@@ -7,7 +7,7 @@ from ringwatch.doctor.check import Check, as_note, judged, not_checked, with_com
 from ringwatch.doctor.libraries import NetworkLibraries
 from ringwatch.doctor.nccl.names import is_garbled
 from ringwatch.doctor.nccl.plan import IB, PLUGIN, SOCKET, Plan, is_ib_disabled, wanted_transport
-from ringwatch.doctor.nccl.ports import HCA, Port, hca_list, selected_ports
+from ringwatch.doctor.nccl.ports import HCA, Port, exactly, hca_list, selected_ports
 from ringwatch.doctor.nccl.variables import Variables
 from ringwatch.health.rules.bus.gpudirect import ETHERNET_DRIVERS
 from ringwatch.model.catalogue.doctor import NCCL_SETTING_WRONG
@@ -113,7 +113,7 @@ def _settings_against_rdma(variables: Variables, ports: Sequence[Port]) -> Itera
             why = f"{variables[switch]} turns it off" + (f", though {active[0]} is active" if active else "")
             yield _no_rdma(variables, why, variables.fix("Turn RDMA on again.", switch, None))
     elif active and not selected_ports(variables, ports):
-        fix = variables.fix("Name the ports that join the nodes.", HCA, "=" + ",".join(map(str, active)))
+        fix = variables.fix("Name the ports that join the nodes.", HCA, exactly(active))
         yield _no_rdma(variables, f"{variables[HCA]} selects none of the active ports, {listed}", fix)
     elif not selected_ports(variables, ports) and (is_required or (names.entries and not names.excludes)):
         states = ", ".join(f"{port} is {port.state or 'unreadable'}" for port in ports)
@@ -137,7 +137,7 @@ def _entries(variables: Variables, ports: Sequence[Port]) -> Iterator[Finding]:
         elif not names.excludes and not matched and chosen:
             yield NCCL_SETTING_WRONG.found(
                 f"in {variables[HCA]}, {entry} matches no port; here are {', '.join(map(str, ports))}",
-                fix=variables.fix("Correct it, or leave it out.", HCA, "=" + ",".join(map(str, chosen))),
+                fix=variables.fix("Correct it, or leave it out.", HCA, exactly(chosen)),
             )
         listed = {each.name for each in names.entries}
         if entry.name in devices and (extra := [p for p in matched if p.usable and p.device not in listed]):

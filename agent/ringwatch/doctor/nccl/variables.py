@@ -76,9 +76,8 @@ class Variables:
             return
         (self.wide_files if "N\0C\0C\0L" in text else self.files).append(path)
         for number, line in enumerate(text.split("\n"), start=1):
-            name, equals, value = (line.removesuffix("\r") if self.version >= (2, 30, 7) else line).partition(
-                "="
-            )
+            as_read = line.removesuffix("\r") if self.version >= (2, 30, 7) else line
+            name, equals, value = as_read.partition("=")
             if equals and not name.startswith("#"):
                 yield Variable(name, value, f"{path}, line {number}")
 

@@ -5,6 +5,7 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
 from ringwatch.model.rings import Member, Obstacle, Profile, Skip, Waiver
+from ringwatch.model.wording import first_few
 from ringwatch.rings.preflight.courier import Courier
 from ringwatch.rings.preflight.names import Names, host_of
 from ringwatch.rings.surroundings import PeerError
@@ -45,9 +46,12 @@ class RollCall:
         if unknown and not nameless:
             guess = Names(self._members, self._nodes).nearest(unknown[0])
             advice = f"did you mean {guess}?" if guess else "`ringwatch status --cluster` lists them"
-            raise UnknownNodeError(f"no member is called {_some(unknown)}; {advice}")
+            raise UnknownNodeError(f"no member is called {first_few(unknown, NAMES_SHOWN)}; {advice}")
         answers = {name: self._answers[name] for name in self._found(wanted)}
-        maybe = Obstacle(Skip.SILENT, f"no agent that answers has this name, and {_some(nameless)} did not")
+        maybe = Obstacle(
+            Skip.SILENT,
+            f"no agent that answers has this name, and {first_few(nameless, NAMES_SHOWN)} did not",
+        )
         absent = [(self._shown(name), each) for name, each in answers.items() if isinstance(each, Obstacle)]
         return Roll(
             present={name: each for name, each in answers.items() if isinstance(each, Profile)},
@@ -83,8 +87,3 @@ class RollCall:
         self._nodes[name] = self._known[name] = profile.node
         too_old = f"its agent (release {profile.version}) cannot probe on request; upgrade it"
         self._answers[name] = profile if profile.runs_errands else Obstacle(Skip.PROTOCOL, too_old)
-
-
-def _some(names: Sequence[str]) -> str:
-    more = f" and {len(names) - NAMES_SHOWN} more" if len(names) > NAMES_SHOWN else ""
-    return ", ".join(names[:NAMES_SHOWN]) + more

@@ -55,10 +55,6 @@ def memory(used_bytes: int | None, total_bytes: int | None) -> str:
     return _share(used_bytes, total_bytes, GIB, "GiB")
 
 
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
-
-
 def _share(part: float | None, whole: float | None, size: int, unit: str) -> str:
     if part is None:
         return ABSENT

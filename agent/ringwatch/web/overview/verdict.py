@@ -6,8 +6,8 @@ from typing import NamedTuple
 
 from ringwatch.model.findings import Severity
 from ringwatch.model.snapshot import Snapshot, State
+from ringwatch.model.wording import counted
 from ringwatch.web.overview.status import Level
-from ringwatch.web.overview.units import counted
 
 NOUNS = {Severity.CRITICAL: "critical finding", Severity.WARNING: "warning"}
 

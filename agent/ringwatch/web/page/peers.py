@@ -7,8 +7,8 @@ from urllib.parse import quote
 from ringwatch.config.values import Address
 from ringwatch.model.rings import Member
 from ringwatch.model.snapshot import Snapshot
+from ringwatch.model.wording import counted
 from ringwatch.web.overview.order import naturally
-from ringwatch.web.overview.units import counted
 from ringwatch.web.page.markup import Html, tag
 from ringwatch.web.page.parts import nothing, section
 from ringwatch.web.status_messages import MEMBERS_PATH

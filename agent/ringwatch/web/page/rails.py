@@ -2,10 +2,11 @@
 
 from ringwatch.model.rings import Result
 from ringwatch.model.snapshot import Snapshot
+from ringwatch.model.wording import counted
 from ringwatch.web.overview import Overview
 from ringwatch.web.overview.lanes import LaneRow, Round
 from ringwatch.web.overview.status import Level
-from ringwatch.web.overview.units import ABSENT, counted
+from ringwatch.web.overview.units import ABSENT
 from ringwatch.web.page.markup import Content, Html, tag
 from ringwatch.web.page.parts import Column, badge, nothing, section, sign, table
 

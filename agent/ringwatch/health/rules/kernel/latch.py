@@ -16,6 +16,7 @@ from ringwatch.health.rule import Facts, Key, Past, Rule, Values, Verdicts
 from ringwatch.model.device_names import component_of
 from ringwatch.model.findings import Cause, Finding, Severity
 from ringwatch.model.kernel import EventCount, KernelReading
+from ringwatch.model.wording import first_few
 
 MOST_QUOTED = 3
 
@@ -94,10 +95,9 @@ class Latch:
         self, facts: Facts, device: str, marks: list[Mark], logged: Mapping[str, Incident]
     ) -> Finding:
         """The earliest come first: the rest tend to follow from them."""
-        quotes = [_quote(mark, logged.get(mark.subject)) for mark in marks[:MOST_QUOTED]]
-        more = [f"and {len(marks) - MOST_QUOTED} more"] if len(marks) > MOST_QUOTED else []
+        quotes = [_quote(mark, logged.get(mark.subject)) for mark in marks]
         return self.cause.found(
-            "; ".join(quotes + more),
+            first_few(quotes, MOST_QUOTED, sentences=True),
             device,
             severity=self.severity,
             component=component_of(facts.parts, device),
