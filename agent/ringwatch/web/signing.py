@@ -39,7 +39,8 @@ class Verifier:
 
     def __init__(self, wall: Callable[[], float] = time.time) -> None:
         self._wall = wall
-        self._nonces: dict[str, float] = {}  # with the time after which each can be forgotten
+        # By the time that is signed with them. One large table would be copied over and over as they expire.
+        self._nonces: dict[int, set[str]] = {}
         self.target = secrets.token_hex(16)
 
     def verify(self, tokens: Sequence[bytes], headers: Mapping[str, str], path: str, body: bytes) -> bytes:
@@ -59,12 +60,13 @@ class Verifier:
         well_formed = sent.isdecimal() and max(len(sent), len(nonce)) <= MAX_NONCE_LENGTH
         if not well_formed or abs(now - int(sent)) > MAX_SKEW:
             raise UnauthorizedError(f"the request's time is more than {MAX_SKEW} s from this agent's clock")
-        if nonce in self._nonces:
+        for expired in [second for second in self._nonces if second + MAX_SKEW < now]:
+            del self._nonces[expired]
+        seen = self._nonces.setdefault(int(sent), set())
+        if nonce in seen:
             raise UnauthorizedError("the request has been seen before")
-        while self._nonces and self._nonces[oldest := next(iter(self._nonces))] < now:
-            del self._nonces[oldest]
-        self._nonces[nonce] = int(sent) + MAX_SKEW
-        if len(self._nonces) >= MAX_NONCES:
+        seen.add(nonce)
+        if sum(map(len, self._nonces.values())) >= MAX_NONCES:
             # A new target voids everything signed so far, so all of it can be forgotten.
             self._nonces.clear()
             self.target = secrets.token_hex(16)
