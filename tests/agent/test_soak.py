@@ -26,11 +26,14 @@ def cluster(tmp_path_factory):
 @contextlib.contextmanager
 def soak(agent, time):
     """Yields the command once its first ring has run."""
+    begun = agent.log.count("a soak of")
     rings = agent.probes("ok") + agent.probes("down")
     command = [RINGWATCH, "probe", "--agent", agent.address, "--soak", time]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=clean_environment(RINGWATCH_TOKEN=TOKEN), **pipes) as process:
         try:
+            # A new agent also rings once by itself.
+            wait_for(lambda: agent.log.count("a soak of") > begun, "the soak to begin")
             wait_for(lambda: agent.probes("ok") + agent.probes("down") > rings, "the soak's first ring")
             yield process
         finally:
