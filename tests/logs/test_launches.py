@@ -46,3 +46,16 @@ def test_a_rank_of_the_same_or_a_later_launch_is_kept():
     failed = joins(51) + OUT_OF_MEMORY
     assert causes(joins(50, hour=11), failed) == ["gpu_out_of_memory"]
     assert causes(joins(40, hour=8, port=6080), failed) == ["gpu_out_of_memory"]
+
+
+def test_a_launcher_that_names_the_victim_of_a_killed_rank_is_not_followed():
+    launcher = "Container rank 0 status failed cmd ['python', 'job.py'] code 1 log log/workerlog.0\n"
+    logs = {"launch.log": launcher, "workerlog.0": joins(50) + CLOSED, "workerlog.1": joins(51)}
+    seen = [each for name, text in logs.items() for each in sightings(text, f"log/{name}")]
+    assert (
+        diagnose(seen)
+        .findings[-1]
+        .fix.startswith(
+            "The launcher names `log/workerlog.0`, but that rank only lost a peer. Read `log/workerlog.1`."
+        )
+    )

@@ -98,13 +98,27 @@ def _workerlog(number: int | str, case: Case) -> str:
 
 def _log_to_read(case: Case) -> list[str]:
     if log := case.seen.detail("log", job.SILENT_EXIT):
-        return [f"Read `{log}`."]
+        return _past_the_victim(log, case) or [f"Read `{log}`."]
     for each in case.seen.of(job.SILENT_EXIT):
         if rank := each.details.get("failed_rank"):
             if "code" in each.details:
                 return [f"Local rank {rank} ended first."]
             return [f"Rank {rank} ended first: read {_workerlog(rank, case)} (numbered from 0 on each node)."]
     return []
+
+
+def _past_the_victim(log: str, case: Case) -> list[str]:
+    """Of the ranks that have ended, Paddle's launcher names the lowest, and not the first."""
+    victims = {each.file for each in case.seen.of(job.PEER_DIED)}
+    if not any(PurePath(file).name == PurePath(log).name for file in victims):
+        return []
+    others = [
+        f"`{each.file}`"
+        for each in case.seen
+        if each.file not in victims and PurePath(each.file).name.startswith("workerlog.")
+    ]
+    advice = [f"The launcher names `{log}`, but that rank only lost a peer."]
+    return [*advice, f"Read {_listed(others)}."] if others else advice
 
 
 def _exited(case: Case) -> Iterator[str]:

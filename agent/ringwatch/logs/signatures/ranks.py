@@ -71,6 +71,10 @@ SIGNATURES = (
     NCCL_CLOSED,
     message(PEER_DIED, "Connection closed by peer", after=rf"(?: (?=\[){PEER})?", before=r"(?:\]|Error:) "),
     message(PEER_DIED, "Connection reset by peer", "Broken pipe", before=_TALKING),
+    # Paddle's fork of Gloo words a closed connection as it does a timeout. Only the source line differs.
+    message(
+        PEER_DIED, "tcp/pair.cc:584] TIMEOUT self_rank = ", after=rf"\d+ pair_rank = \d+ peer_str = {PEER}"
+    ),
     message(
         PEER_DIED,
         "TCP receive error",
@@ -124,6 +128,7 @@ SIGNATURES = (
         until=Mark.RAN,
     ),
     message(COLLECTIVE_TIMEOUT, "Timed out waiting ", after=r"\d+ ?ms for (?:send|recv) operation"),
+    message(COLLECTIVE_TIMEOUT, "TIMEOUT self_rank = ", before=r"tcp/\w*buffer\.cc:\d+\] "),
     message(
         COLLECTIVE_TIMEOUT,
         "Socket Timeout",
