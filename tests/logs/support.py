@@ -22,6 +22,10 @@ def timeout(rank, sequence=41, operation="ALLREDUCE"):
     )
 
 
+def joins(process, hour=9, port=6070):
+    return f"I0302 {hour:02}:00:00.1 {process} tcp_utils.cc:130] Successfully connected to 10.0.0.1:{port}\n"
+
+
 def sightings(text, file="job.log"):
     return Search(file, find_plainly).run([text.encode()])
 

@@ -2,13 +2,9 @@
 
 from ringwatch.logs.diagnosis import diagnose
 from tests.logs.stories import CLOSED, OUT_OF_MEMORY, store_retry
-from tests.logs.support import TRACEBACK, TRAINING, causes, sightings
+from tests.logs.support import TRACEBACK, TRAINING, causes, joins, sightings
 
 NO_NCCL = TRACEBACK + "OSError: libnccl.so: cannot open shared object file\n"
-
-
-def joins(process, hour=9, port=6070):
-    return f"I0302 {hour:02}:00:00.1 {process} tcp_utils.cc:130] Successfully connected to 10.0.0.1:{port}\n"
 
 
 def test_a_failure_of_an_earlier_launch_is_no_alarm():
@@ -46,16 +42,3 @@ def test_a_rank_of_the_same_or_a_later_launch_is_kept():
     failed = joins(51) + OUT_OF_MEMORY
     assert causes(joins(50, hour=11), failed) == ["gpu_out_of_memory"]
     assert causes(joins(40, hour=8, port=6080), failed) == ["gpu_out_of_memory"]
-
-
-def test_a_launcher_that_names_the_victim_of_a_killed_rank_is_not_followed():
-    launcher = "Container rank 0 status failed cmd ['python', 'job.py'] code 1 log log/workerlog.0\n"
-    logs = {"launch.log": launcher, "workerlog.0": joins(50) + CLOSED, "workerlog.1": joins(51)}
-    seen = [each for name, text in logs.items() for each in sightings(text, f"log/{name}")]
-    assert (
-        diagnose(seen)
-        .findings[-1]
-        .fix.startswith(
-            "The launcher names `log/workerlog.0`, but that rank only lost a peer. Read `log/workerlog.1`."
-        )
-    )

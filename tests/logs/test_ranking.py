@@ -2,10 +2,20 @@
 
 import pytest
 
-from ringwatch.logs.diagnosis import root_cause
+from ringwatch.logs.diagnosis import diagnose, root_cause
 from tests.logs import stories
 from tests.logs.stories import CLOSED, OUT_OF_MEMORY, STORIES, UNKNOWN
-from tests.logs.support import INFO, TORCHRUN_FAILED, TRACEBACK, WARN, causes, findings, timeout
+from tests.logs.support import (
+    INFO,
+    TORCHRUN_FAILED,
+    TRACEBACK,
+    WARN,
+    causes,
+    findings,
+    joins,
+    sightings,
+    timeout,
+)
 
 
 @pytest.mark.parametrize(("cause", "log"), STORIES.values(), ids=STORIES)
@@ -67,3 +77,16 @@ def test_the_environment_that_paddle_dumps_is_not_quoted():
 def test_a_probe_gets_a_known_cause_or_none():
     assert root_cause(stories.RETRY_EXCEEDED).cause == "ib_retry_exceeded"
     assert root_cause(TRACEBACK + "KeyError: 'label'") is None
+
+
+def test_a_launcher_that_names_the_victim_of_a_killed_rank_is_not_followed():
+    launcher = "Container rank 0 status failed cmd ['python', 'job.py'] code 1 log log/workerlog.0\n"
+    logs = {"launch.log": launcher, "workerlog.0": joins(50) + CLOSED, "workerlog.1": joins(51)}
+    seen = [each for name, text in logs.items() for each in sightings(text, f"log/{name}")]
+    assert (
+        diagnose(seen)
+        .findings[-1]
+        .fix.startswith(
+            "The launcher names `log/workerlog.0`, but that rank only lost a peer. Read `log/workerlog.1`."
+        )
+    )

@@ -90,10 +90,14 @@ def _refused(case: Case) -> Iterator[str]:
         yield "No other node can reach a loopback address."
 
 
+def _is_workerlog(file: str) -> bool:
+    return PurePath(file).name.startswith("workerlog.")
+
+
 def _workerlog(number: int | str, case: Case) -> str:
     name = f"workerlog.{number}"
-    path = PurePath(case.sightings[0].file)
-    return f"`{path.with_name(name) if path.name.startswith('workerlog.') else name}`"
+    file = case.sightings[0].file
+    return f"`{PurePath(file).with_name(name) if _is_workerlog(file) else name}`"
 
 
 def _log_to_read(case: Case) -> list[str]:
@@ -112,11 +116,7 @@ def _past_the_victim(log: str, case: Case) -> list[str]:
     victims = {each.file for each in case.seen.of(job.PEER_DIED)}
     if not any(PurePath(file).name == PurePath(log).name for file in victims):
         return []
-    others = [
-        f"`{each.file}`"
-        for each in case.seen
-        if each.file not in victims and PurePath(each.file).name.startswith("workerlog.")
-    ]
+    others = [f"`{each.file}`" for each in case.seen if each.file not in victims and _is_workerlog(each.file)]
     advice = [f"The launcher names `{log}`, but that rank only lost a peer."]
     return [*advice, f"Read {_listed(others)}."] if others else advice
 
