@@ -84,7 +84,7 @@ class Collector(Generic[Reading]):
 
     def _until_next_beat(self) -> float:
         """Collectors keep the same beat, so that one snapshot takes in all of their readings."""
-        return -time.monotonic() % self._interval
+        return -asyncio.get_running_loop().time() % self._interval
 
     async def _collect(self) -> None:
         start = time.monotonic()
