@@ -1,7 +1,11 @@
 """Workers that misbehave in every way, each of which must end as one clear error and no process."""
 
 import asyncio
+import contextlib
+import fcntl
 import os
+import shutil
+import signal
 import sys
 import time
 from pathlib import Path
@@ -117,8 +121,21 @@ async def test_a_worker_behind_a_wrapper_script_is_killed_too(start):
 
 
 async def test_a_missing_interpreter():
-    with pytest.raises(WorkerError, match="cannot start /no/such/python: No such file"):
-        await Worker.start(isolation.command("tcp", python="/no/such/python"))
+    worker = await Worker.start(isolation.command("tcp", python="/no/such/python"))
+    with pytest.raises(WorkerError, match=r"^cannot start the worker: ./no/such/python.: No such file"):
+        await worker.receive(dict, PATIENT)
+    assert await worker.stop()
+
+
+async def test_an_interpreter_on_a_hung_file_system_stops_only_its_worker(tmp_path):
+    interpreter = shutil.copy("/bin/cat", tmp_path)
+    with opening_hangs(interpreter) as is_awaited:
+        worker = await Worker.start([interpreter])
+        await until(is_awaited, "the worker to wait for its interpreter")
+        worker.send("an echo, if it ran")
+        with pytest.raises(WorkerTimeoutError):
+            await worker.receive(str, 0.05)
+        assert await worker.stop()
 
 
 @pytest.mark.parametrize("turns", range(1, 7))
@@ -135,8 +152,8 @@ async def test_a_start_that_is_cancelled_leaves_no_process(turns):
 
 
 async def test_a_worker_yields_to_jobs(start):
-    worker = await start("exec cat")
-    assert os.getpriority(os.PRIO_PROCESS, worker.pid) == max(NICENESS, os.nice(0))
+    worker = await start("nice; exec cat")
+    assert await worker.receive(int, PATIENT) == max(NICENESS, os.nice(0))
     assert oom_score_adjustment(worker.pid) == 1000
 
 
@@ -150,6 +167,15 @@ async def test_a_worker_inherits_the_environment_but_for_settings_and_what_is_pi
     seen = await worker.receive(dict, PATIENT)
     assert (seen["KEPT"], seen["PINNED"]) == ("inherited", "pinned")
     assert not seen.keys() & {"RINGWATCH_TOKEN", "REMOVED"}
+
+
+@contextlib.contextmanager
+def opening_hangs(path):
+    """By a lease, which the kernel honours for 45 s. Yields a function that says whether anyone waits."""
+    with Path(path).open("rb") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the usual SIGIO would end this process
+        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
+        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
 
 def children():

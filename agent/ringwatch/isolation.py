@@ -5,6 +5,7 @@ import contextlib
 import fcntl
 import io
 import os
+import shutil
 import signal
 import sys
 from collections import deque
@@ -20,6 +21,8 @@ WORKERS = Path(__file__).with_name("workers")
 STOP_GRACE = 0.5  # seconds between asking a worker to stop and killing it
 KILL_GRACE = 0.5  # seconds after which a killed worker counts as stuck in the kernel
 NICENESS = 10
+NICE = shutil.which("nice", path=os.defpath) or "nice"  # not by PATH, which may lead to a hung file system
+EXEC_FAILURES = (126, 127)  # the exit statuses of `nice`, shells and the dynamic loader
 MAX_UNREAD_BYTES = 1 << 20
 STDERR_TAIL_BYTES = 4096
 STDIN, STDOUT = 0, 1
@@ -72,17 +75,15 @@ class Worker(asyncio.SubprocessProtocol):
                 # A session of its own would also get its own share of the CPU, whatever its niceness.
                 _, worker = await asyncio.get_running_loop().subprocess_exec(
                     lambda: cls(lifeline),
-                    *argv,
+                    *_niced(argv),
                     env=environment(pinned or {}),
                     process_group=0,
                     pass_fds=[lifeline.workers_end.fileno()],
                 )
                 unless_started.pop_all()
-        except OSError as error:
-            raise WorkerError(f"cannot start {argv[0]}: {error.strerror}") from error
-        except RuntimeError as error:  # Python 3.11 waits for each child on a thread
-            raise WorkerError(f"cannot start {argv[0]}: {error}") from error
-        _yield_to_jobs(worker.pid)
+        except (OSError, RuntimeError) as error:  # Python 3.11 needs a thread to wait for each child
+            raise WorkerError(f"cannot start the worker: {error}") from error
+        _offer_to_oom_killer(worker.pid)
         return worker
 
     @property
@@ -168,8 +169,10 @@ class Worker(asyncio.SubprocessProtocol):
 
     def _describe_exit(self) -> str:
         status = self._transport.get_returncode() or 0
-        how = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited {status}"
         last_words = self._stderr_tail.decode(errors="replace").strip().splitlines()[-1:]
+        if status in EXEC_FAILURES and last_words:
+            return f"cannot start the worker: {last_words[0].removeprefix(f'{NICE}: ')}"
+        how = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited {status}"
         return ": ".join([f"the worker {how}", *last_words])
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
@@ -216,11 +219,16 @@ class _Lifeline:
         self._own_end.close()
 
 
-def _yield_to_jobs(pid: int) -> None:
-    """Put a worker last for the CPU and first for the OOM killer."""
-    # Either fails if the worker has already exited, which its first receive reports.
-    with contextlib.suppress(OSError):
-        os.setpriority(os.PRIO_PGRP, pid, max(NICENESS, os.nice(0)))
+def _niced(argv: Sequence[str]) -> list[str]:
+    """A parent stands still until its child's first exec is done, and a job's interpreter is often on NFS.
+
+    Behind `nice`, a file system that hangs stops only the worker, which has deadlines and can be killed.
+    """
+    return [NICE, "-n", str(max(NICENESS - os.nice(0), 0)), *argv]
+
+
+def _offer_to_oom_killer(pid: int) -> None:
+    # This fails if the worker has already exited, which its first receive reports.
     with contextlib.suppress(OSError), _proc_file(pid, "oom_score_adj", "w") as file:
         file.write(b"1000")
 
