@@ -1,7 +1,11 @@
 """Scrape latency with 8 GPUs and 9 ports, beside node_exporter's, between rings and while they run."""
 
+import contextlib
+import gzip
 import random
 import statistics
+import subprocess
+import sys
 import time
 from pathlib import Path
 
@@ -10,7 +14,8 @@ from benchmarks.peer import node_exporter
 from benchmarks.scraper import Scraper
 from tests.labs.full_node import RAILS, full_cluster
 
-SCRAPES = 1000
+BARE_SERVER, BARE_PORT = Path(__file__).with_name("bare_server.py"), 9101
+SCRAPES = 3000
 MOST_PAUSE = 0.004
 MOST_RATIO = 0.25
 
@@ -21,12 +26,26 @@ def is_probing(agent):
     return len(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()) > 1
 
 
+@contextlib.contextmanager
+def bare_server(agent, size):
+    """It shows how much of a latency is the wait for a core, which no exporter can avoid."""
+    command = [*agent.wrapper, sys.executable, BARE_SERVER, agent.host, str(BARE_PORT), str(size)]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as server:
+        try:
+            server.stdout.readline()
+            yield f"{agent.host}:{BARE_PORT}"
+        finally:
+            server.kill()
+
+
 def latencies(agent, *, probing):
-    """The two take turns at random, and a scrape begins only while a probe's worker runs, or none does."""
+    """Servers take turns at random, and a scrape begins only while a probe's worker runs, or none does."""
     chance = random.Random(0)
-    with node_exporter(agent) as peer, Scraper(agent.address) as ours, Scraper(peer.address) as theirs:
-        seconds = {ours: [], theirs: []}
-        for scraper in chance.sample([ours, theirs] * SCRAPES, 2 * SCRAPES):
+    with contextlib.ExitStack() as stack:
+        peer = stack.enter_context(node_exporter(agent))
+        bare = stack.enter_context(bare_server(agent, len(gzip.compress(agent.get("/metrics").encode()))))
+        seconds = {stack.enter_context(Scraper(each)): [] for each in (agent.address, peer.address, bare)}
+        for scraper in chance.sample([*seconds] * SCRAPES, len(seconds) * SCRAPES):
             time.sleep(chance.uniform(0, MOST_PAUSE))
             deadline = time.monotonic() + 60
             while is_probing(agent) != probing:
@@ -36,12 +55,13 @@ def latencies(agent, *, probing):
         return seconds.values()
 
 
-def figures(when, ours, theirs):
+def figures(when, seconds):
     for percent in (50, 99):
-        our, their = (statistics.quantiles(each, n=100)[percent - 1] for each in (ours, theirs))
+        our, their, bare = (statistics.quantiles(each, n=100)[percent - 1] for each in seconds)
         yield Figure(
             f"scrape latency {when}, p{percent} of {SCRAPES:,}",
-            f"{our * 1000:.2f} ms, {our / their:.2f} times node_exporter's {their * 1000:.1f}",
+            f"{our * 1000:.2f} ms, {our / their:.3f} times node_exporter's {their * 1000:.1f}; "
+            f"a bare server's is {bare / their:.3f} times",
             f"at most {MOST_RATIO} times",
             our / their <= MOST_RATIO,
         )
@@ -51,9 +71,9 @@ def run(folder):
     with full_cluster(folder, 2) as cluster:
         with cluster:
             cluster.wait_until_healthy()
-            yield from figures("between rings", *latencies(cluster[1], probing=False))
+            yield from figures("between rings", latencies(cluster[1], probing=False))
         for agent in cluster:
             agent.settings["interval"] = "0.25s"
         with cluster:
             cluster.wait_until_healthy()
-            yield from figures(f"during rings on {RAILS} rails", *latencies(cluster[1], probing=True))
+            yield from figures(f"during rings on {RAILS} rails", latencies(cluster[1], probing=True))

@@ -6,7 +6,7 @@ from prometheus_client import generate_latest
 from prometheus_client.core import Metric
 
 from ringwatch.web.metrics.family import Family
-from ringwatch.web.metrics.text_format import as_text
+from ringwatch.web.metrics.text_format import texts
 
 TEXT = st.text(st.sampled_from('\\"\n{},= ') | st.characters(codec="utf-8"))
 
@@ -21,4 +21,4 @@ def test_the_bytes_are_those_of_the_client_library(text, label, value):
         Family("errors_total", text, ("port", "device")).of([(("1", label), value), (("2", ""), 0)]),
         untyped,
     ]
-    assert as_text(metrics) == generate_latest(SimpleNamespace(collect=lambda: metrics))
+    assert b"".join(texts(metrics)) == generate_latest(SimpleNamespace(collect=lambda: metrics))

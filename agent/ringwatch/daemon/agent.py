@@ -129,7 +129,7 @@ class Agent:
 
     async def _commit(self) -> None:
         self._judged = None
-        self._publish()
+        await self._publish()
         await self._save()
 
     async def _keep_saving(self) -> None:
@@ -155,7 +155,7 @@ class Agent:
         while True:
             self._changed.clear()
             try:
-                self._publish()
+                await self._publish()
             except Exception:
                 log.exception("internal error in making a snapshot")  # if it lasts, /healthz fails
             with contextlib.suppress(TimeoutError):
@@ -163,7 +163,7 @@ class Agent:
                     await self._changed.wait()
             await asyncio.sleep(PUBLISH_PAUSE)
 
-    def _publish(self) -> None:
+    async def _publish(self) -> None:
         if not self._holds.stop_readings:
             self._machine.resume_gpus()
         readings = self._machine.readings()
@@ -197,7 +197,7 @@ class Agent:
         )
         self.rings.failing = failing_rails(snapshot, traits)
         self._cluster.report(snapshot)
-        self.pages.publish(snapshot)
+        await self.pages.publish(snapshot)
         self._published.set()
 
     def _judge(self, readings: Readings) -> None:

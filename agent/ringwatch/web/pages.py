@@ -1,10 +1,11 @@
 """Holds the latest snapshot, rendered. A request reads nothing from the machine."""
 
-import gzip
+import asyncio
 import re
 import time
-from collections.abc import Collection
-from functools import cached_property
+import zlib
+from collections.abc import AsyncIterator, Collection, Iterable
+from typing import NamedTuple
 
 from aiohttp import web
 
@@ -12,17 +13,25 @@ from ringwatch.model.snapshot import Snapshot
 from ringwatch.web.metrics.exposition import CONTENT_TYPE, Renderer
 
 ACCEPTS_GZIP = re.compile(r"\bgzip(?!\s*;\s*q=0(?!\.0*[1-9]))", re.IGNORECASE)  # a weight of 0 refuses it
+GZIP_LEVEL, GZIP_FORMAT = 3, 16 + zlib.MAX_WBITS
+TURN_SECONDS = 0.0002
 
 
-class _Rendered:
-    def __init__(self, snapshot: Snapshot, metrics: bytes) -> None:
-        self.snapshot = snapshot
-        self.metrics = metrics
-        self.made = time.monotonic()
+class _Rendered(NamedTuple):
+    snapshot: Snapshot
+    metrics: bytes
+    metrics_gzipped: bytes
+    made: float
 
-    @cached_property
-    def metrics_gzipped(self) -> bytes:
-        return gzip.compress(self.metrics, compresslevel=3)
+
+async def _in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Lets the event loop answer requests now and then."""
+    turn_ends = 0.0
+    for piece in pieces:
+        if time.monotonic() > turn_ends:
+            await asyncio.sleep(0)
+            turn_ends = time.monotonic() + TURN_SECONDS
+        yield piece
 
 
 class Pages:
@@ -30,9 +39,18 @@ class Pages:
         self._renderer = Renderer(detail, dcgm=dcgm)
         self._max_age = max_age
         self._latest: _Rendered | None = None
+        self._rendering = asyncio.Lock()  # or an older snapshot could finish after a newer one
 
-    def publish(self, snapshot: Snapshot) -> None:
-        self._latest = _Rendered(snapshot, self._renderer.render(snapshot))
+    async def publish(self, snapshot: Snapshot) -> None:
+        """Until this returns, requests get the snapshot before."""
+        async with self._rendering:
+            plain, gzipped = [], []
+            gzip = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_FORMAT)
+            async for piece in _in_turns(self._renderer.render(snapshot)):
+                plain.append(piece)
+                gzipped.append(gzip.compress(piece))
+            gzipped.append(gzip.flush())
+            self._latest = _Rendered(snapshot, b"".join(plain), b"".join(gzipped), time.monotonic())
 
     async def metrics(self, request: web.Request) -> web.Response:
         latest = self._fresh()

@@ -15,10 +15,9 @@ HELP_ESCAPES = str.maketrans({"\\": r"\\", "\n": r"\n"})
 MOST_LABEL_SETS = 4096
 
 
-def as_text(metrics: Iterable[Metric]) -> bytes:
-    """A metric without a series is left out."""
-    lines = (line for metric in metrics if metric.samples for line in _lines(metric))
-    return "".join(lines).encode(errors="replace")
+def texts(metrics: Iterable[Metric]) -> Iterator[bytes]:
+    """One for each metric that has a series."""
+    return ("".join(_lines(metric)).encode(errors="replace") for metric in metrics if metric.samples)
 
 
 def _lines(metric: Metric) -> Iterator[str]:
