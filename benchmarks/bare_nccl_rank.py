@@ -1,7 +1,7 @@
 """One rank of the plainest NCCL ring: `python bare_nccl_rank.py RANK SIZE ID_FILE`.
 
 It connects, sends 4 MiB once over each hop, and does two all-reduces. It shares no code with the product,
-and prints the time of its result and the time at which it has let go of the communicator.
+and prints the time of its result.
 """
 
 # Importing pathlib would slow the start, and so flatter the product.
@@ -120,10 +120,9 @@ def main(rank, size, id_file):
         me.fill(me.incoming, 0)
         me.all_reduce()
     me.expect(size * (size + 1) / 2)
-    result = time.time()
+    print(time.time(), flush=True)
     time.sleep(LINGER)
     nccl.ncclCommAbort(me.communicator)
-    print(result, time.time() - LINGER, flush=True)
     os._exit(0)
 
 

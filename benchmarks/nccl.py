@@ -14,12 +14,12 @@ from tests.labs.agent import clean_environment
 from tests.labs.cluster import nccl_cluster
 
 BARE_RANK = Path(__file__).with_name("bare_nccl_rank.py")
-INTERVAL, RINGS = 4, 7
+INTERVAL, RINGS = 4, 21
 MOST_RATIO = 1.25
 
 
 def bare_ring(cluster, id_file):
-    """Seconds until the last rank has its result, and until it has also closed its communicator."""
+    """Seconds until the last rank has its result."""
     rail = Rail(name="rail0", matched_by="setting", nic=Nic(device="mlx5_0", port=1))
     start, ranks = time.time(), []
     for rank, agent in enumerate(cluster):
@@ -30,12 +30,12 @@ def bare_ring(cluster, id_file):
         command = [*agent.wrapper, sys.executable, BARE_RANK, str(rank), str(len(cluster.agents)), id_file]
         ranks.append(subprocess.Popen(command, env=clean_environment(**variables), stdout=subprocess.PIPE))
     try:
-        times = [list(map(float, each.communicate(timeout=60)[0].split())) for each in ranks]
+        ends = [float(each.communicate(timeout=60)[0]) for each in ranks]
     finally:
         for each in ranks:
             each.kill()
     assert [each.returncode for each in ranks] == [0] * len(ranks)
-    return [max(ends) - start for ends in zip(*times, strict=True)]
+    return max(ends) - start
 
 
 def probe(cluster):
@@ -60,13 +60,10 @@ def run(folder):
         for number in range(RINGS):
             probes.append(probe(cluster))
             bare.append(bare_ring(cluster, folder / f"id{number}"))
-    ours = statistics.median(probes)
-    # An agent records a result once its worker has let go of the GPU, and NCCL takes half a second for that.
-    result, closed = map(statistics.median, zip(*bare, strict=True))
+    ours, theirs = statistics.median(probes), statistics.median(bare)
     yield Figure(
         f"an NCCL probe, from the round's start to the recorded result, median of {RINGS}",
-        f"{ours:.2f} s, {ours / closed:.2f} times the {closed:.2f} s of a whole bare ring; "
-        f"{ours / result:.2f} times the {result:.2f} s after which that knows its result",
-        f"at most {MOST_RATIO} times the whole ring",
-        ours / closed <= MOST_RATIO,
+        f"{ours:.2f} s, {ours / theirs:.2f} times the {theirs:.2f} s until a bare ring knows its result",
+        f"at most {MOST_RATIO} times",
+        ours / theirs <= MOST_RATIO,
     )

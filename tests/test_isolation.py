@@ -1,11 +1,8 @@
 """Workers that misbehave in every way, each of which must end as one clear error and no process."""
 
 import asyncio
-import contextlib
-import fcntl
 import os
 import shutil
-import signal
 import sys
 import time
 from pathlib import Path
@@ -15,6 +12,7 @@ import pytest
 from ringwatch import isolation
 from ringwatch.isolation import KILL_GRACE, NICENESS, STOP_GRACE, Worker, WorkerError, WorkerTimeoutError
 from tests.labs.agent import is_running
+from tests.labs.hostile import opening_hangs
 from tests.labs.support import until
 
 PATIENT = 30
@@ -167,15 +165,6 @@ async def test_a_worker_inherits_the_environment_but_for_settings_and_what_is_pi
     seen = await worker.receive(dict, PATIENT)
     assert (seen["KEPT"], seen["PINNED"]) == ("inherited", "pinned")
     assert not seen.keys() & {"RINGWATCH_TOKEN", "REMOVED"}
-
-
-@contextlib.contextmanager
-def opening_hangs(path):
-    """By a lease, which the kernel honours for 45 s. Yields a function that says whether anyone waits."""
-    with Path(path).open("rb") as file:
-        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the usual SIGIO would end this process
-        fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK)
-        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
 
 def children():

@@ -19,21 +19,20 @@ def cluster(tmp_path_factory):
     folder = tmp_path_factory.mktemp("cluster")
     with tcp_cluster(folder, 3, interval="1000h", collect_interval="0.5s") as cluster, cluster:
         for agent in cluster:
-            agent.wait_for(lambda m: m.series("ring_state"), "its lane")
+            # Each rings once by itself at its start, which must not pass for a soak's ring.
+            agent.wait_for(lambda m: m.value("ring_probes_total") or m.value("ring_skips_total"), "a try")
+        wait_for(lambda: not any(agent.workers("tcp") for agent in cluster), "the workers to go")
         yield cluster
 
 
 @contextlib.contextmanager
 def soak(agent, time):
     """Yields the command once its first ring has run."""
-    begun = agent.log.count("a soak of")
     rings = agent.probes("ok") + agent.probes("down")
     command = [RINGWATCH, "probe", "--agent", agent.address, "--soak", time]
     pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=clean_environment(RINGWATCH_TOKEN=TOKEN), **pipes) as process:
         try:
-            # A new agent also rings once by itself.
-            wait_for(lambda: agent.log.count("a soak of") > begun, "the soak to begin")
             wait_for(lambda: agent.probes("ok") + agent.probes("down") > rings, "the soak's first ring")
             yield process
         finally:

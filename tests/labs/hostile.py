@@ -1,15 +1,17 @@
 """Ways to make a machine hostile to one agent, and to nothing else that runs on it."""
 
 import contextlib
+import fcntl
 import os
 import resource
+import signal
 import subprocess
 import threading
 from pathlib import Path
 
 from tests.labs.agent import TOKEN, Agent
 from tests.labs.cluster import Cluster
-from tests.labs.support import require, require_programs, require_root
+from tests.labs.support import require, require_programs, require_root, wait_for
 
 
 def ringing_pair(folder, host="127.0.0.1"):
@@ -74,6 +76,20 @@ def no_threads():
         yield
     finally:
         threading.stack_size(usual)
+
+
+@contextlib.contextmanager
+def opening_hangs(path):
+    """By a lease, which the kernel honours for 45 s. Yields a function that says whether anyone waits."""
+
+    def takes_lease():
+        with contextlib.suppress(BlockingIOError):  # somebody has the file open
+            return fcntl.fcntl(file, fcntl.F_SETLEASE, fcntl.F_WRLCK) == 0
+
+    with Path(path).open("rb") as file:
+        fcntl.fcntl(file, fcntl.F_SETSIG, signal.SIGURG)  # the usual SIGIO would end this process
+        wait_for(takes_lease, "a lease")
+        yield lambda: fcntl.fcntl(file, fcntl.F_GETLEASE) != fcntl.F_WRLCK
 
 
 class WallClock:

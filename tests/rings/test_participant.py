@@ -4,9 +4,10 @@ import asyncio
 
 import pytest
 
+from benchmarks.simulator import durations
 from benchmarks.simulator.prober import ModelProber
 from ringwatch.model.backends import NCCL, PADDLE, RDMA
-from ringwatch.model.rings import Obstacle, Plan, Profile, Skip
+from ringwatch.model.rings import Hop, Obstacle, Plan, Profile, Result, Ring, Skip
 from ringwatch.rings.lanes import Lanes
 from ringwatch.rings.participant import Participant
 from ringwatch.rings.protocol import VERSION, Finish, Invite, Prepare, Run
@@ -134,6 +135,20 @@ async def test_it_takes_one_seat_in_a_ring():
     _, ask = member()
     await ask(invite())
     assert reasons(await ask(invite())) == {Skip.BUSY}
+
+
+@pytest.mark.parametrize(("result", "at_once"), [(Result.OK, 1), (Result.DOWN, 0)])
+@on_virtual_clock
+async def test_a_pass_counts_at_once_and_a_failure_when_the_worker_is_free_for_its_check(result, at_once):
+    agent, ask = member(NCCL)
+    for request in (invite(backend=NCCL), PREPARE, run()):
+        await ask(request)
+    ring = Ring(hops=(Hop(sender="you", receiver="other", result=result),))
+    finishing = asyncio.create_task(ask(Finish("r", {RAIL: ring})))
+    await asyncio.sleep(durations.WORKER_STOP / 2)
+    assert (len(agent.prober.open_probes), status_of(agent).results[result]) == (1, at_once)
+    await finishing
+    assert (len(agent.prober.open_probes), status_of(agent).results[result]) == (0, 1)
 
 
 @on_virtual_clock

@@ -188,11 +188,20 @@ class Participant:
     async def _close_seat(self, seat: _Seat, outcomes: Mapping[str, Ring]) -> None:
         if seat.lease:
             seat.lease.cancel()
+        # All but a scheduled pass can lead to another ring at once, which would find this worker in its way.
+        results = {ring.result_of(seat.my_name) for ring in outcomes.values()}
+        is_settled = results == {Result.OK} and not seat.waiver
         try:
+            if is_settled:
+                self._report(seat, outcomes)
             if seat.probe:
                 await seat.lanes.prober.close(seat.probe)
         finally:
             del self._seats[seat.ring]
+        if not is_settled:
+            self._report(seat, outcomes)
+
+    def _report(self, seat: _Seat, outcomes: Mapping[str, Ring]) -> None:
         # A trial's outcome is for the suspect that asked for it.
         if not self._closed and not seat.trial:
             self._record(seat, outcomes)
