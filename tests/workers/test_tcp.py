@@ -6,7 +6,6 @@ import os
 import random
 import signal
 import socket
-import struct
 import threading
 
 import pytest
@@ -19,6 +18,7 @@ from ringwatch.probes.holds import Holds
 from ringwatch.probes.prober import WorkerProber
 from ringwatch.probes.tcp import TcpDriver
 from ringwatch.rings.judge import judge
+from tests.labs.strays import curt, leaving, resetting, silent, talkative
 from tests.probes.nodes import interface, rails_after, readings
 
 RAIL = "management"
@@ -69,27 +69,6 @@ async def test_other_bytes_than_the_pattern_are_corrupt(open_probe):
     ):
         assert report.received.corrupt
         assert "is wrong" in report.received.error
-
-
-def silent(_connection):
-    pass
-
-
-def talkative(connection):
-    connection.sendall(b"GET / HTTP/1.0\r\n\r\n" * 500)
-
-
-def curt(connection):
-    connection.sendall(b"\0")
-
-
-def leaving(connection):
-    connection.close()
-
-
-def resetting(connection):
-    connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
-    connection.close()
 
 
 STRAYS = [silent, talkative, curt, leaving, resetting]
