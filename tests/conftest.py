@@ -23,6 +23,7 @@ HEAVY = {
     "test_cluster.py",
     "test_nccl_blame.py",
     "test_nccl_rings.py",
+    "test_nccl_strays.py",
     "test_paddle_rings.py",
     "test_paging.py",
     "test_probe_nccl.py",
