@@ -12,6 +12,7 @@ from ringwatch.config.settings import Settings, SettingsError
 from ringwatch.config.tls import Tls
 from ringwatch.config.tokens import Tokens
 from ringwatch.daemon.agent import Agent
+from ringwatch.daemon.heap import keep_trimming
 from ringwatch.state import StateKeeper
 from ringwatch.web import server
 from ringwatch.web.client import AgentClient
@@ -59,6 +60,7 @@ async def _serve(
         jobs = (
             server.serve(listeners, tls, agent.pages, status, signed_routes(agent.desks, tokens)),
             agent.run(),
+            keep_trimming(),
             *(each.follow(min(settings.collect_interval, MOST_REREAD_INTERVAL)) for each in secrets),
         )
         url = f"{'https' if tls else 'http'}://{settings.listen}"
