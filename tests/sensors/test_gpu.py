@@ -6,7 +6,9 @@ import ctypes.util
 import os
 import random
 import re
+import shutil
 import signal
+import sys
 import time
 from pathlib import Path
 
@@ -20,6 +22,7 @@ from ringwatch.sensors.base import SensorError, SensorHungError
 from ringwatch.sensors.collector import Collector
 from ringwatch.sensors.gpu import GpuSensor
 from tests.labs import support
+from tests.labs.hostile import opening_hangs
 from tests.labs.nvml import EVERY_CALL, NvmlLab, h100, h100_mig, l40s
 from tests.labs.support import until
 from tests.labs.sysfs import SysfsTree
@@ -380,6 +383,15 @@ async def test_a_worker_that_gets_no_cpu_is_not_hung(nvml, make_sensor, monkeypa
     monkeypatch.setattr(Worker, "cpu_wait", property(lambda _: time.monotonic()))  # it waits all the time
     with pytest.raises(SensorError, match="for want of CPU") as failure:
         await sensor.read()
+    assert not isinstance(failure.value, SensorHungError)
+
+
+@pytest.mark.usefixtures("nvml")
+async def test_a_hung_disk_under_the_interpreter_is_no_hung_driver(make_sensor, monkeypatch, tmp_path):
+    monkeypatch.setattr("ringwatch.sensors.nvml_client.LOAD_TIMEOUT", SHORT_TIMEOUT)
+    monkeypatch.setattr(sys, "executable", shutil.copy(sys.executable, tmp_path))
+    with opening_hangs(sys.executable), pytest.raises(SensorError, match="did not load") as failure:
+        await make_sensor().read()
     assert not isinstance(failure.value, SensorHungError)
 
 

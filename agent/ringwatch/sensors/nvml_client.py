@@ -11,6 +11,8 @@ from ringwatch.isolation import Worker, WorkerError, WorkerTimeoutError, command
 from ringwatch.model.gpu import GpuReading
 from ringwatch.sensors.base import SensorError, SensorHungError
 
+LOAD_TIMEOUT = 60
+
 
 class Unavailable(Struct, frozen=True):
     """NVML as a whole does not work, and says why."""
@@ -88,6 +90,7 @@ class NvmlClient:
         worker = self._worker
         if not (worker and worker.alive and self._awaits_request):
             worker = await self._replace_worker()
+            await _wait_until_loaded(worker)
             greeting = await _reply_of(worker, self._start_timeout)
             if greeting.unavailable:
                 return greeting.unavailable
@@ -111,6 +114,14 @@ class NvmlClient:
         self._awaits_request = False
         if self._worker:
             self._survived_kill = not await self._worker.stop()
+
+
+async def _wait_until_loaded(worker: Worker) -> None:
+    """A disk that hangs under the interpreter must not pass for a hung driver."""
+    try:
+        await _reply_of(worker, LOAD_TIMEOUT)
+    except WorkerTimeoutError:
+        raise WorkerError(f"the worker's interpreter did not load within {LOAD_TIMEOUT:g} s") from None
 
 
 async def _reply_of(worker: Worker, timeout: float) -> Reply:

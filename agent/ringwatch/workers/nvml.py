@@ -76,6 +76,7 @@ def initialise() -> None:
 
 
 def serve(channel: Channel) -> None:
+    channel.send({"unavailable": None})  # from here on, a hang is the driver's
     try:
         initialise()
         node = NodeReader()
