@@ -4,13 +4,14 @@ import asyncio
 
 import pytest
 
-from benchmarks.simulator import durations
+from benchmarks.simulator import clock, durations
 from benchmarks.simulator.prober import ModelProber
 from ringwatch.model.backends import NCCL, PADDLE, RDMA
 from ringwatch.model.rings import Hop, Obstacle, Plan, Profile, Result, Ring, Skip
 from ringwatch.rings.lanes import Lanes
 from ringwatch.rings.participant import Participant
 from ringwatch.rings.protocol import VERSION, Finish, Invite, Prepare, Run
+from ringwatch.rings.record import LaneRecord
 from ringwatch.rings.surroundings import PeerError
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, status_of
 
@@ -149,6 +150,20 @@ async def test_a_pass_counts_at_once_and_a_failure_when_the_worker_is_free_for_i
     assert (len(agent.prober.open_probes), status_of(agent).results[result]) == (1, at_once)
     await finishing
     assert (len(agent.prober.open_probes), status_of(agent).results[result]) == (0, 1)
+
+
+def test_a_bug_in_recording_a_pass_leaves_no_worker(monkeypatch):
+    async def ring_with_a_bug():
+        agent, ask = member(NCCL)
+        for request in (invite(backend=NCCL), PREPARE, run()):
+            await ask(request)
+        ring = Ring(hops=(Hop(sender="you", receiver="other", result=Result.OK),))
+        with pytest.raises(ZeroDivisionError):
+            await ask(Finish("r", {RAIL: ring}))
+        return agent.prober.open_probes
+
+    monkeypatch.setattr(LaneRecord, "add_scheduled", lambda *_: 1 / 0)
+    assert not clock.run(ring_with_a_bug())
 
 
 @on_virtual_clock

@@ -194,12 +194,17 @@ class Participant:
         try:
             if is_settled:
                 self._report(seat, outcomes)
+        finally:
+            await self._release(seat)
+        if not is_settled:
+            self._report(seat, outcomes)
+
+    async def _release(self, seat: _Seat) -> None:
+        try:
             if seat.probe:
                 await seat.lanes.prober.close(seat.probe)
         finally:
             del self._seats[seat.ring]
-        if not is_settled:
-            self._report(seat, outcomes)
 
     def _report(self, seat: _Seat, outcomes: Mapping[str, Ring]) -> None:
         # A trial's outcome is for the suspect that asked for it.
