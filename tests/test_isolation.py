@@ -42,9 +42,9 @@ async def test_messages_go_both_ways_in_order(start):
 
 
 async def test_what_a_worker_said_before_it_exited_is_delivered(start):
-    worker = await start("echo 1; echo first >&2; echo last words >&2; exit 7")
+    worker = await start("echo 1; echo first >&2; echo last words >&2; exit 127")
     assert await worker.receive(int, PATIENT) == 1
-    with pytest.raises(WorkerError, match=r"exited 7: last words$"):
+    with pytest.raises(WorkerError, match=r"exited 127: last words$"):
         await worker.receive(int, PATIENT)
 
 

@@ -61,6 +61,7 @@ class Worker(asyncio.SubprocessProtocol):
         self._lines: deque[bytes] = deque()
         self._partial_line = b""
         self._unread_bytes = 0
+        self._has_spoken = False
         self._stderr_tail = b""
         self._changed = asyncio.Event()
         self._gone = asyncio.Event()  # it has exited, and so has any child that shared its pipes
@@ -170,7 +171,7 @@ class Worker(asyncio.SubprocessProtocol):
     def _describe_exit(self) -> str:
         status = self._transport.get_returncode() or 0
         last_words = self._stderr_tail.decode(errors="replace").strip().splitlines()[-1:]
-        if status in EXEC_FAILURES and last_words:
+        if status in EXEC_FAILURES and last_words and not self._has_spoken:
             return f"cannot start the worker: {last_words[0].removeprefix(f'{NICE}: ')}"
         how = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited {status}"
         return ": ".join([f"the worker {how}", *last_words])
@@ -184,6 +185,7 @@ class Worker(asyncio.SubprocessProtocol):
         if fd != STDOUT:
             self._stderr_tail = (self._stderr_tail + data)[-STDERR_TAIL_BYTES:]
         elif self._unread_bytes <= MAX_UNREAD_BYTES:
+            self._has_spoken = True
             self._unread_bytes += len(data)
             *lines, self._partial_line = (self._partial_line + data).split(b"\n")
             self._lines.extend(lines)
@@ -222,7 +224,7 @@ class _Lifeline:
 def _niced(argv: Sequence[str]) -> list[str]:
     """A parent stands still until its child's first exec is done, and a job's interpreter is often on NFS.
 
-    Behind `nice`, a file system that hangs stops only the worker, which has deadlines and can be killed.
+    Behind `nice`, a file system that hangs stops only the worker, which has its deadlines.
     """
     return [NICE, "-n", str(max(NICENESS - os.nice(0), 0)), *argv]
 
