@@ -20,7 +20,6 @@ from tests.labs.hostile import (
     as_seen_by,
     full_pipe,
     no_descriptors,
-    opening_hangs,
     ringing_pair,
     run_among_mounts_of,
     with_own_mounts,
@@ -212,19 +211,3 @@ def test_a_name_server_that_is_silent_at_the_start_and_again_later(tmp_path):
         wait_for(lambda: pair[1].log.count("cannot look up the peer node2.test") == 2, pair.logs)
         assert_rings_go_on(pair)
         assert pair.findings_ever() == set()
-
-
-def test_an_interpreter_on_a_hung_file_system_stops_only_the_probes(tmp_path):
-    script = tmp_path / "python"
-    script.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
-    script.chmod(0o755)
-    with nccl_cluster(tmp_path, 2, interval="1s") as cluster:
-        agent = cluster[1]
-        agent.settings["python"] = script
-        with cluster:
-            cluster.wait_until_healthy()
-            with opening_hangs(script) as is_awaited:
-                wait_for(is_awaited, "a worker to wait for its interpreter")
-                agent.wait_for(lambda m: m.value("ring_skips_total", reason="worker_failed"), "a skip")
-                assert agent.get("/healthz") == "ok\n"
-            assert_rings_go_on(cluster)

@@ -2,12 +2,14 @@
 
 import os
 import signal
+import sys
 import time
 
 import pytest
 
 from tests.labs.agent import TOKEN, is_running, ringwatch
 from tests.labs.cluster import nccl_cluster
+from tests.labs.hostile import opening_hangs
 from tests.labs.prometheus import prometheus, promtool_verdict
 from tests.labs.support import wait_for
 
@@ -215,3 +217,21 @@ def test_a_hold_returns_with_every_handle_closed_and_outlasts_a_restart(tmp_path
             cluster.wait_until_healthy()
             assert agent.metrics().value("gpu_temperature_celsius") == 41
             assert cluster.findings_ever() == set()
+
+
+def test_an_interpreter_on_a_hung_file_system_stops_only_the_probes(tmp_path):
+    script = tmp_path / "python"
+    script.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
+    script.chmod(0o755)
+    with nccl_cluster(tmp_path, 2, interval="3s") as cluster:
+        agent = cluster[1]
+        agent.settings["python"] = script
+        with cluster:
+            cluster.wait_until_healthy()
+            with opening_hangs(script) as is_awaited:
+                wait_for(is_awaited, "a worker to wait for its interpreter")
+                wait_for_skip(agent, "worker_failed")
+                assert agent.get("/healthz") == "ok\n"
+                passed = agent.probes("ok")
+            agent.wait_for(lambda m: m.value("ring_probes_total", result="ok") > passed, "a pass")
+            assert cluster.faults() == set()

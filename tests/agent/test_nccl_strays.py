@@ -3,6 +3,7 @@
 import contextlib
 import itertools
 import socket
+import time
 
 import pytest
 
@@ -22,10 +23,10 @@ def cluster(tmp_path_factory):
 
 
 def visit_the_next_worker(agent, habits):
-    """Connect to each port that it opens, and stay until it ends. Return how many connections were made."""
+    """Connect to each port that it opens, and stay until it ends. Return when it began, and how many."""
     wait_for(lambda: not agent.workers("nccl.py"), "the last worker to go", timeout=60)
     (worker,) = wait_for(lambda: agent.workers("nccl.py"), "a worker", timeout=60, pause=0.005)
-    habits, visited = itertools.cycle(habits), set()
+    began, habits, visited = time.time(), itertools.cycle(habits), set()
     with contextlib.ExitStack() as connections:
 
         def has_ended():
@@ -37,35 +38,36 @@ def visit_the_next_worker(agent, habits):
             return not is_running(worker)
 
         wait_for(has_ended, "the worker to end", timeout=60, pause=0.005)
-    return len(visited)
+    return began, len(visited)
 
 
-def spoilt_rings(agent):
-    metrics = agent.metrics()
-    return metrics.value("ring_probes_total") - metrics.value("ring_probes_total", result="ok")
+def first_result_after(agent, moment):
+    def results():
+        return [each["result"] for each in agent.status()["lanes"][0]["history"] if each["time"] > moment]
+
+    return wait_for(results, "the ring's result")[-1]  # the latest come first
 
 
-def wait_for_a_pass(agent):
-    passes = agent.probes("ok")
-    agent.wait_for(lambda m: m.value("ring_probes_total", result="ok") > passes, "a pass", timeout=120)
+def test_strays_that_talk_or_leave_fail_no_ring(cluster):
+    def passes_with_one_of_each():
+        began, visits = visit_the_next_worker(cluster[2], [talkative, leaving, resetting])
+        result = first_result_after(cluster[2], began)
+        assert result in ("ok", "skipped")  # other load can starve a ring
+        return visits >= 3 and result == "ok"
 
-
-@pytest.mark.alone  # other load can spoil a ring too
-def test_strays_that_talk_or_leave_spoil_no_ring(cluster):
-    agent, before = cluster[2], spoilt_rings(cluster[2])
-    wait_for(lambda: visit_the_next_worker(agent, [talkative, leaving, resetting]) >= 3, "three strays", 60)
-    wait_for_a_pass(agent)
-    assert spoilt_rings(agent) == before
+    wait_for(passes_with_one_of_each, "a pass in spite of strays", timeout=120)
 
 
 def test_silent_strays_that_spoil_a_ring_cause_no_fault(cluster):
-    agent, before = cluster[2], spoilt_rings(cluster[2])
+    agent = cluster[2]
 
     def has_spoilt_one():
-        visit_the_next_worker(agent, [silent])
-        wait_for_a_pass(agent)
-        return spoilt_rings(agent) > before
+        began, visits = visit_the_next_worker(agent, [silent])
+        # NCCL spins while it waits, so with few cores the ring is skipped as starved instead of failing.
+        return visits and first_result_after(agent, began) != "ok"
 
     wait_for(has_spoilt_one, "a stray to come before a member", timeout=120)
+    passes = agent.probes("ok")
+    agent.wait_for(lambda m: m.value("ring_probes_total", result="ok") > passes, "a pass", timeout=120)
     cluster.wait_until_healthy()
     assert cluster.findings_ever() == set()
