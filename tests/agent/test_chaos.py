@@ -2,6 +2,7 @@
 
 import pytest
 
+from tests.labs.agent import TOKEN, ringwatch
 from tests.labs.chaos import Chaos
 from tests.labs.cluster import tcp_cluster
 from tests.labs.footprint import Footprint, processes_of
@@ -11,6 +12,7 @@ pytestmark = pytest.mark.lab
 
 NODES, RAILS = 5, 2
 LONG = [pytest.mark.soak, pytest.mark.timeout(3600)]
+FLAPPING_DROPS = 3
 CALM_TIMEOUT = 240  # a fault that keeps coming back takes 32 retests to clear
 
 
@@ -26,6 +28,14 @@ def footprints_of(cluster):
 
     wait_for(has_seen_enough, cluster.logs, timeout=90, pause=0.02)
     return footprints
+
+
+def clear_flapping(cluster, pulls):
+    """A cable that was pulled often enough is rightly remembered for an hour."""
+    for agent in cluster:
+        for device in (finding["device"] for finding in agent.findings("port_flapping")):
+            assert pulls[agent.name, device] >= FLAPPING_DROPS
+            ringwatch("clear", "port_flapping", device, "--agent", agent.address, RINGWATCH_TOKEN=TOKEN)
 
 
 @pytest.mark.parametrize(
@@ -48,6 +58,7 @@ def test_after_each_storm_the_faults_are_the_truth_and_nothing_has_leaked(tmp_pa
 
             chaos.repair()
             cluster.wait_until_healthy(timeout=CALM_TIMEOUT)
+            clear_flapping(cluster, chaos.pulls)
             for footprint in footprints:
                 footprint.assert_no_larger()
         hosts = cluster.network.hosts.values()

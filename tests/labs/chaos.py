@@ -5,6 +5,7 @@ import os
 import random
 import signal
 import time
+from collections import Counter
 
 from tests.labs.cluster import Fault
 from tests.labs.network import Network
@@ -21,6 +22,7 @@ class Chaos:
         self._rng = random.Random(seed)
         self.truth = set()
         self.bereaved = set()  # the nodes that have lost a worker
+        self.pulls = Counter()  # of each cable
         self._story = []
 
     def storm(self, blows):
@@ -51,6 +53,7 @@ class Chaos:
             fault, node = self._rng.choice(LINK_FAULTS), self._rng.choice(list(self._cluster.agents))
             fault(self._cluster.network, node, rail)
             self.truth.add(Fault(f"node{node}", f"rail{rail}"))
+            self.pulls[f"node{node}", f"rail{rail}"] += fault is Network.pull_cable
             self._tell(f"{fault.__name__} node{node} rail{rail}")
 
     @contextlib.contextmanager
