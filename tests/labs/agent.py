@@ -1,6 +1,7 @@
 """Starts the installed `ringwatch` command, and looks at it from outside."""
 
 import contextlib
+import itertools
 import json
 import os
 import signal
@@ -39,9 +40,23 @@ def ringwatch(*arguments, **variables):
     )
 
 
+def _own_ports():
+    """Apart from those of the other test processes, and below those that the kernel hands out."""
+    process = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw"))
+    first = 20_000 + process % 16 * 500
+    return range(first, first + 500)
+
+
+_PORTS = itertools.cycle(_own_ports())
+
+
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """One that nobody takes before its user has started."""
+    for port in itertools.islice(_PORTS, len(_own_ports())):
+        with contextlib.suppress(OSError), socket.socket() as trial:
+            trial.bind(("", port))
+            return port
+    raise AssertionError(f"no port is free in {_own_ports()}")
 
 
 def is_running(pid):
