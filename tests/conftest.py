@@ -1,4 +1,5 @@
 import fcntl
+import signal
 from pathlib import Path
 
 import pytest
@@ -16,6 +17,10 @@ settings.register_profile(
 )
 settings.register_profile("thorough", settings.get_profile("quick"), derandomize=False, max_examples=1000)
 settings.load_profile("quick")
+
+# A shell's background job ignores SIGINT, and so would each command that a test interrupts.
+if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 # Each of these keeps two cores busy: NCCL's workers spin, and so does a cluster of kubelets that starts.
 # Side by side they would starve each other's probes, so they take turns.
