@@ -4,7 +4,7 @@ import asyncio
 
 import pytest
 
-from benchmarks.simulator import clock, durations
+from benchmarks.simulator import durations
 from benchmarks.simulator.prober import ModelProber
 from ringwatch.model.backends import NCCL, PADDLE, RDMA
 from ringwatch.model.rings import Hop, Obstacle, Plan, Profile, Result, Ring, Skip
@@ -152,18 +152,16 @@ async def test_a_pass_counts_at_once_and_a_failure_when_the_worker_is_free_for_i
     assert (len(agent.prober.open_probes), status_of(agent).results[result]) == (0, 1)
 
 
-def test_a_bug_in_recording_a_pass_leaves_no_worker(monkeypatch):
-    async def ring_with_a_bug():
-        agent, ask = member(NCCL)
-        for request in (invite(backend=NCCL), PREPARE, run()):
-            await ask(request)
-        ring = Ring(hops=(Hop(sender="you", receiver="other", result=Result.OK),))
-        with pytest.raises(ZeroDivisionError):
-            await ask(Finish("r", {RAIL: ring}))
-        return agent.prober.open_probes
-
+@on_virtual_clock
+async def test_a_bug_in_recording_a_pass_leaves_no_worker(monkeypatch):
     monkeypatch.setattr(LaneRecord, "add_scheduled", lambda *_: 1 / 0)
-    assert not clock.run(ring_with_a_bug())
+    agent, ask = member(NCCL)
+    for request in (invite(backend=NCCL), PREPARE, run()):
+        await ask(request)
+    ring = Ring(hops=(Hop(sender="you", receiver="other", result=Result.OK),))
+    with pytest.raises(ZeroDivisionError):
+        await ask(Finish("r", {RAIL: ring}))
+    assert not agent.prober.open_probes
 
 
 @on_virtual_clock
