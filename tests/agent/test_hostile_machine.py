@@ -25,7 +25,7 @@ from tests.labs.hostile import (
     with_own_mounts,
 )
 from tests.labs.own_namespace import own_namespace
-from tests.labs.support import wait_for
+from tests.labs.support import shell_script, wait_for
 
 pytestmark = pytest.mark.lab
 
@@ -56,9 +56,7 @@ def oom_score(pid):
 
 @pytest.mark.parametrize("behind_a_script", [False, True])
 def test_workers_go_first_for_want_of_memory_and_none_keeps_a_gpu_after_kill_9(tmp_path, behind_a_script):
-    script = tmp_path / "python"
-    script.write_text(f'#!/bin/sh\n{sys.executable} "$@"\nexit\n')
-    script.chmod(0o755)
+    script = shell_script(tmp_path / "python", f'{sys.executable} "$@"; exit')
     with nccl_cluster(tmp_path, 2, interval="1s", probe_timeout="60s") as cluster:
         agent, hardware = cluster[1], cluster[1].hardware
         agent.settings["python"] = script if behind_a_script else None

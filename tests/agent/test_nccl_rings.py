@@ -11,7 +11,7 @@ from tests.labs.agent import TOKEN, is_running, ringwatch
 from tests.labs.cluster import nccl_cluster
 from tests.labs.hostile import opening_hangs
 from tests.labs.prometheus import prometheus, promtool_verdict
-from tests.labs.support import wait_for
+from tests.labs.support import shell_script, wait_for
 
 pytestmark = pytest.mark.lab
 
@@ -220,9 +220,7 @@ def test_a_hold_returns_with_every_handle_closed_and_outlasts_a_restart(tmp_path
 
 
 def test_an_interpreter_on_a_hung_file_system_stops_only_the_probes(tmp_path):
-    script = tmp_path / "python"
-    script.write_text(f'#!/bin/sh\nexec {sys.executable} "$@"\n')
-    script.chmod(0o755)
+    script = shell_script(tmp_path / "python", f'exec {sys.executable} "$@"')
     with nccl_cluster(tmp_path, 2, interval="3s") as cluster:
         agent = cluster[1]
         agent.settings["python"] = script

@@ -9,7 +9,7 @@ import pytest
 
 from tests.labs.agent import RINGWATCH, TOKEN, clean_environment, ringwatch
 from tests.labs.cluster import Fault, tcp_cluster
-from tests.labs.support import REPOSITORY
+from tests.labs.support import REPOSITORY, shell_script
 
 pytestmark = pytest.mark.lab
 
@@ -125,9 +125,7 @@ def test_a_reader_that_has_gone_does_not_turn_a_pass_into_a_fault(cluster, strea
 
 def test_the_slurm_prolog_fails_only_on_the_node_with_the_fault(cluster, tmp_path):
     (tmp_path / "token").write_text(PROBE_TOKEN)
-    broken = tmp_path / "broken"
-    broken.write_text("#!/bin/sh\necho ModuleNotFoundError >&2; exit 1\n")
-    broken.chmod(0o755)
+    broken = shell_script(tmp_path / "broken", "echo ModuleNotFoundError >&2; exit 1")
 
     def prolog(number, **changes):
         variables = {

@@ -35,6 +35,12 @@ def third_party_data(name):
     return folder
 
 
+def shell_script(path, commands):
+    path.write_text(f"#!/bin/sh\n{commands}\n")
+    path.chmod(0o755)
+    return path
+
+
 def wait_for(condition, what, timeout=30, pause=0.05):
     """Return the first true value of `condition()`. `what` may be a function, called on failure."""
     deadline = time.monotonic() + timeout

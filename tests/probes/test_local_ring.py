@@ -17,7 +17,7 @@ from ringwatch.sensors.gpu import GpuSensor
 from tests.labs.agent import is_running
 from tests.labs.local_ring import LocalRingLab
 from tests.labs.nccl import NcclLab
-from tests.labs.support import until
+from tests.labs.support import shell_script, until
 
 
 @pytest.fixture
@@ -62,9 +62,7 @@ class TestWithWorkers:
         assert lab.trials() == []
 
     async def test_a_crash_with_any_three_blames_no_gpu_even_behind_a_wrapper(self, lab, tmp_path):
-        wrapper = tmp_path / "python"
-        wrapper.write_text(f'#!/bin/sh\n{sys.executable} "$@"\nexit $?\n')
-        wrapper.chmod(0o755)
+        wrapper = shell_script(tmp_path / "python", f'{sys.executable} "$@"; exit')
         lab.fail("segfault", least=3)
         finding = (await lab.check(python=str(wrapper))).finding
         assert (finding.cause, finding.severity, finding.device) == ("init_crash", "warning", "")

@@ -18,6 +18,7 @@ from ringwatch.probes.nccl_library import Found
 from ringwatch.probes.paddle import PaddleDriver
 from ringwatch.probes.paddle_library import PaddleLibrary
 from ringwatch.probes.prober import WorkerProber
+from tests.labs.support import shell_script
 from tests.probes.libraries import inspected
 from tests.probes.nodes import OWN_ADDRESS, interface, rails_after, readings, roce
 
@@ -125,11 +126,10 @@ async def test_the_cpu_build_runs_beside_a_job_and_sees_no_gpu():
 
 @pytest.mark.parametrize(("starved", "found"), [(True, CPU_BUILD), (False, None)])
 async def test_a_late_import_is_awaited_only_if_it_lacks_a_cpu(tmp_path, monkeypatch, starved, found):
-    release, python = tmp_path / "release", tmp_path / "python"
-    python.write_text(
-        f"""#!/bin/sh\nuntil [ -e {release} ]; do sleep 0.05; done\necho '{{"paddle": "3.3.1"}}'"""
+    release = tmp_path / "release"
+    python = shell_script(
+        tmp_path / "python", f"""until [ -e {release} ]; do sleep 0.05; done; echo '{{"paddle": "3.3.1"}}'"""
     )
-    python.chmod(0o755)
     looks = itertools.count()
 
     def cpu_wait(_worker):  # only a loaded machine could make the kernel's figure rise
