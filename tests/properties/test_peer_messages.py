@@ -4,11 +4,12 @@ import asyncio
 import contextlib
 
 import msgspec
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
 from benchmarks.simulator import clock
-from ringwatch.model.rings import Hop, Obstacle, Plan, Profile, Result, Ring, Skip
+from ringwatch.model.rings import End, Hop, Obstacle, Plan, Profile, Result, Ring, Skip
 from ringwatch.rings.protocol import VERSION, Finish, Hello, Invite, Prepare, Request, Run
 from ringwatch.rings.surroundings import PeerError
 from tests.rings.support import INTERVAL, RAIL, site_of, status_of
@@ -67,6 +68,13 @@ def test_a_message_arrives_as_sent_also_with_a_field_of_a_later_release(request,
 @given(texts.filter(lambda reason: reason not in list(Skip)))
 def test_a_reason_of_a_later_release_reads_as_other(reason):
     assert msgspec.json.decode(msgspec.json.encode({"reason": reason}), type=Obstacle).reason is Skip.OTHER
+
+
+@pytest.mark.parametrize("field", ["seconds", "latency"])
+@pytest.mark.parametrize("part", [End(phase="hop"), Hop(sender="a", receiver="b", result=Result.OK)])
+def test_a_negative_time_is_refused(part, field):
+    with pytest.raises(msgspec.ValidationError, match=f">= 0.*{field}"):
+        msgspec.json.decode(msgspec.json.encode(msgspec.to_builtins(part) | {field: -1}), type=type(part))
 
 
 @given(conversations)

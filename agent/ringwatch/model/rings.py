@@ -9,6 +9,7 @@ from ringwatch.model.traits import Traits
 
 Offer = dict[str, Any]  # how to reach one member's worker; only workers look inside
 JobName = Annotated[str, Meta(max_length=320)]  # a Slurm job's ID, or a pod's NAMESPACE/NAME
+Duration = Annotated[float, Meta(ge=0)]  # beside a negative one, every sound hop would be slow
 
 
 class Result(StrEnum):
@@ -113,8 +114,8 @@ class End(Struct, frozen=True, omit_defaults=True, kw_only=True):
     phase: str  # the last one entered: setup, connect, hop or allreduce
     error: str = ""
     corrupt: bool = False
-    seconds: float | None = None  # the best try, on the end that times it
-    latency: float | None = None
+    seconds: Duration | None = None  # the best try, on the end that times it
+    latency: Duration | None = None
     cpu_wait: float = 0  # seconds in a try that the worker waited for a CPU
 
 
@@ -149,9 +150,9 @@ class Hop(Struct, frozen=True, omit_defaults=True, kw_only=True):
     result: Result
     phase: str = ""
     error: str = ""
-    seconds: float | None = None
+    seconds: Duration | None = None
     least_seconds: float | None = None  # without waits for a CPU; None if other traffic shared a port
-    latency: float | None = None
+    latency: Duration | None = None
 
 
 class Ring(Struct, frozen=True, kw_only=True):
