@@ -151,6 +151,24 @@ def test_turned_off(tmp_path):
     assert "see status_access" in result.stderr
 
 
+def test_a_rotation_that_makes_the_status_token_one_that_signs_is_logged_once(tmp_path):
+    file, complaint = tmp_path / "token", "must differ from the others"
+    file.write_text(TOKEN)
+    environment = {"RINGWATCH_STATUS_TOKEN": STATUS_TOKEN}
+    with Agent(tmp_path, status_access="token", token_file=file, environment=environment) as agent:
+
+        def log_after_reading():
+            assert agent.get("/", {"Authorization": f"Bearer {STATUS_TOKEN}"})
+            return agent.log
+
+        assert complaint not in log_after_reading()
+        file.write_text(f"{STATUS_TOKEN}\n{TOKEN}\n")
+        wait_for(lambda: complaint in log_after_reading(), "the complaint")
+        log_after_reading()
+    assert agent.log.count(complaint) == 1
+    assert STATUS_TOKEN not in agent.log
+
+
 @pytest.mark.parametrize(("token", "complaint"), [("", "there is none"), (TOKEN, "must differ")])
 def test_a_status_token_that_will_not_do(tmp_path, token, complaint):
     flags = Agent(tmp_path, status_access="token").flags
