@@ -3,19 +3,17 @@
 import contextlib
 import json
 import os
-import secrets
 import shutil
 from pathlib import Path
 
 import pytest
 
+from tests.labs.cgroups import can_make_cgroups, child_cgroup, inside, own_cgroups
 from tests.labs.kubernetes.images import PAUSE_IMAGE, copy_image_store
 from tests.labs.kubernetes.programs import Daemon
 from tests.labs.support import require_programs, require_root, wait_for
 
-CGROUPS = Path("/sys/fs/cgroup")
 DNS_ADDRESS = "10.96.0.10"
-JOIN_CGROUPS = 'for cgroup in $0; do echo $$ >"$cgroup/cgroup.procs"; done; exec "$@"'
 # When the first process of a PID namespace ends, so do all the others: containerd's shims, and the pods.
 NAMESPACES = ("unshare", "--cgroup", "--uts", "--ipc", "--pid", "--mount-proc", "--kill-child")
 
@@ -35,7 +33,7 @@ cni.conf_dir = "{folder}/cni"
 def require_kubelets():
     """No package can supply cgroup v1, so this skips in CI too."""
     require_root()
-    if not os.access(CGROUPS / "memory" / "tasks", os.W_OK):
+    if not can_make_cgroups():
         pytest.skip("NO POD RAN, SO THE IMAGE AND THE CHART ARE UNPROVEN: kubelets need a writable cgroup v1")
     require_programs("runc")
 
@@ -53,10 +51,10 @@ class Node:
 
     def start(self):
         self._write_settings()
-        cgroups = [self._cleanup.enter_context(_child_cgroup(parent)) for parent in _own_cgroups()]
+        cgroups = [self._cleanup.enter_context(child_cgroup(parent)) for parent in own_cgroups()]
         self._daemon = Daemon(
             self._folder / "kubelet.log",
-            *("sh", "-ec", JOIN_CGROUPS, " ".join(map(str, cgroups))),
+            *inside(*cgroups),
             *("env", f"PATH={self._plane.programs}:{os.environ['PATH']}"),
             *self._host.wrapper,
             *NAMESPACES,
@@ -102,32 +100,3 @@ class Node:
         (self._folder / "cni" / "none.conflist").write_text(json.dumps(NO_POD_NETWORK))
         containerd = CONTAINERD.format(pause=PAUSE_IMAGE, folder=self._folder)
         (self._folder / "containerd.toml").write_text(containerd)
-
-
-def _own_cgroups():
-    """This process's cgroup in each hierarchy of version 1."""
-    for line in Path("/proc/self/cgroup").read_text().splitlines():
-        _, controllers, path = line.split(":", 2)
-        if controllers:
-            yield CGROUPS / controllers.removeprefix("name=") / path.lstrip("/")
-
-
-@contextlib.contextmanager
-def _child_cgroup(parent):
-    """Cgroups outlive their processes, so it is removed with all that the kubelet made in it."""
-    child = parent / f"ringwatch-lab-{secrets.token_hex(4)}"
-    child.mkdir()
-    for name in ("cpuset.cpus", "cpuset.mems"):  # a new cpuset is empty, and takes no process
-        if (parent / name).exists():
-            (child / name).write_text((parent / name).read_text())
-
-    def removed():
-        with contextlib.suppress(OSError):  # busy until its last process has ended
-            for folder, _, _ in os.walk(child, topdown=False):
-                Path(folder).rmdir()
-        return not child.exists()
-
-    try:
-        yield child
-    finally:
-        wait_for(removed, f"the processes of {child} to end", timeout=120)
