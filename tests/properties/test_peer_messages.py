@@ -8,11 +8,10 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from benchmarks.simulator import clock
 from ringwatch.model.rings import End, Hop, Obstacle, Plan, Profile, Result, Ring, Skip
 from ringwatch.rings.protocol import VERSION, Finish, Hello, Invite, Prepare, Request, Run
 from ringwatch.rings.surroundings import PeerError
-from tests.rings.support import INTERVAL, RAIL, site_of, status_of
+from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, status_of
 
 ring_ids = st.sampled_from("ab")
 members = st.sampled_from(["you", "other", ""])
@@ -78,17 +77,15 @@ def test_a_negative_time_is_refused(part, field):
 
 
 @given(conversations)
-def test_no_conversation_leaves_a_worker_behind_or_makes_a_fault(conversation):
-    async def converse():
-        agent, *_ = agents = site_of(4).agents
-        for each in agents:
-            each.start(rounds=False)
-        for request in conversation:
-            with contextlib.suppress(PeerError):
-                msgspec.json.encode(await agent.service.participant.answer(request))
-            assert (status_of(agent).bandwidth_bytes_per_second or 0) >= 0
-        await asyncio.sleep(4 * INTERVAL)
-        assert agent.prober.open_probes == set()
-        assert status_of(agent).faults == ()
-
-    clock.run(converse())
+@on_virtual_clock
+async def test_no_conversation_leaves_a_worker_behind_or_makes_a_fault(conversation):
+    agent, *_ = agents = site_of(4).agents
+    for each in agents:
+        each.start(rounds=False)
+    for request in conversation:
+        with contextlib.suppress(PeerError):
+            msgspec.json.encode(await agent.service.participant.answer(request))
+        assert (status_of(agent).bandwidth_bytes_per_second or 0) >= 0
+    await asyncio.sleep(4 * INTERVAL)
+    assert agent.prober.open_probes == set()
+    assert status_of(agent).faults == ()
