@@ -13,3 +13,8 @@ class LocalRingMemory(Struct, kw_only=True):
     last_success: float | None = None
     finding: Finding | None = None
     last_search: float | None = None  # that gave the finding
+    multicast_worked: bool = False  # a ring has passed with NVLink multicast (NVLS), in any boot
+
+    def after_reboot(self) -> "LocalRingMemory":
+        """Return what outlasts a reboot. A reboot can cure a finding, so the ring is due again."""
+        return LocalRingMemory(multicast_worked=self.multicast_worked)
