@@ -4,10 +4,10 @@ from ipaddress import ip_interface
 
 import pytest
 
+from ringwatch.config import nccl_variables
 from ringwatch.doctor.check import Status
 from ringwatch.doctor.endpoints import endpoints_of, is_multi_node
 from ringwatch.doctor.libraries import NetworkLibraries
-from ringwatch.doctor.nccl import variables as variables_module
 from ringwatch.doctor.nccl.interfaces import Address
 from ringwatch.doctor.nccl.ports import read_ports
 from ringwatch.doctor.nccl.variables import NEWEST, Variables
@@ -19,7 +19,7 @@ ETH0 = Address("eth0", ip_interface("10.0.0.1/24"))
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
-    monkeypatch.setattr(variables_module, "SYSTEM_FILE", tmp_path / "nccl.conf")
+    monkeypatch.setattr(nccl_variables, "SYSTEM_FILE", tmp_path / "nccl.conf")
     return SysfsTree(tmp_path / "sys")
 
 
@@ -67,7 +67,7 @@ def test_before_2_28_nccl_takes_an_interface_that_is_down(tree):
 
 
 def test_before_2_30_7_a_windows_line_end_is_part_of_the_value(tree):
-    variables_module.SYSTEM_FILE.write_bytes(b"NCCL_SOCKET_IFNAME=eth0\r\n")
+    nccl_variables.SYSTEM_FILE.write_bytes(b"NCCL_SOCKET_IFNAME=eth0\r\n")
     assert findings_of(network_of(tree)) == []
     findings = findings_of(network_of(tree, (2, 27, 7)))
     assert {each.cause for each in findings} == {"nccl_setting_wrong", "no_socket_interface"}

@@ -77,6 +77,8 @@ class SysfsTree:
         numa_node=0,
         physical_function=None,
         management=False,
+        pci_id=None,
+        pkeys=("0xffff",),
     ):
         """Add a ConnectX-7 with its counters at zero, and return its folder.
 
@@ -89,7 +91,7 @@ class SysfsTree:
             function = self.add_pci_function(
                 pci_address,
                 vendor="0x15b3",
-                device="0x101e" if physical_function else "0x1021",
+                device=pci_id or ("0x101e" if physical_function else "0x1021"),
                 pci_class="0x020700" if link_layer == "InfiniBand" else "0x020000",
                 driver=driver,
                 numa_node=numa_node,
@@ -105,8 +107,11 @@ class SysfsTree:
         for number in range(1, ports + 1):
             port = folder / "ports" / str(number)
             _fill_port(port, link_layer, rate, up)
+            _write(port / "pkeys", **{str(slot): pkey for slot, pkey in enumerate([*pkeys, "0x0000"])})
             guid = f"a288:c2ff:fe{number:02x}:{zlib.crc32(bytes(folder)) & 0xFFFF:04x}"
             _fill_gid_table(port, link_layer, f"{subnet_prefix}:{guid}", netdev or "eth0", ipv4)
+        if link_layer == "Ethernet":
+            self.add_virtual_netdev(netdev or "eth0")
         _link(self.device(name), folder)
         return folder
 
@@ -115,6 +120,13 @@ class SysfsTree:
         folder = parent / "net" / name
         _write(folder, dev_port=port - 1)
         _link(folder / "device", parent)
+        (self.root / "class/net" / name).unlink(missing_ok=True)
+        _link(self.root / "class/net" / name, folder)
+
+    def add_virtual_netdev(self, name):
+        """Add a VLAN, a bond or the like, unless the host has an interface of that name."""
+        folder = self.root / "devices/virtual/net" / name
+        folder.mkdir(parents=True, exist_ok=True)
         _link(self.root / "class/net" / name, folder)
 
     def mirror_netdev(self, name, pid):
@@ -173,7 +185,17 @@ class SysfsTree:
 
     def set_gid(self, name, slot, address, *, netdev="eth0", kind=ROCE_V2, port=1):
         """Put an IP address into a slot of a RoCE port's table. None empties the slot."""
+        if address:
+            self.add_virtual_netdev(netdev)
         _write_gid(self.port(name, port), slot, address, netdev, kind)
+
+    def add_pod_gids(self, name, address, *, netdev="net1", port=1):
+        """List a pod's macvlan in the lowest free slots: its link-local address, then `address`."""
+        folder = self.port(name, port)
+        free = (slot for slot in range(255) if not (folder / f"gid_attrs/types/{slot}").exists())
+        for each in (f"fe80::b8:ff:fe00:{zlib.crc32(address.encode()) & 0xFFFF:x}", address):
+            for kind in (ROCE_V1, ROCE_V2):
+                _write_gid(folder, next(free), each, netdev, kind)
 
     def remove_device(self, name):
         folder = self.device(name).resolve()

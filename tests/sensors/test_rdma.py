@@ -7,6 +7,7 @@ import threading
 
 import pytest
 
+from ringwatch.config.nccl_variables import JobTraffic
 from ringwatch.model.rdma import RdmaPort, RdmaReading
 from ringwatch.sensors.base import SensorError
 from ringwatch.sensors.detours import MOST_BLOCKED
@@ -68,6 +69,8 @@ async def test_an_infiniband_port(tree, sensor):
         rate_bytes_per_second=50e9,
         netdev="ib0",
         pci_address="0000:18:00.0",
+        pci_id="0x15b3:0x1021",
+        pkey="0x7fff",
         model="MT_0000000838",
         serial="MT2330X1800",
         driver="mlx5_core",
@@ -299,6 +302,47 @@ async def test_the_best_gid_names_the_interface(tree, sensor, gids, netdev, usab
     for _ in range(2):
         port = await read_port(sensor, "roce")
         assert (port.netdev, port.roce_v2_gid, port.subnet_prefix) == (netdev, usable, "")
+
+
+async def test_the_gids_of_a_pod_are_not_the_hosts(tree, sensor):
+    add_roce(tree)
+    tree.add_pod_gids("roce", "192.168.7.5")
+    port = await read_port(sensor, "roce")
+    assert (port.netdev, port.roce_v2_gid, port.link_local_gid) == ("ens1", False, True)
+    assert [(gid.index, gid.family) for gid in port.gids] == [(1, "link-local")]
+
+    tree.set_gid("roce", 7, "10.0.0.1", netdev="ens1")
+    port = await read_port(sensor, "roce")
+    assert (port.netdev, port.roce_v2_gid, port.gids[0].address) == ("ens1", True, "10.0.0.1")
+
+
+async def test_a_pods_interface_may_have_the_name_of_one_of_the_hosts(tree, sensor):
+    add_roce(tree)
+    tree.set_gid("roce", 7, "127.0.0.1", netdev="lo")
+    for attribute in ("ifindex", "address"):
+        shutil.copy(f"/sys/class/net/lo/{attribute}", tree.root / "class/net/lo")
+    tree.add_pod_gids("roce", "192.168.7.5", netdev="lo")
+    assert [gid.index for gid in (await read_port(sensor, "roce")).gids] == [7, 1]
+
+
+@pytest.mark.parametrize(("index", "netdev"), [(None, "ens1"), (5, "ens1.7"), (9, "ens1"), (40, "ens1")])
+async def test_the_jobs_gid_comes_first_if_it_is_the_hosts(tree, index, netdev):
+    add_roce(tree, ipv4="10.0.0.1")
+    tree.set_gid("roce", 4, "10.7.0.1", netdev="ens1.7", kind=ROCE_V1)
+    tree.set_gid("roce", 5, "10.7.0.1", netdev="ens1.7")
+    tree.add_pod_gids("roce", "192.168.7.5")
+    sensor = RdmaSensor(tree.root, PATIENT, traffic=JobTraffic(gid_index=index))
+    assert (await read_port(sensor, "roce")).netdev == netdev
+
+
+@pytest.mark.parametrize(
+    ("traffic", "pkey"),
+    [({}, "0x7fff"), ({"pkey_index": 1}, "0x0012"), ({"pkey_index": 2}, ""), ({"pkey": 0x8034}, "0x0034")],
+)
+async def test_the_partition_is_the_one_that_probes_use(tree, traffic, pkey):
+    tree.add_rdma_device("mlx5_2", pci_address="0000:3a:00.0", pkeys=("0x7fff", "0x8012"))
+    sensor = RdmaSensor(tree.root, PATIENT, traffic=JobTraffic(**traffic))
+    assert (await read_port(sensor, "mlx5_2")).pkey == pkey
 
 
 async def test_gids_are_followed_as_they_come_and_go(tree, sensor):

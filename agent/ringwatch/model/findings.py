@@ -25,13 +25,29 @@ class Component(StrEnum):
     JOB = "job"
 
 
-class Finding(Struct, frozen=True):
+class _OnPort(Struct, frozen=True, kw_only=True, omit_defaults=True):
+    """A base of its own makes this one field keyword-only, so that subclasses can add required ones."""
+
+    port: int | None = None  # the RDMA port's number, if the finding is about one port
+
+
+class Finding(_OnPort, frozen=True):
     cause: str
     severity: Severity
     component: Component
     device: str
     evidence: str
     fix: str
+
+    @property
+    def place(self) -> str:
+        """What tells findings of one cause apart."""
+        return place_of(self.device, self.port)
+
+
+def place_of(device: str, port: int | None) -> str:
+    """The device, or one of its ports as NCCL spells it: mlx5_0:2."""
+    return device if port is None else f"{device}:{port}"
 
 
 class Cause(Struct, frozen=True):
@@ -50,6 +66,7 @@ class Cause(Struct, frozen=True):
         evidence: str,
         device: str = "",
         *,
+        port: int | None = None,
         severity: Severity | None = None,
         component: Component | None = None,
         fix: str = "",
@@ -62,6 +79,7 @@ class Cause(Struct, frozen=True):
             device,
             evidence,
             fix or self.fix,
+            port=port,
         )
 
 
@@ -69,5 +87,7 @@ def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
     """Most important first, each once."""
     order = list(Severity)
     return tuple(
-        sorted(set(findings), key=lambda f: (order.index(f.severity), f.cause, f.device, f.evidence))
+        sorted(
+            set(findings), key=lambda f: (order.index(f.severity), f.cause, f.device, f.port or 0, f.evidence)
+        )
     )

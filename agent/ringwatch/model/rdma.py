@@ -32,6 +32,23 @@ _COUNTER_BITS = {
 }
 
 
+class Gid(Struct, frozen=True, kw_only=True):
+    """A RoCE v2 GID whose address is on one of the host's interfaces."""
+
+    index: int
+    address: str  # as an IP address: 10.0.0.1, fd00::1 or fe80::1
+    netdev: str
+
+    @property
+    def is_link_local(self) -> bool:
+        return self.address.startswith("fe80:")
+
+    @property
+    def family(self) -> str:
+        """Two GIDs can connect only if this is equal."""
+        return "link-local" if self.is_link_local else "IPv6" if ":" in self.address else "IPv4"
+
+
 class RdmaPort(Struct, frozen=True, kw_only=True):
     device: str
     port: int
@@ -41,15 +58,20 @@ class RdmaPort(Struct, frozen=True, kw_only=True):
     state: str = ""  # DOWN, INIT, ARMED, ACTIVE; INIT on a link that is up means no subnet manager
     physical_state: str = ""  # Polling, Disabled, LinkUp and so on
     rate_bytes_per_second: float | None = None
-    netdev: str = ""
+    netdev: str = ""  # the host's, never a pod's; on RoCE that of the first GID, so perhaps a VLAN or a bond
     pci_address: str = ""
+    pci_id: str = ""  # the vendor's and the device's ID, as in PciDevice.model
     virtual_function: bool = False  # one of this host's; a guest's is its card
     model: str = ""  # equal on cards of one kind
     serial: str = ""
     driver: str = ""
     firmware: str = ""
     subnet_prefix: str = ""  # InfiniBand only: the upper half of GID 0
-    roce_v2_gid: bool | None = None  # Ethernet only: whether it has a RoCE v2 GID that is not link-local
+    pkey: str = ""  # InfiniBand only: the probes' partition without the membership bit, as in 0x7fff
+    # Ethernet only. A pod's GIDs do not count.
+    roce_v2_gid: bool | None = None  # whether the host has a routable RoCE v2 GID
+    link_local_gid: bool | None = None  # whether it has a link-local one
+    gids: tuple[Gid, ...] = ()  # best first: the one that NCCL_IB_GID_INDEX names, IPv4, IPv6, link-local
     counters: dict[str, int] = {}  # from counters/, by file name, in the kernel's units
     hw_counters: dict[str, int] = {}
 

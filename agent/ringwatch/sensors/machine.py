@@ -5,6 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
+from ringwatch.config.nccl_variables import job_traffic
 from ringwatch.config.settings import Settings
 from ringwatch.model.gpu import GpuReading, GpuUse
 from ringwatch.model.snapshot import CollectorStatus, Readings
@@ -29,7 +30,13 @@ class Machine:
         sysfs, interval, exclude = settings.sysfs, settings.collect_interval, settings.exclude_devices
         timeout = min(max(interval, LEAST_TIMEOUT), MOST_TIMEOUT)
         include = (*settings.include_interfaces, *also_interfaces)
-        rdma = RdmaSensor(sysfs, timeout, exclude=exclude, virtual_functions=settings.virtual_functions)
+        rdma = RdmaSensor(
+            sysfs,
+            timeout,
+            exclude=exclude,
+            virtual_functions=settings.virtual_functions,
+            traffic=job_traffic(settings),
+        )
         netdev = NetdevSensor(
             sysfs, timeout, include=include, exclude=exclude, virtual_functions=settings.virtual_functions
         )

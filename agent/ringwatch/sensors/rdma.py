@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import TypeVar
 
 from ringwatch.blocking import NoThreadError, Offloader
+from ringwatch.config.nccl_variables import JobTraffic
 from ringwatch.model.rdma import RdmaPort, RdmaReading, SkipReason
 from ringwatch.sensors.base import SensorError
 from ringwatch.sensors.detours import PATIENCE_SHARE
@@ -24,12 +25,19 @@ TAKING_TURNS_SHARE = 0.25  # of the timeout; the last device to start still has 
 
 class RdmaSensor:
     def __init__(
-        self, sysfs: Path, timeout: float, *, exclude: Sequence[str] = (), virtual_functions: bool = False
+        self,
+        sysfs: Path,
+        timeout: float,
+        *,
+        exclude: Sequence[str] = (),
+        virtual_functions: bool = False,
+        traffic: JobTraffic | None = None,
     ) -> None:
         self._folder = sysfs / "class/infiniband"
         self._timeout = timeout
         self._exclude = exclude
         self._virtual_functions = virtual_functions
+        self._traffic = traffic or JobTraffic()
         self._offloader = Offloader()
         self._readers: dict[str, DeviceReader] = {}
         self._has_listed = False
@@ -101,7 +109,9 @@ class RdmaSensor:
         if known and (known.pci_address, known.inode) == (address, inode):
             return known
         patience = self._timeout * PATIENCE_SHARE
-        return DeviceReader(folder.name, folder.path, address, inode, patience, is_new=self._has_listed)
+        return DeviceReader(
+            folder.name, folder.path, address, inode, patience, self._traffic, is_new=self._has_listed
+        )
 
     async def _read_in_turn(
         self, readers: list[DeviceReader], deadline: float

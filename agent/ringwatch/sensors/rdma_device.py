@@ -2,8 +2,10 @@
 
 import re
 from collections import defaultdict
+from functools import partial
 from pathlib import Path
 
+from ringwatch.config.nccl_variables import JobTraffic
 from ringwatch.model.rdma import BYTES_PER_GIGABIT, RdmaPort
 from ringwatch.sensors.base import raise_if_shortage
 from ringwatch.sensors.detours import Detours
@@ -14,6 +16,7 @@ from ringwatch.sensors.training import Training
 
 STATE = re.compile(r"(?:\d+: )?(<unknown>|[A-Z][A-Za-z_ ]+[A-Za-z])(?: \(\))?")  # 4: ACTIVE
 RATE = re.compile(r"(\d{1,6}(?:\.\d+)?) Gb/sec")  # 400 Gb/sec (4X NDR)
+PARTITION_BITS = 0x7FFF  # the top bit of a P_Key only tells full members from limited ones
 
 # ACTIVE_DEFER is an active link in the moment of retraining.
 UP_BY_STATE = {
@@ -35,13 +38,23 @@ UNREAD_COUNTERS = frozenset({
 
 class DeviceReader:
     def __init__(
-        self, name: str, folder: str, pci_address: str, inode: int, patience: float, *, is_new: bool
+        self,
+        name: str,
+        folder: str,
+        pci_address: str,
+        inode: int,
+        patience: float,
+        traffic: JobTraffic,
+        *,
+        is_new: bool,
     ) -> None:
         self.name = name
         self.pci_address = pci_address
         self.inode = inode
         self.vpd: Vpd | None = None  # until it has been read
         self._folder = folder
+        self._class_net = str(Path(folder).parents[1] / "net")
+        self._traffic = traffic
         self._detours = Detours(f"read {name}", patience)
         self._files = FileReader(self._detours)
         self._gid_tables: dict[str, GidTable] = {}
@@ -81,6 +94,7 @@ class DeviceReader:
         prefix = files.value(f"{folder}/gids/0", parse_subnet_prefix) if link_layer == "InfiniBand" else ""
         # The device's own counters go to its first port alone, so that sums stay right.
         device_counters = self._counters(f"{self._folder}/hw_counters") if number == 1 else {}
+        pci_id = self._pci_id()
         return RdmaPort(
             device=self.name,
             port=number,
@@ -90,21 +104,33 @@ class DeviceReader:
             state=state,
             physical_state=files.value(f"{folder}/phys_state", _parse_state) or "",
             rate_bytes_per_second=files.value(f"{folder}/rate", _parse_rate),
-            netdev=gids.netdev or self._own_netdev(number, only_port=only_port),
+            netdev=gids.gids[0].netdev if gids.gids else self._own_netdev(number, only_port=only_port),
             pci_address=self.pci_address,
+            pci_id=pci_id,
             virtual_function=is_virtual_function(self._folder),
-            model=self._model(),
+            model=files.text(f"{self._folder}/board_id") or pci_id,  # not every driver names its board
             serial=self.vpd.serial if self.vpd else "",
             driver=link_name(f"{self._folder}/device/driver"),
             firmware=files.text(f"{self._folder}/fw_ver"),
             subnet_prefix=prefix or "",
-            roce_v2_gid=gids.has_roce_v2,
+            pkey=self._pkey(folder) if link_layer == "InfiniBand" else "",
+            roce_v2_gid=gids.has_routable,
+            link_local_gid=gids.has_link_local,
+            gids=gids.gids,
             counters=self._counters(f"{folder}/counters"),
             hw_counters=device_counters | self._counters(f"{folder}/hw_counters"),
         )
 
     def _gid_table(self, port_folder: str) -> GidTable:
-        return self._gid_tables.setdefault(port_folder, GidTable(port_folder, self._files))
+        table = GidTable(port_folder, self._class_net, self._files, self._traffic.gid_index)
+        return self._gid_tables.setdefault(port_folder, table)
+
+    def _pkey(self, port_folder: str) -> str:
+        pkey = self._traffic.pkey
+        if pkey is None:
+            pkey = self._files.value(f"{port_folder}/pkeys/{self._traffic.pkey_index}", partial(int, base=16))
+        partition = (pkey or 0) & PARTITION_BITS
+        return f"{partition:#06x}" if partition else ""
 
     def _counters(self, folder: str) -> dict[str, int]:
         return {
@@ -113,12 +139,12 @@ class DeviceReader:
             if name not in UNREAD_COUNTERS and (value := self._files.counter(f"{folder}/{name}")) is not None
         }
 
-    def _model(self) -> str:
-        """The board, or with drivers that do not name it, the PCI vendor and device."""
-        if board := self._files.text(f"{self._folder}/board_id"):
-            return board
-        ids = (self._files.text(f"{self._folder}/device/{name}") for name in ("vendor", "device"))
-        return ":".join(filter(None, ids))
+    def _pci_id(self) -> str:
+        # A subfunction's parent is an auxiliary device, which lies in the PCI function's folder.
+        for folder in (f"{self._folder}/device", f"{self._folder}/device/.."):
+            if vendor := self._files.text(f"{folder}/vendor"):
+                return f"{vendor}:{self._files.text(f'{folder}/device')}"
+        return ""
 
     def _own_netdev(self, port: int, *, only_port: bool) -> str:
         """The port's interface on the same PCI function."""

@@ -3,8 +3,9 @@
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+from ringwatch.config.nccl_variables import GID_INDEX, HCA
 from ringwatch.doctor.check import Check, judged, not_checked
-from ringwatch.doctor.nccl.ports import GID_INDEX, HCA, Gid, Port, exactly, gid_index
+from ringwatch.doctor.nccl.ports import Gid, Port, exactly, gid_index
 from ringwatch.doctor.nccl.variables import Variables
 from ringwatch.model.catalogue.job import IB_QP_SETUP_FAILED
 from ringwatch.model.findings import Finding, Severity

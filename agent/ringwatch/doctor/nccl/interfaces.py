@@ -8,7 +8,7 @@ from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 from typing import NamedTuple
 
-from ringwatch.doctor.nccl.names import NameList
+from ringwatch.config.nccl_names import NameList
 from ringwatch.doctor.nccl.variables import Variables
 
 Ip = IPv4Address | IPv6Address

@@ -5,12 +5,10 @@ from ipaddress import IPv6Address, ip_network
 from pathlib import Path
 from typing import NamedTuple
 
-from ringwatch.doctor.nccl.names import NameList
+from ringwatch.config.nccl_variables import GID_INDEX, MOST_DEVICES
 from ringwatch.doctor.nccl.variables import Variables
 from ringwatch.sensors.sysfs import FileReader, link_name
 
-HCA, GID_INDEX = "NCCL_IB_HCA", "NCCL_IB_GID_INDEX"
-MOST_DEVICES = 32
 LINK_LAYERS = {"InfiniBand": "InfiniBand", "Ethernet": "RoCE"}  # NCCL passes over any other
 
 
@@ -80,17 +78,13 @@ def _read_gids(folder: str, files: FileReader) -> dict[int, Gid] | None:
     return gids if slots else None
 
 
-def hca_list(variables: Variables) -> NameList:
-    return NameList.parse(variables.text(HCA), MOST_DEVICES)
-
-
 def exactly(ports: Sequence[Port]) -> str:
     """The value of NCCL_IB_HCA that selects these and no others."""
     return "=" + ",".join(map(str, ports))
 
 
 def selected_ports(variables: Variables, ports: Sequence[Port]) -> list[Port]:
-    wanted = hca_list(variables)
+    wanted = variables.hca_list
     return [port for port in ports if port.usable and wanted.selects(port.device, port.number)][:MOST_DEVICES]
 
 

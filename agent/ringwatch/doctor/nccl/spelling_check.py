@@ -5,11 +5,11 @@ import re
 from collections.abc import Iterator
 from pathlib import Path
 
+from ringwatch.config.nccl_names import is_garbled, tidied
+from ringwatch.config.nccl_variables import CONF_FILE, FIRST_WITH_CONF_FILE, GID_INDEX, HCA, Variable
 from ringwatch.doctor.check import Check, judged, with_commands
 from ringwatch.doctor.nccl.interfaces import IFNAME
-from ringwatch.doctor.nccl.names import is_garbled, tidied
-from ringwatch.doctor.nccl.ports import GID_INDEX, HCA
-from ringwatch.doctor.nccl.variables import CONF_FILE, FIRST_WITH_CONF_FILE, Variable, Variables
+from ringwatch.doctor.nccl.variables import Variables
 from ringwatch.model.catalogue.doctor import NCCL_SETTING_WRONG
 from ringwatch.model.findings import Finding
 from ringwatch.model.wording import counted

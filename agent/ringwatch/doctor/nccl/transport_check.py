@@ -3,11 +3,12 @@
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+from ringwatch.config.nccl_names import is_garbled
+from ringwatch.config.nccl_variables import HCA
 from ringwatch.doctor.check import Check, as_note, judged, not_checked, with_commands
 from ringwatch.doctor.libraries import NetworkLibraries
-from ringwatch.doctor.nccl.names import is_garbled
 from ringwatch.doctor.nccl.plan import IB, PLUGIN, SOCKET, Plan, is_ib_disabled, wanted_transport
-from ringwatch.doctor.nccl.ports import HCA, Port, exactly, hca_list, selected_ports
+from ringwatch.doctor.nccl.ports import Port, exactly, selected_ports
 from ringwatch.doctor.nccl.variables import Variables
 from ringwatch.health.rules.bus.gpudirect import ETHERNET_DRIVERS
 from ringwatch.model.catalogue.doctor import NCCL_SETTING_WRONG
@@ -100,7 +101,7 @@ def _why_closed(wanted: Sequence[Port], libraries: NetworkLibraries) -> tuple[st
 
 def _settings_against_rdma(variables: Variables, ports: Sequence[Port]) -> Iterator[Finding]:
     active = [port for port in ports if port.usable and port.driver not in ETHERNET_DRIVERS]
-    listed, names = ", ".join(map(str, active)), hca_list(variables)
+    listed, names = ", ".join(map(str, active)), variables.hca_list
     is_required = wanted_transport(variables) == IB
     if wanted_transport(variables) == PLUGIN:
         yield NCCL_SETTING_WRONG.found(
@@ -124,7 +125,7 @@ def _settings_against_rdma(variables: Variables, ports: Sequence[Port]) -> Itera
 
 def _entries(variables: Variables, ports: Sequence[Port]) -> Iterator[Finding]:
     """NCCL passes over a name that matches nothing, and a port that is down, without a word."""
-    names, chosen = hca_list(variables), selected_ports(variables, ports)
+    names, chosen = variables.hca_list, selected_ports(variables, ports)
     if is_garbled(variables.text(HCA)):
         return  # the check of spelling has the better fix
     devices = {port.device for port in ports}

@@ -1,0 +1,135 @@
+"""NCCL's variables: the environment, and then the nccl.conf files for whatever is still unset."""
+
+import contextlib
+import functools
+import os
+import pwd
+import re
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ringwatch.config.nccl_names import NameList
+from ringwatch.config.settings import Settings
+
+Version = tuple[int, ...]
+
+NEWEST = (2, 30, 7)  # stands in for a library that does not load
+CONF_FILE, FIRST_WITH_CONF_FILE = "NCCL_CONF_FILE", (2, 23)
+HCA, GID_INDEX = "NCCL_IB_HCA", "NCCL_IB_GID_INDEX"
+MOST_DEVICES = 32
+SYSTEM_FILE = Path("/etc/nccl.conf")
+MOST_FILE_BYTES = 1 << 20
+C_NUMBER = re.compile(r"\s*([-+]?)(0[xX][0-9a-fA-F]+|0[0-7]*|[0-9]{1,20})", re.ASCII)
+
+
+class Variable(NamedTuple):
+    name: str
+    value: str
+    origin: str = ""  # the file and the line, or empty for the environment
+
+    def __str__(self) -> str:
+        value = self.value.replace("\r", "\\r")
+        return f"{self.name}={value}" + (f" ({self.origin})" if self.origin else "")
+
+
+class NcclVariables:
+    def __init__(self, environment: Mapping[str, str], version: Version) -> None:
+        """This reads files, which may be on a network disk: keep it off the event loop."""
+        self.version = version
+        self.files: list[Path] = []
+        self.wide_files: list[Path] = []  # in UTF-16, of which NCCL reads nothing
+        self.by_name = {name: Variable(name, value) for name, value in environment.items()}
+        for path in (_users_file(environment, version), SYSTEM_FILE):
+            for variable in self._read(path) if path else ():
+                self.by_name.setdefault(variable.name, variable)
+
+    def __getitem__(self, name: str) -> Variable:
+        return self.by_name[name]
+
+    def __contains__(self, name: str) -> bool:
+        return name in self.by_name
+
+    def text(self, name: str) -> str:
+        return self[name].value if name in self else ""
+
+    def number(self, name: str, default: int) -> int:
+        """As C's strtoll reads it: `true` is 0, and `010` is 8. NCCL ignores one that overflows."""
+        if not self.text(name):
+            return default
+        if not (match := C_NUMBER.match(self.text(name))):
+            return 0
+        sign, digits = match.groups()
+        number = int(sign + digits, 16 if "x" in digits.lower() else 8 if digits.startswith("0") else 10)
+        return number if -(2**63) <= number < 2**63 else default
+
+    @property
+    def hca_list(self) -> NameList:
+        """The RDMA ports that jobs may use. With NCCL_IB_HCA unset it selects every port."""
+        return NameList.parse(self.text(HCA), MOST_DEVICES)
+
+    def _read(self, path: Path) -> Iterator[Variable]:
+        """NCCL cuts a line at its first `=` and trims nothing, so blanks, quotes and `export` all count."""
+        try:
+            with path.open("rb") as file:
+                text = file.read(MOST_FILE_BYTES).decode(errors="replace")
+        except OSError:
+            return
+        (self.wide_files if "N\0C\0C\0L" in text else self.files).append(path)
+        for number, line in enumerate(text.split("\n"), start=1):
+            as_read = line.removesuffix("\r") if self.version >= (2, 30, 7) else line
+            name, equals, value = as_read.partition("=")
+            if equals and not name.startswith("#"):
+                yield Variable(name, value, f"{path}, line {number}")
+
+
+class JobTraffic(NamedTuple):
+    """How the jobs' RDMA traffic is sent. In another queue or partition, a probe would miss their faults."""
+
+    traffic_class: int = 0
+    service_level: int = 0
+    gid_index: int | None = None
+    pkey: int | None = None  # from the setting, which wins over the index
+    pkey_index: int = 0  # NCCL_IB_PKEY is a slot of the port's table, not a key
+
+
+def job_variables(settings: Settings) -> NcclVariables:
+    """The variables that the agent takes jobs to have: `nccl_env`, its own environment, then the files.
+
+    The files are read once, so only the first call can block.
+    """
+    environment = {name: value for name, value in os.environ.items() if name.startswith(("NCCL_", "HOME"))}
+    return _variables_of(tuple((environment | settings.nccl_env).items()))
+
+
+def job_traffic(settings: Settings) -> JobTraffic:
+    """The settings win over NCCL's variables. A value that no card would accept counts as unset."""
+    variables = job_variables(settings)
+
+    def chosen(setting: int | None, name: str, most: int) -> int | None:
+        number = variables.number(name, -1) if setting is None else setting
+        return number if 0 <= number <= most else None
+
+    return JobTraffic(
+        traffic_class=chosen(settings.traffic_class, "NCCL_IB_TC", 255) or 0,
+        service_level=chosen(settings.service_level, "NCCL_IB_SL", 15) or 0,
+        gid_index=chosen(None, GID_INDEX, 255),
+        pkey=settings.pkey,
+        pkey_index=chosen(None, "NCCL_IB_PKEY", 0xFFFF) or 0,
+    )
+
+
+@functools.cache
+def _variables_of(environment: tuple[tuple[str, str], ...]) -> NcclVariables:
+    return NcclVariables(dict(environment), NEWEST)
+
+
+def _users_file(environment: Mapping[str, str], version: Version) -> Path | None:
+    if version >= FIRST_WITH_CONF_FILE and (chosen := environment.get(CONF_FILE)):
+        return Path(chosen)
+    home = environment.get("HOME")
+    if version < (2, 30):
+        home = None
+        with contextlib.suppress(KeyError):  # a container's user may have no entry
+            home = pwd.getpwuid(os.getuid()).pw_dir
+    return Path(home, ".nccl.conf") if home else None
