@@ -51,6 +51,15 @@ def environment(pinned: Mapping[str, str | None]) -> dict[str, str]:
     }
 
 
+async def output_of(argv: Sequence[str], pinned: Mapping[str, str | None]) -> str:
+    """Runs another program as a worker, and returns what it prints. The caller sets the deadline."""
+    worker = await Worker.start(argv, pinned)
+    try:
+        return await worker.output()
+    finally:
+        await worker.stop()
+
+
 class Worker(asyncio.SubprocessProtocol):
     """One running worker. Whoever starts it must stop it."""
 
@@ -127,6 +136,15 @@ class Worker(asyncio.SubprocessProtocol):
             return msgspec.json.decode(line, type=kind)
         except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
             raise WorkerError(f"the worker printed {line[:80]!r}, which is not a message: {error}") from None
+
+    async def output(self) -> str:
+        """Waits for the exit, and returns all that was printed. Raises WorkerError unless the status is 0."""
+        await self._gone.wait()
+        if self._transport.get_returncode() != 0:
+            raise WorkerError(self._describe_exit())
+        if self._unread_bytes > MAX_UNREAD_BYTES:
+            raise WorkerError("the worker floods its output")
+        return b"\n".join([*self._lines, self._partial_line]).decode(errors="replace").rstrip()
 
     async def stop(self) -> bool:
         """Ask the worker to end, then kill it. False means that the kernel still holds it (state D)."""

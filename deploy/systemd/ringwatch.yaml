@@ -13,7 +13,6 @@ token_file: /etc/ringwatch/token
 probe_token_file: /etc/ringwatch/probe-token
 
 # Start with readings alone. Once they look right, change this to auto, and rings begin.
-# Slurm needs PrologFlags=Contain for that, or an allocation shows only once a step runs on the node.
 backend: none
 
 # What each node should have, so that a GPU or a port that is missing at boot is a finding too.

@@ -8,6 +8,8 @@ AGENT_RULES = [
     ("", "nodes", ["get", "list"]),
     ("", "nodes/status", ["patch"]),
     ("", "events", ["create"]),
+    ("", "pods", ["list"]),
+    ("resource.k8s.io", "resourceclaims", ["get"]),
 ]
 REMOVER_RULES = [("", "nodes", ["list"]), ("", "nodes/status", ["patch"])]
 

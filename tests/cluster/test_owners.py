@@ -7,10 +7,12 @@ from pathlib import Path
 
 import pytest
 from grpclib.const import Status
+from msgspec.structs import replace
 
+from ringwatch.cluster import parts
 from ringwatch.cluster.owners import sensor as sensor_module
 from ringwatch.cluster.owners.sensor import OwnersSensor
-from ringwatch.cluster.parts import KUBELET_SOCKET, kubelet_socket
+from ringwatch.cluster.parts import kubelet_socket
 from ringwatch.config.settings import Settings
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, MigInstance
 from ringwatch.model.owners import Owner
@@ -26,6 +28,8 @@ GPUS = GpuReading(
         Gpu(index=1, uuid=SECOND, minor_number=0, mig_instances=(MigInstance(uuid=SLICE, gpu_instance=1),)),
     )
 )
+IN_ORDER = GpuReading(gpus=tuple(replace(gpu, minor_number=gpu.index, mig_instances=()) for gpu in GPUS.gpus))
+SWAPPED = GpuReading(gpus=tuple(replace(gpu, mig_instances=()) for gpu in GPUS.gpus))
 V2 = "system.slice/slurmstepd.scope"
 
 
@@ -35,8 +39,8 @@ def kubelet(tmp_path):
         yield server
 
 
-async def owners(folder, socket=None):
-    return (await OwnersSensor(socket, folder, lambda: GPUS).read()).owners
+async def owners(folder, socket=None, gpus=GPUS):
+    return (await OwnersSensor(socket, folder, lambda: gpus).read()).owners
 
 
 @pytest.mark.parametrize(
@@ -96,11 +100,15 @@ async def test_a_kubelet_that_restarts_is_found_again(tmp_path):
             assert (await sensor.read()).owners == ()
 
 
-def test_a_pod_always_has_a_kubelet_to_ask():
+def test_a_pod_always_has_a_kubelet_to_ask_and_a_host_if_one_is_there(tmp_path, monkeypatch):
+    usual = tmp_path / "kubelet.sock"
+    monkeypatch.setattr(parts, "KUBELET_SOCKET", usual)
     in_a_pod = {"KUBERNETES_SERVICE_HOST": "192.0.2.1"}
     assert kubelet_socket(Settings(), {}) is None
-    assert kubelet_socket(Settings(), in_a_pod) == KUBELET_SOCKET
+    assert kubelet_socket(Settings(), in_a_pod) == usual
     assert kubelet_socket(Settings(pod_resources=Path("k.sock")), in_a_pod) == Path("k.sock")
+    usual.touch()
+    assert kubelet_socket(Settings(), {}) == usual
 
 
 def test_grpc_is_not_imported_without_a_kubelet():
@@ -142,14 +150,33 @@ def cgroup(tmp_path):
 )
 async def test_a_slurm_job_in_each_layout(cgroup, tmp_path, job):
     cgroup(job, SLURM_JOB_ID="77", SLURM_STEP_GPUS="1", CUDA_VISIBLE_DEVICES="0")
-    assert await owners(tmp_path) == (Owner(uuid=SECOND, job="77"),)
+    assert await owners(tmp_path, gpus=IN_ORDER) == (Owner(uuid=SECOND, job="77"),)
+
+
+@pytest.mark.parametrize(
+    ("gpus", "variables", "has_process", "uuids"),
+    [
+        (SWAPPED, {"SLURM_JOB_GPUS": "1"}, False, [""]),
+        (SWAPPED, {"SLURM_JOB_GPUS": "1"}, True, [FIRST]),
+        (SWAPPED, {"SLURM_JOB_GPUS": "1", "CUDA_VISIBLE_DEVICES": FIRST}, False, [FIRST]),
+        (SWAPPED, {"SLURM_JOB_GPUS": "0,1"}, True, [FIRST, SECOND]),
+        (IN_ORDER, {"SLURM_JOB_GPUS": "1"}, True, [FIRST]),
+        (GPUS, {"SLURM_JOB_GPUS": "0,1", "CUDA_VISIBLE_DEVICES": SLICE}, False, [SECOND]),
+    ],
+)
+async def test_slurms_numbers_name_a_gpu_only_where_that_is_no_guess(
+    cgroup, tmp_path, gpus, variables, has_process, uuids
+):
+    cgroup(f"{V2}/job_1/step_batch", **variables)
+    cgroup(f"{V2}/job_1/step_0", [USER_OF_FIRST] if has_process else [])
+    assert [each.uuid for each in await owners(tmp_path, gpus=gpus)] == uuids
 
 
 async def test_a_jobs_gpus_come_from_its_variables_or_its_processes_or_stay_unknown(cgroup, tmp_path):
     cgroup(f"{V2}/job_1/step_batch", SLURM_JOB_GPUS="0,1")
     cgroup(f"{V2}/job_2/step_0", [USER_OF_FIRST])
     cgroup(f"{V2}/job_3/step_extern", SLURM_JOB_GPUS="nonsense", SLURM_JOB_ID="1")
-    found = {(each.job, each.uuid) for each in await owners(tmp_path)}
+    found = {(each.job, each.uuid) for each in await owners(tmp_path, gpus=IN_ORDER)}
     assert found == {("1", FIRST), ("1", SECOND), ("2", FIRST), ("3", "")}
 
 

@@ -2,16 +2,19 @@ import asyncio
 import os
 import signal
 import subprocess
+import sys
 
 import pytest
 from msgspec.structs import replace
 
 from ringwatch.model.backends import MIB
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, UnreadableGpu
-from ringwatch.model.owners import Owner, OwnersReading
-from ringwatch.model.rings import Waiver
+from ringwatch.model.owners import Owner, OwnersReading, SchedulerAnswer
+from ringwatch.model.rings import Skip, Waiver
+from ringwatch.probes import admission as admission_module
 from ringwatch.probes.admission import PROBE_AFTERGLOW, GpuAdmission, owner_of
 from ringwatch.sensors.base import SensorError
+from tests.labs.support import require_root
 
 IDLE = GpuUse(processes=(), memory_used_bytes=0, utilization_ratio=0, mig=False, shareable=True)
 WORKER = 77
@@ -20,8 +23,27 @@ TAKEN = replace(IDLE, processes=(GpuProcess(4242),))
 POD = Owner(uuid="b", namespace="team", pod="train-0", container="main")
 
 
+@pytest.fixture(autouse=True)
+def see_host_processes(monkeypatch):
+    """Starts as in a container without the host's PID namespace. Call it to change that."""
+    monkeypatch.setattr(admission_module, "sees_host_processes", lambda: False)
+    return lambda: monkeypatch.setattr(admission_module, "sees_host_processes", lambda: True)
+
+
+class Controller:
+    """A scheduler whose `truth` becomes known only by a request."""
+
+    def __init__(self):
+        self.answer = self.truth = SchedulerAnswer()
+        self.age = self.requests = 0
+
+    async def refresh(self, *, may_reuse=True):
+        self.answer, self.age = self.truth, 0
+        self.requests += 1
+
+
 class Gpus:
-    """Two GPUs and a clock."""
+    """Two GPUs, a scheduler and a clock."""
 
     def __init__(self, idle_time):
         self.uses = {"a": IDLE, "b": IDLE}
@@ -30,7 +52,10 @@ class Gpus:
         self.nvml_answers.set()
         self.now = 1000
         self.reads = asyncio.Queue()
-        self.admission = GpuAdmission(self._read_use, self._read_owners, idle_time, lambda: self.now)
+        self.scheduler = Controller()
+        self.admission = GpuAdmission(
+            self._read_use, self._read_owners, idle_time, lambda: self.now, scheduler=self.scheduler
+        )
         self.admission.allocations.observe(OwnersReading())
 
     def collect(self, **fields):
@@ -56,7 +81,6 @@ class Gpus:
     [
         ({"processes": (GpuProcess(4242),)}, "process 4242"),
         ({"memory_used_bytes": 65 * MIB}, "65 MiB"),
-        ({"utilization_ratio": 0.01}, "running kernels"),
         ({"mig": True}, "MIG"),
         ({"shareable": False}, "exclusive"),
         *(({name: None}, "cannot tell") for name in ("processes", "memory_used_bytes", "mig", "shareable")),
@@ -65,6 +89,30 @@ class Gpus:
 def test_any_one_signal_makes_an_owner(change, words):
     assert owner_of(IDLE) is None
     assert words in owner_of(replace(IDLE, **change))
+
+
+def test_utilisation_that_a_killed_process_left_behind_is_no_job(see_host_processes):
+    stuck = replace(IDLE, utilization_ratio=1)
+    assert owner_of(stuck) is None
+    see_host_processes()
+    assert owner_of(stuck) is None
+    assert "running kernels" in owner_of(replace(stuck, memory_used_bytes=900 * MIB))
+
+
+@pytest.mark.parametrize("memory", [65 * MIB, 9000 * MIB, None])
+def test_memory_is_no_job_where_every_process_is_listed(see_host_processes, memory):
+    see_host_processes()
+    assert owner_of(replace(IDLE, memory_used_bytes=memory)) is None
+    assert owner_of(replace(PROBED, memory_used_bytes=memory), [WORKER]) is None
+    assert "process 4242" in owner_of(replace(TAKEN, memory_used_bytes=memory))
+
+
+@pytest.mark.lab
+def test_another_pid_namespace_is_not_taken_for_the_hosts():
+    require_root()
+    script = "from ringwatch.probes.admission import sees_host_processes as sees; print(sees())"
+    command = ["unshare", "--pid", "--fork", "--mount-proc", sys.executable, "-c", script]
+    assert subprocess.check_output(command, text=True) == "False\n"
 
 
 def test_the_agents_own_probe_is_no_owner_but_hides_none():
@@ -213,3 +261,74 @@ async def test_a_probe_under_a_waiver_gives_way_like_any_other(change, words):
     assert not watching.done()
     vars(gpus).update(change)
     assert words in (await watching).detail
+
+
+async def test_a_late_look_stops_the_probe_and_leaves_the_idle_time_running(monkeypatch):
+    monkeypatch.setattr(admission_module, "POLL_TIMEOUT", 0.01)
+    gpus = Gpus(idle_time=300)
+    gpus.collect()
+    gpus.now += 300
+    gpus.nvml_answers.clear()
+    assert (await gpus.admission.admit()).reason is Skip.NO_READINGS
+    assert "within 0.04 s" in (await gpus.admission.watch_several("abcdefgh", WORKER)).detail
+    gpus.nvml_answers.set()
+    assert await gpus.admission.admit() is None
+
+
+async def test_a_slow_reading_that_still_shows_the_probe_leaves_the_idle_time_running():
+    gpus = Gpus(idle_time=300)
+    gpus.collect()
+    gpus.now += 300
+    watching = asyncio.create_task(gpus.admission.watch("a", WORKER))
+    await gpus.reads.get()
+    watching.cancel()
+    await asyncio.wait([watching])
+    gpus.now += 2 * PROBE_AFTERGLOW
+    gpus.uses["a"] = PROBED
+    assert gpus.collect() is None
+
+
+async def test_an_allocation_that_only_the_scheduler_knows_stops_probes_until_the_idle_time_after_it():
+    gpus = Gpus(idle_time=300)
+    gpus.collect()
+    gpus.now += 300
+    gpus.scheduler.truth = SchedulerAnswer((Owner(job="7"),))
+    assert "Slurm job 7" in (await gpus.admission.admit()).detail
+    gpus.now += 1000
+    assert "Slurm job 7" in (await gpus.admission.admit()).detail
+    assert gpus.scheduler.requests == 1
+
+    gpus.scheduler.answer = gpus.scheduler.truth = SchedulerAnswer()
+    gpus.admission.allocations.observe(OwnersReading())
+    assert "less than 300 s" in gpus.collect().detail
+    gpus.now += 300
+    assert await gpus.admission.admit() is None
+
+
+async def test_the_scheduler_is_not_asked_about_a_node_that_is_plainly_busy():
+    for change in ({"owners": (POD,)}, {"uses": {"a": TAKEN}}):
+        gpus = Gpus(idle_time=0)
+        vars(gpus).update(change)
+        assert await gpus.admission.admit()
+        assert gpus.scheduler.requests == 0
+
+
+@pytest.mark.parametrize("old", [SchedulerAnswer((Owner(job="6"),)), SchedulerAnswer(error="it was down")])
+async def test_a_prolog_is_judged_by_a_new_answer_in_which_its_own_job_does_not_count(old):
+    gpus = Gpus(idle_time=300)
+    gpus.collect()
+    gpus.scheduler.answer, gpus.scheduler.age = old, 20
+    gpus.scheduler.truth = SchedulerAnswer((Owner(job="7"),))
+    assert gpus.admission.obstacle(Waiver("7")) is None
+    assert await gpus.admission.confirm_idle(Waiver("7")) is None
+    gpus.scheduler.age = 20
+    assert "Slurm job 7" in (await gpus.admission.confirm_idle(Waiver("8"))).detail
+
+
+async def test_a_finished_pod_that_the_kubelet_still_lists_is_no_owner():
+    gpus = Gpus(idle_time=0)
+    gpus.owners = (POD,)
+    gpus.scheduler.answer = gpus.scheduler.truth = SchedulerAnswer(finished=frozenset([POD.name]))
+    assert await gpus.admission.confirm_idle() is None
+    gpus.scheduler.truth = SchedulerAnswer((replace(POD, uuid=""),))  # made anew under the same name
+    assert "train-0" in (await gpus.admission.confirm_idle()).detail

@@ -9,10 +9,14 @@ from ringwatch.cluster.conditions.reporter import AskNeighbours, ConditionReport
 from ringwatch.cluster.discovery import Discovery
 from ringwatch.cluster.kubernetes.api import KubernetesApi
 from ringwatch.cluster.kubernetes.discovery import KubernetesDiscovery
+from ringwatch.cluster.kubernetes.oom_group import keep_oom_group_off
+from ringwatch.cluster.owners.scheduler import Scheduler, Sources
 from ringwatch.cluster.owners.sensor import OwnersSensor
-from ringwatch.config.settings import Settings
+from ringwatch.cluster.owners.squeue import SlurmController
+from ringwatch.config.settings import Settings, SettingsError
+from ringwatch.model.backends import BACKENDS, NCCL
 from ringwatch.model.gpu import GpuReading
-from ringwatch.model.owners import OwnersReading
+from ringwatch.model.owners import Owner, OwnersReading
 from ringwatch.model.place import Place
 from ringwatch.model.snapshot import CollectorStatus, Snapshot
 from ringwatch.sensors.collector import Collector
@@ -21,9 +25,26 @@ MOST_DISCOVERY_INTERVAL = 30
 KUBELET_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 
 
+def is_in_pod(environment: Mapping[str, str]) -> bool:
+    return "KUBERNETES_SERVICE_HOST" in environment
+
+
 def kubelet_socket(settings: Settings, environment: Mapping[str, str]) -> Path | None:
     """In a pod there is always one to ask, so that a forgotten mount keeps probes off the GPUs."""
-    return settings.pod_resources or (KUBELET_SOCKET if "KUBERNETES_SERVICE_HOST" in environment else None)
+    has_kubelet = is_in_pod(environment) or os.access(KUBELET_SOCKET, os.F_OK)
+    return settings.pod_resources or (KUBELET_SOCKET if has_kubelet else None)
+
+
+def api_in_pod(settings: Settings, environment: Mapping[str, str]) -> KubernetesApi | str | None:
+    """Returns None outside a pod, and the reason if the pod has no account. The caller closes the client."""
+    try:
+        return KubernetesApi(settings.service_account_dir, environment) if is_in_pod(environment) else None
+    except SettingsError as error:
+        return str(error)
+
+
+def _may_probe_gpus(settings: Settings) -> bool:
+    return any(name == "auto" or (name in BACKENDS and BACKENDS[name].on_gpus) for name in settings.backend)
 
 
 class ClusterParts:
@@ -39,7 +60,7 @@ class ClusterParts:
     ) -> None:
         """Raises SettingsError if the settings need the Kubernetes API, and this is no pod."""
         needs_api = settings.has_kubernetes_peers or settings.node_conditions
-        api = self._api = KubernetesApi(settings.service_account_dir) if needs_api else None
+        api = KubernetesApi(settings.service_account_dir) if needs_api else None
         refresh = min(settings.collect_interval, MOST_DISCOVERY_INTERVAL)
         self.discovery: Discovery | KubernetesDiscovery
         if api and settings.has_kubernetes_peers:
@@ -52,6 +73,16 @@ class ClusterParts:
             self._conditions = ConditionReporter(api, settings, ask_neighbours, changed)
         self.owners_sensor = OwnersSensor(kubelet_socket(settings, os.environ), settings.sysfs, known_gpus)
         self._owners = Collector("owners", self.owners_sensor, settings.collect_interval, changed)
+        self._settings = settings
+        self._known_gpus = known_gpus
+        pods_api = api or api_in_pod(settings, os.environ)
+        self._api = pods_api if isinstance(pods_api, KubernetesApi) else None
+        self.scheduler = Scheduler(
+            Sources(SlurmController(settings.node), pods_api, settings.node_name),
+            settings.timing(NCCL),
+            agents=lambda: len(self.discovery.members),
+            changed=changed,
+        )
 
     async def run(self) -> None:
         try:
@@ -59,6 +90,10 @@ class ClusterParts:
                 for part in (self.discovery, self._owners, self._conditions):
                     if part:
                         tasks.create_task(part.run())
+                if _may_probe_gpus(self._settings):
+                    tasks.create_task(self.scheduler.recheck_while(self._needs_scheduler))
+                if is_in_pod(os.environ):
+                    tasks.create_task(keep_oom_group_off(self._settings.sysfs / "fs" / "cgroup"))
         finally:
             if self._api:
                 await self._api.aclose()
@@ -67,10 +102,30 @@ class ClusterParts:
     def owners(self) -> OwnersReading | None:
         return self._owners.reading
 
+    def all_owners(self) -> tuple[Owner, ...]:
+        """Returns the owners that the node shows, and those that only the scheduler knows."""
+        return *self._owners_on_node(), *self._owners_only_in_answer()
+
+    def _owners_on_node(self) -> tuple[Owner, ...]:
+        return self.owners.owners if self.owners else ()
+
+    def _owners_only_in_answer(self) -> list[Owner]:
+        on_node = {each.name for each in self._owners_on_node()}
+        return [each for each in self.scheduler.answer.owners if each.name not in on_node]
+
+    def _needs_scheduler(self) -> bool:
+        """Whether only a new answer can show that the GPUs are free again."""
+        answer = self.scheduler.answer
+        # Before Kubernetes 1.34, the kubelet goes on listing a pod that has finished.
+        has_pod = any(each.pod and each.name not in answer.finished for each in self._owners_on_node())
+        may_have_finished = has_pod and not any(gpu.use.processes for gpu in self._known_gpus().gpus)
+        return bool(answer.error or self._owners_only_in_answer() or may_have_finished)
+
     def statuses(self) -> tuple[CollectorStatus, ...]:
         statuses = (
             self.discovery.status() if isinstance(self.discovery, KubernetesDiscovery) else None,
             self._owners.status() if self.owners_sensor.has_source else None,
+            self.scheduler.status(),
             self._conditions.status() if self._conditions else None,
         )
         return tuple(filter(None, statuses))

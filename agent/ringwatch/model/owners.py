@@ -23,3 +23,11 @@ class Owner(Struct, frozen=True, order=True, omit_defaults=True, kw_only=True):
 
 class OwnersReading(Struct, frozen=True):
     owners: tuple[Owner, ...] = ()
+
+
+class SchedulerAnswer(Struct, frozen=True):
+    """What Slurm's controller and the Kubernetes API server say about this node."""
+
+    owners: tuple[Owner, ...] = ()  # without a `uuid`, since neither says which GPU
+    finished: frozenset[str] = frozenset()  # names of pods that have ended, which a kubelet may still list
+    error: str = ""  # why there is no answer

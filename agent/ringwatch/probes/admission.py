@@ -2,16 +2,18 @@
 
 import asyncio
 import contextlib
+import functools
 import math
 import os
 import time
 from collections.abc import Awaitable, Callable, Collection, Mapping
 from dataclasses import dataclass
+from pathlib import Path
 
 from ringwatch.model.backends import MIB
 from ringwatch.model.gpu import GpuReading, GpuUse
 from ringwatch.model.rings import Obstacle, Skip, Waiver
-from ringwatch.probes.allocations import Allocations, ReadOwners
+from ringwatch.probes.allocations import Allocations, ReadOwners, SchedulerView
 from ringwatch.probes.turns import Turns
 from ringwatch.sensors.base import SensorError
 
@@ -19,9 +21,11 @@ IDLE_MEMORY = 64 * MIB  # an idle card shows next to nothing
 UNCOUNTED_MEMORY = 256 * MIB  # beyond what NVML puts down to a probe; a job's bare context takes more
 PROBE_MEMORY = 2048 * MIB  # the most that a probe takes, for while NVML does not list it
 PROBE_AFTERGLOW = 6  # seconds for which readings may still show a probe that has been killed
+READING_AFTERGLOW = 30  # the same for a full reading, which can take that long to arrive
 START_TIME = 2  # for which an admitted probe keeps its turn without a worker to watch
 POLL_INTERVAL = 0.1
-POLL_TIMEOUT = 3  # making a context can hold the driver's lock, and no job starts meanwhile either
+POLL_TIMEOUT = 3  # for each two contexts: making one can hold the driver's lock, which stops jobs as well
+HOST_PID_NAMESPACE = 0xEFFFFFFC  # its inode number, PROC_PID_INIT_INO in the kernel
 
 
 @dataclass
@@ -29,7 +33,7 @@ class _OwnProbe:
     uuids: Collection[str]
     group: int  # the worker's process group; behind a wrapper script, its pid is another
     pids: set[int]
-    shows_until: float = math.inf
+    ended: float = math.inf
 
     def claim(self, use: GpuUse) -> None:
         for process in use.processes or ():
@@ -38,9 +42,18 @@ class _OwnProbe:
                     self.pids.add(process.pid)
 
 
+@functools.cache
+def sees_host_processes() -> bool:
+    """NVML lists only the processes of its caller's PID namespace."""
+    try:
+        return Path("/proc/self/ns/pid").stat().st_ino == HOST_PID_NAMESPACE
+    except OSError:
+        return False
+
+
 def owner_of(use: GpuUse, probe_pids: Collection[int] = ()) -> str | None:
     """Why a GPU is not free, or None. `probe_pids` are this agent's workers that may show on it."""
-    if use.mig is None or use.shareable is None or use.processes is None or use.memory_used_bytes is None:
+    if use.mig is None or use.shareable is None or use.processes is None:
         return "NVML cannot tell whether it is in use"
     if use.mig:
         return "it is in MIG mode"
@@ -48,13 +61,23 @@ def owner_of(use: GpuUse, probe_pids: Collection[int] = ()) -> str | None:
         return "its compute mode is exclusive or prohibited"
     if others := [process.pid for process in use.processes if process.pid not in probe_pids]:
         return f"process {others[0]} uses it"
-    # NVML lists only this PID namespace, so from a pod it is memory that gives a job away.
-    probes_memory = sum(process.memory_bytes or 0 for process in use.processes)
-    allowed = probes_memory + UNCOUNTED_MEMORY if probes_memory else PROBE_MEMORY
-    if use.memory_used_bytes > (allowed if probe_pids else IDLE_MEMORY):
-        return f"{use.memory_used_bytes // MIB} MiB of its memory are in use"
-    if use.utilization_ratio and not probe_pids:
+    # Utilisation alone shows no job: it can stay at 100% for days after a process was killed in a kernel.
+    if not sees_host_processes():
+        return _unlisted_owner(use, has_probe=bool(probe_pids))
+    # Nor does memory here: where it is a NUMA node, as on GH200, the kernel keeps pages of its own in it.
+    if use.utilization_ratio and (use.memory_used_bytes or 0) > IDLE_MEMORY and not probe_pids:
         return "it is running kernels"
+    return None
+
+
+def _unlisted_owner(use: GpuUse, *, has_probe: bool) -> str | None:
+    """Finds a job of another PID namespace by its memory."""
+    if use.memory_used_bytes is None:
+        return "NVML cannot tell whether it is in use, unless the agent has the host's PID namespace"
+    probes_memory = sum(process.memory_bytes or 0 for process in use.processes or ())
+    allowed = probes_memory + UNCOUNTED_MEMORY if probes_memory else PROBE_MEMORY
+    if use.memory_used_bytes > (allowed if has_probe else IDLE_MEMORY):
+        return f"{use.memory_used_bytes // MIB} MiB of its memory are in use"
     return None
 
 
@@ -65,9 +88,11 @@ class GpuAdmission:
         read_owners: ReadOwners,
         idle_time: float,
         now: Callable[[], float] = time.monotonic,
+        *,
+        scheduler: SchedulerView | None = None,
     ) -> None:
         self._read_use = read_use
-        self.allocations = Allocations(read_owners, now)
+        self.allocations = Allocations(read_owners, now, scheduler)
         self.turns = Turns(now)
         self._idle_time = idle_time
         self._now = now
@@ -79,7 +104,7 @@ class GpuAdmission:
 
     def obstacle(self, waiver: Waiver | None = None) -> Obstacle | None:
         """A waiver sets aside the wait and its caller's own allocation, and never a GPU's use."""
-        if owner := self.allocations.owner(besides=waiver.job if waiver else "") or self._owner:
+        if owner := self.allocations.owner(waiver) or self._owner:
             return Obstacle(Skip.GPU_OWNED, owner)
         if waiver:
             return None
@@ -93,7 +118,7 @@ class GpuAdmission:
         if reading is None or reading.unreadable:
             self._note("not every GPU can be read")
         elif reading is not self._latest_reading:
-            self._note(self._first_owner({gpu.uuid: gpu.use for gpu in reading.gpus}))
+            self._note(self._first_owner({gpu.uuid: gpu.use for gpu in reading.gpus}, READING_AFTERGLOW))
         self._latest_reading = reading
 
     async def admit(self, waiver: Waiver | None = None) -> Obstacle | None:
@@ -109,19 +134,28 @@ class GpuAdmission:
         return obstacle
 
     async def confirm_idle(self, waiver: Waiver | None = None) -> Obstacle | None:
-        """Ask the driver now. What may be the last probe's traces must fade first, or it could hide a job."""
-        while not (obstacle := await self._look(waiver)) and not self._spotless:  # noqa: ASYNC110
+        """Asks the driver, the node's lists of owners and the scheduler, right before a worker starts."""
+        if obstacle := await self._confirm_on_node(waiver):
+            return obstacle
+        if owner := await self.allocations.ask_scheduler(waiver):
+            return Obstacle(Skip.GPU_OWNED, owner)
+        return await self._confirm_on_node(waiver)  # again, since the scheduler can take seconds
+
+    async def _confirm_on_node(self, waiver: Waiver | None) -> Obstacle | None:
+        """What may be the last probe's traces must fade first, or it could hide a job."""
+        while not (obstacle := await self._look(waiver, POLL_TIMEOUT)) and not self._spotless:  # noqa: ASYNC110
             await asyncio.sleep(POLL_INTERVAL)
         if not obstacle:
             await self.allocations.look(POLL_TIMEOUT)
         return obstacle or self.obstacle(waiver)
 
-    async def _look(self, waiver: Waiver | None) -> Obstacle | None:
+    async def _look(self, waiver: Waiver | None, timeout: float) -> Obstacle | None:
         try:
-            async with asyncio.timeout(POLL_TIMEOUT):
-                self._note(self._first_owner(await self._read_use()))
+            async with asyncio.timeout(timeout):
+                self._note(self._first_owner(await self._read_use(), PROBE_AFTERGLOW))
         except TimeoutError:
-            self._note(f"NVML did not say within {POLL_TIMEOUT} s who uses the GPUs")
+            # This stops the probe, and leaves the idle time running. A real hang fails the collector too.
+            return Obstacle(Skip.NO_READINGS, f"NVML did not say within {timeout:g} s who uses the GPUs")
         except SensorError as error:
             self._note(f"the GPUs cannot be read: {error}")
         return self.obstacle(waiver)
@@ -136,28 +170,34 @@ class GpuAdmission:
         self.turns.keep_for(math.inf)
         # Side by side, since the probe itself can keep NVML from answering for seconds.
         watches = [
-            asyncio.create_task(self._watch_use(waiver)),
-            asyncio.create_task(self.allocations.watch(besides=waiver.job if waiver else "")),
+            asyncio.create_task(self._watch_use(waiver, POLL_TIMEOUT * max(len(uuids) / 2, 1))),
+            asyncio.create_task(self._watch_allocations(waiver)),
         ]
         try:
             done, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
         finally:
-            probe.shows_until = self._now() + PROBE_AFTERGLOW
+            probe.ended = self._now()
             self.turns.keep_for(0)
             for watch in watches:
                 watch.cancel()
-        return Obstacle(Skip.GPU_OWNED, done.pop().result())
+        return done.pop().result()
 
-    async def _watch_use(self, waiver: Waiver | None) -> str:
-        while not (obstacle := await self._look(waiver)):  # noqa: ASYNC110 - NVML has no event for it
+    async def _watch_use(self, waiver: Waiver | None, timeout: float) -> Obstacle:
+        while not (obstacle := await self._look(waiver, timeout)):  # noqa: ASYNC110 - NVML has no event for it
             await asyncio.sleep(POLL_INTERVAL)
-        return obstacle.detail
+        return obstacle
 
-    def _first_owner(self, uses: Mapping[str, GpuUse]) -> str | None:
-        self._probes = [probe for probe in self._probes if probe.shows_until > self._now()]
+    async def _watch_allocations(self, waiver: Waiver | None) -> Obstacle:
+        return Obstacle(Skip.GPU_OWNED, await self.allocations.watch(waiver))
+
+    def _first_owner(self, uses: Mapping[str, GpuUse], afterglow: float) -> str | None:
+        now = self._now()
+        self._probes = [probe for probe in self._probes if probe.ended + READING_AFTERGLOW > now]
         self._spotless = not any(map(owner_of, uses.values()))
         for uuid, use in uses.items():
-            probes = [probe for probe in self._probes if uuid in probe.uuids]
+            probes = [
+                probe for probe in self._probes if uuid in probe.uuids and probe.ended + afterglow > now
+            ]
             for probe in probes:
                 probe.claim(use)
             if owner := owner_of(use, [pid for probe in probes for pid in probe.pids]):

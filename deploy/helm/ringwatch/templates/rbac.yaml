@@ -27,6 +27,9 @@ subjects:
 
 {{- define "ringwatch.nodeRules" -}}
 {{- $settings := .Values.settings | default dict }}
+{{- /* Before a probe uses a GPU, the agent looks at its node's pods and their DRA claims. */}}
+- {apiGroups: [""], resources: [pods], verbs: [list]}
+- {apiGroups: [resource.k8s.io], resources: [resourceclaims], verbs: [get]}
 {{- if $settings.group_label }}
 - {apiGroups: [""], resources: [nodes], verbs: [get, list]}
 {{- else if or $settings.topology_label .Values.nodeConditions.enabled }}
