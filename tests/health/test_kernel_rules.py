@@ -2,11 +2,12 @@
 
 import time
 
+import msgspec
 import pytest
 
 from ringwatch.health.rules import kernel
 from ringwatch.model.catalogue.kernel import WARNING_SECONDS
-from ringwatch.model.gpu import Gpu, GpuReading
+from ringwatch.model.gpu import Gpu, GpuCheckpoint, GpuReading
 from ringwatch.model.netdev import Interface, NetdevReading
 from ringwatch.model.pci import CardState, PciCard, PciDevice, PciReading
 from ringwatch.model.rdma import RdmaPort, RdmaReading
@@ -39,6 +40,13 @@ DRIVER_LOADED = "NVRM: loading NVIDIA UNIX Open Kernel Module for x86_64  595.45
 FIRMWARE_DIED = "device's health compromised - reached miss count"
 COMMAND_TIMED_OUT = "ACCESS_REG(0x805) timeout. Will cause a leak of a command resource"
 TX_TIMEOUT = f"mlx5_core {CARD} ib0: TX timeout detected"
+
+
+def action_changed(before, after):
+    names = ["None", "GPU Reset Required", "Node Reboot Required", "Drain P2P", "Drain and Reset"]
+    old, new = (f"{n:#x} ({[*names, 'Recover IMEX Domain'][n]})" for n in (before, after))
+    return xid(GPU, 154, f"GPU recovery action changed from {old} to {new}")
+
 
 # A line, its cause and device, and a line that shows the repair.
 FATAL = [
@@ -107,7 +115,9 @@ class Node:
 
     async def restart(self):
         await self.sensor.close()
+        saved = msgspec.json.encode(self.sensor.checkpoints())
         self.sensor = KernelLogSensor(self.log.path, lambda: self.gpus)
+        self.sensor.restore(msgspec.json.decode(saved, type=dict[str, GpuCheckpoint]))
         self.bench.restart()
 
     @property
@@ -232,20 +242,48 @@ async def test_a_finding_stands_while_the_log_is_unreadable(node):
         ({"recovery_action": "none"}, {"recovery_action": "none", "energy_joules": 700}, True),
         ({"recovery_action": "none"}, {"recovery_action": "none"}, False),
         ({}, {"recovery_action": "reboot", "energy_joules": 700}, False),
+        ({"recovery_action": "drain P2P"}, {"recovery_action": "none"}, False),
+        ({"recovery_action": "IMEX recovery"}, {"recovery_action": "none"}, False),
+        ({"recovery_action": "reset"}, {"recovery_action": "IMEX recovery"}, True),
         ({}, {"energy_joules": 8.9e6}, False),
         ({}, {"energy_joules": None}, False),
     ],
 )
-async def test_a_reset_clears_the_xids_of_that_gpu_for_good(node, before, after, is_reset):
+@pytest.mark.parametrize("agent_stops", [False, True])
+async def test_a_reset_clears_the_xids_of_that_gpu_for_good(node, before, after, is_reset, agent_stops):
     node.gpus = gpus(**before)
     both = await node.look(xid(GPU, 48), xid(OTHER_GPU, 48))
     node.gpus = None  # a hold
     assert await node.look() == both
+    if agent_stops:
+        await node.restart()
     node.gpus = gpus(**after)
     expected = {("xid_fatal", "GPU-b", "critical")} if is_reset else both
     assert await node.look() == expected
     await node.restart()
     assert await node.look() == expected
+
+
+@pytest.mark.parametrize(("action", "is_reset"), [("none", True), ("reset", False), (None, False)])
+async def test_a_first_start_sees_that_the_reset_which_the_driver_asked_for_was_done(node, action, is_reset):
+    node.log.print(xid(GPU, 119), action_changed(0, 1), xid(GPU, 119), uptime=0)
+    node.gpus = gpus(recovery_action=action)
+    assert await node.look() == (set() if is_reset else {("xid_fatal", "GPU-a", "critical")})
+
+
+async def test_a_reading_from_before_the_driver_asked_for_a_reset_is_no_reset(node):
+    node.gpus = None
+    await node.look()
+    node.gpus = gpus(recovery_action="none")
+    assert await node.look(action_changed(0, 1)) == await node.look() == {("xid_fatal", "GPU-a", "critical")}
+
+
+async def test_the_checkpoints_of_a_working_node_do_not_change_with_each_reading(node):
+    await node.look("eth0: link up")
+    saved = node.sensor.checkpoints()
+    node.gpus = gpus(energy_joules=9.5e6)
+    await node.look("eth0: link down", xid(GPU, 13))
+    assert node.sensor.checkpoints() == saved != {}
 
 
 async def test_an_xid_that_may_have_followed_the_reset_stays(node):

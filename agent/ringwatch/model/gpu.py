@@ -5,6 +5,9 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+# The driver's recovery actions that only a reset or a reboot ends. It lifts the others by itself.
+RESET_ACTIONS = {"reset", "reboot", "drain and reset", "bus reset", "system reboot"}
+
 
 class GpuProcess(Struct, frozen=True):
     pid: int
@@ -158,6 +161,18 @@ class Gpu(Struct, frozen=True, kw_only=True):
     fabric: Fabric | None = None
     activity: Activity = Activity()
     mig_instances: tuple[MigInstance, ...] = ()
+
+    @property
+    def needs_reset(self) -> bool:
+        return self.recovery_action in RESET_ACTIONS
+
+
+class GpuCheckpoint(Struct, frozen=True):
+    """What was last seen of a GPU, from which a later reset can be detected. It is valid for one boot."""
+
+    energy_joules: float | None
+    needs_reset: bool
+    position: int  # the number of the kernel log's latest record at that time
 
 
 class UnreadableGpu(Struct, frozen=True):

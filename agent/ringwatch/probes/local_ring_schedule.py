@@ -12,6 +12,7 @@ from ringwatch.config.settings import Settings
 from ringwatch.model.backends import NCCL
 from ringwatch.model.findings import Finding
 from ringwatch.model.gpu import Gpu, GpuReading
+from ringwatch.model.kernel import KernelReading
 from ringwatch.model.local_ring import LocalRingMemory
 from ringwatch.model.rings import Obstacle, Skip
 from ringwatch.model.snapshot import LocalRingStatus, State
@@ -61,6 +62,7 @@ class LocalRingSchedule:
         self._wall = wall
         self._memory = replace(remembered) if remembered and self._is_on else LocalRingMemory()
         self._gpus: tuple[Gpu, ...] = ()  # the last that were seen, so that the state outlasts a hung NVML
+        self._kernel = KernelReading()
         self._updated = asyncio.Event()
         self._run: asyncio.Task[Outcome] | None = None
         self._last_obstacle: Obstacle | None = None  # of the latest run
@@ -77,7 +79,8 @@ class LocalRingSchedule:
                 if not self._obstacle():
                     self._record(await self._run_once())
 
-    def update(self, reading: GpuReading | None) -> None:
+    def update(self, reading: GpuReading | None, kernel: KernelReading | None = None) -> None:
+        self._kernel = kernel or self._kernel
         self._gpus = (reading or GpuReading()).gpus or self._gpus
         self._updated.set()
 

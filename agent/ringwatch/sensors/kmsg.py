@@ -5,11 +5,12 @@ import contextlib
 import os
 import stat
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
-from ringwatch.model.gpu import GpuReading
-from ringwatch.model.kernel import KernelReading, Remedy, Source
+from ringwatch.model.gpu import GpuCheckpoint, GpuReading
+from ringwatch.model.kernel import Gravity, KernelReading, Remedy, Source
+from ringwatch.model.xid_codes import RECOVERY_ACTION_CHANGED
 from ringwatch.sensors.base import SensorError
 from ringwatch.sensors.gpu_resets import ResetWatch
 from ringwatch.sensors.kmsg_messages import Recovery
@@ -31,6 +32,16 @@ class KernelLogSensor:
         self._resting: asyncio.TimerHandle | None = None
         self._tally = Tally()
         self._resets = ResetWatch()
+        self._started = time.time()
+        self._last_fault = -1  # the number of the latest record of a GPU's or NVSwitch's fault
+
+    def restore(self, checkpoints: Mapping[str, GpuCheckpoint]) -> None:
+        """Take the checkpoints of an earlier agent in this boot, to detect a GPU reset between the two."""
+        self._resets.restore(checkpoints)
+        self._last_fault = max((each.position for each in checkpoints.values()), default=-1)
+
+    def checkpoints(self) -> dict[str, GpuCheckpoint]:
+        return self._resets.checkpoints(self._last_fault)
 
     async def read(self) -> KernelReading:
         """Count what was logged since the last read; the first starts with the oldest record."""
@@ -47,13 +58,27 @@ class KernelLogSensor:
                 f"cannot read the kernel log {self._path}: {error.strerror}; it takes root or CAP_SYSLOG, "
                 "and in a container the host's /dev/kmsg and privileged mode"
             ) from error
-        for address, position in self._resets.look(self._gpus(), self._tally.position).items():
-            self._tally.note_repair(Recovery(Source.NVIDIA, address, Remedy.RESET), position)
+        self._note_resets()
         return self._tally.reading()
 
     async def close(self) -> None:
         """Let go of the log. The counts stay, and a later read goes on from them."""
         self._let_go()
+
+    def _note_resets(self) -> None:
+        reading = self._tally.reading()
+        events = (*reading.events_of(Source.NVIDIA), *reading.events_of(Source.NVSWITCH))
+        faults = [event.sequence for event in events if event.gravity is not Gravity.HARMLESS]
+        self._last_fault = max([self._last_fault, *faults])
+        # Only for a line from before the start is every reading of NVML sure to be newer.
+        asked = {
+            xid.pci_address
+            for xid in reading.xids
+            if (xid.code, xid.gravity) == (RECOVERY_ACTION_CHANGED, Gravity.FATAL)
+            and xid.last_seen < self._started
+        }
+        for address, position in self._resets.look(self._gpus(), self._tally.position, asked).items():
+            self._tally.note_repair(Recovery(Source.NVIDIA, address, Remedy.RESET), position)
 
     def _open(self) -> None:
         if self._descriptor is not None and _was_rotated(self._descriptor, self._path):
