@@ -115,10 +115,77 @@ class SysfsTree:
         _link(self.device(name), folder)
         return folder
 
-    def add_netdev(self, name, parent, *, port=1):
+    def add_verbs(self, name):
+        """Do what ib_uverbs does for a device on a card."""
+        function = (self.device(name) / "device").resolve()
+        _write(
+            function / f"infiniband_verbs/uverbs{len(list(self.device(name).parent.iterdir())) - 1}",
+            ibdev=name,
+        )
+
+    def add_connectx8(self, name, smi, *, pci_address, planes=4, verbs=True, **options):
+        """Add an XDR port, and its SMI device `smi`, which has a port for each plane and no verbs."""
+        card = {"pci_address": pci_address, "pci_id": "0x1023", "board_id": "MT_0000001167"}
+        folder = self.add_rdma_device(name, **card | {"rate": "800 Gb/sec (4X XDR)"} | options)
+        if verbs:
+            self.add_verbs(name)
+        self.add_rdma_device(smi, **card, ports=planes, rate="200 Gb/sec (1X XDR)")
+        return folder
+
+    def add_switchdev_device(self, name, *, pci_address, uplinks, vfs=1, bond=False):
+        """Add a ConnectX-8 in switchdev mode, and return its uplinks' port numbers.
+
+        `uplinks` names an interface for each plane, and each plane is a function from `pci_address` up.
+        A plane has a port for its function, for each VF, and last for its uplink. In a `bond` only the
+        first has one for its uplink. The representors are named UPLINK_0, UPLINK_1 and so on.
+        """
+        each_plane = vfs + 2
+        total = each_plane * len(uplinks) - (len(uplinks) - 1 if bond else 0)
+        card = {"link_layer": "Ethernet", "pci_id": "0x1023", "board_id": "MT_0000001167"}
+        self.add_rdma_device(
+            name, pci_address=pci_address, netdev=uplinks[0], ports=total, rate="200 Gb/sec (2X NDR)", **card
+        )
+        for plane, uplink in enumerate(uplinks):
+            function = self.add_pci_function(
+                f"{pci_address[:-1]}{plane}",
+                vendor="0x15b3",
+                device="0x1023",
+                pci_class="0x020000",
+                driver="mlx5_core",
+            )
+            (function / f"mlx5_core.eth.{plane}").mkdir(exist_ok=True)
+            self.add_netdev(uplink, function, phys_port_name=f"p{plane}")
+            if bond:
+                (function / "net" / uplink / "bonding_slave").mkdir()
+            for vf in range(vfs):
+                self.add_netdev(f"{uplink}_{vf}", function, phys_port_name=f"pf{plane}vf{vf}")
+        for number in range(1, total + 1):
+            shutil.rmtree(self.port(name, number) / "gids")
+            shutil.rmtree(self.port(name, number) / "gid_attrs")
+            if number % each_plane == 1 and (
+                number == 1 or not bond
+            ):  # A host's own function has no representor.
+                _write(self.port(name, number), state="1: DOWN", phys_state="3: Disabled")
+        return [each_plane] if bond else list(range(each_plane, total + 1, each_plane))
+
+    def add_virtual_function(self, name, of, number=0, **options):
+        """Add a VF of the device `of`, as its host sees it."""
+        function = (self.device(of) / "device").resolve()
+        bridges = [each.name for each in reversed(function.parents) if each.name.count(":") == 2]
+        address = f"{function.name[:-4]}{1 + number // 8:02x}.{number % 8}"
+        link_layer = (self.port(of) / "link_layer").read_text().strip()
+        return self.add_rdma_device(
+            name,
+            pci_address="/".join([*bridges, address]),
+            physical_function=function.name,
+            link_layer=link_layer,
+            **options,
+        )
+
+    def add_netdev(self, name, parent, *, port=1, **files):
         """Add an interface under the folder of the device that it belongs to."""
         folder = parent / "net" / name
-        _write(folder, dev_port=port - 1)
+        _write(folder, dev_port=port - 1, **files)
         _link(folder / "device", parent)
         (self.root / "class/net" / name).unlink(missing_ok=True)
         _link(self.root / "class/net" / name, folder)

@@ -197,9 +197,9 @@ async def test_lost_events_are_made_up_for(ip, sensor):
 async def test_pods_cost_no_requests_once_classified(ip, sensor, monkeypatch):
     ip(*pods(50))
     await read(sensor)
-    requests, request = [], netlink._request
+    requests, request = [], netlink.request
     monkeypatch.setattr(
-        netlink, "_request", lambda *arguments: requests.append(arguments) or request(*arguments)
+        netlink, "request", lambda *arguments: requests.append(arguments) or request(*arguments)
     )
     ip("link delete veth0", "link add veth50 type veth peer name pod50")
     assert set(await read(sensor)) == {"eth0"}

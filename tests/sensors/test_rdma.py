@@ -319,8 +319,7 @@ async def test_the_gids_of_a_pod_are_not_the_hosts(tree, sensor):
 async def test_a_pods_interface_may_have_the_name_of_one_of_the_hosts(tree, sensor):
     add_roce(tree)
     tree.set_gid("roce", 7, "127.0.0.1", netdev="lo")
-    for attribute in ("ifindex", "address"):
-        shutil.copy(f"/sys/class/net/lo/{attribute}", tree.root / "class/net/lo")
+    shutil.copy("/sys/class/net/lo/ifindex", tree.root / "class/net/lo")
     tree.add_pod_gids("roce", "192.168.7.5", netdev="lo")
     assert [gid.index for gid in (await read_port(sensor, "roce")).gids] == [7, 1]
 

@@ -6,6 +6,7 @@ import os
 import pwd
 import re
 from collections.abc import Iterator, Mapping
+from ipaddress import IPv4Network, IPv6Network, ip_network
 from pathlib import Path
 from typing import NamedTuple
 
@@ -91,6 +92,8 @@ class JobTraffic(NamedTuple):
     gid_index: int | None = None
     pkey: int | None = None  # from the setting, which wins over the index
     pkey_index: int = 0  # NCCL_IB_PKEY is a slot of the port's table, not a key
+    prefers_ipv6: bool = False
+    address_range: IPv4Network | IPv6Network | None = None
 
 
 def job_variables(settings: Settings) -> NcclVariables:
@@ -116,7 +119,16 @@ def job_traffic(settings: Settings) -> JobTraffic:
         gid_index=chosen(None, GID_INDEX, 255),
         pkey=settings.pkey,
         pkey_index=chosen(None, "NCCL_IB_PKEY", 0xFFFF) or 0,
+        prefers_ipv6=variables.text("NCCL_IB_ADDR_FAMILY") == "AF_INET6",
+        address_range=_subnet(variables.text("NCCL_IB_ADDR_RANGE")),
     )
+
+
+def _subnet(text: str) -> IPv4Network | IPv6Network | None:
+    try:
+        return ip_network(text, strict=False) if "/" in text else None
+    except ValueError:
+        return None
 
 
 @functools.cache

@@ -8,6 +8,23 @@ from msgspec import Struct
 BondState = Literal["active", "standby", "down", "unaggregated"]
 
 
+class Qos(Struct, frozen=True, kw_only=True):
+    """How an Ethernet card sorts traffic into priorities, and which of them are lossless."""
+
+    pfc: tuple[int, ...] = ()  # the priorities that have it on
+    dscp_priorities: dict[int, int] = {}  # empty unless the card trusts DSCP
+
+    @property
+    def trust(self) -> Literal["dscp", "pcp"]:
+        return "dscp" if self.dscp_priorities else "pcp"
+
+    def priority_of(self, traffic_class: int, service_level: int) -> int | None:
+        """Of RoCE traffic. None if the card trusts DSCP and has no entry for this one."""
+        if self.trust == "pcp":
+            return service_level % 8
+        return self.dscp_priorities.get(traffic_class >> 2)  # the two lowest bits are ECN's
+
+
 class Interface(Struct, frozen=True, kw_only=True):
     name: str
     index: int
@@ -33,6 +50,7 @@ class Interface(Struct, frozen=True, kw_only=True):
     carrier_drops: int | None = None
     crc_errors: int | None = None  # Ethernet cards only
     ethtool: dict[str, int] = {}  # those of the driver's statistics that model/ethtool.py allows
+    qos: Qos | None = None  # Ethernet cards whose driver tells; up to 20 readings old
 
 
 class NetdevReading(Struct, frozen=True, kw_only=True):

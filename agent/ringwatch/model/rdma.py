@@ -7,7 +7,7 @@ from msgspec import Struct
 BYTES_PER_WORD = 4  # counters/ gives data in words, whatever the link's width
 BYTES_PER_GIGABIT = 1e9 / 8
 
-SkipReason = Literal["excluded", "virtual_function", "management"]
+SkipReason = Literal["excluded", "virtual_function", "management", "sub_device"]
 
 # These files of counters/ stop at all ones until someone resets them. Data and packet counters
 # are 32 bits wide on old cards only; a wide one is never caught at exactly that value.
@@ -72,6 +72,10 @@ class RdmaPort(Struct, frozen=True, kw_only=True):
     roce_v2_gid: bool | None = None  # whether the host has a routable RoCE v2 GID
     link_local_gid: bool | None = None  # whether it has a link-local one
     gids: tuple[Gid, ...] = ()  # best first: the one that NCCL_IB_GID_INDEX names, IPv4, IPv6, link-local
+    switchdev: bool = False  # it is an uplink of the card's own switch, and has no verbs for RoCE itself
+    # What probes send with, as jobs do.
+    traffic_class: int = 0
+    service_level: int = 0
     counters: dict[str, int] = {}  # from counters/, by file name, in the kernel's units
     hw_counters: dict[str, int] = {}
 
@@ -81,9 +85,19 @@ class RdmaPort(Struct, frozen=True, kw_only=True):
         return [name for name, bits in _COUNTER_BITS.items() if self.counters.get(name) == 2**bits - 1]
 
 
+class HealthReporter(Struct, frozen=True, kw_only=True):
+    """One entry of `devlink health show`."""
+
+    pci_address: str
+    name: str  # fw or fw_fatal
+    healthy: bool
+    errors: int  # since the driver took the card
+
+
 class RdmaReading(Struct, frozen=True, kw_only=True):
     ports: tuple[RdmaPort, ...] = ()
     stalled: tuple[str, ...] = ()  # devices that did not answer in time; their ports are left out
     blocked: dict[str, tuple[str, ...]] = {}  # by device, the files whose reads have not returned
     skipped: dict[str, SkipReason] = {}  # devices that are left unread on purpose
+    reporters: tuple[HealthReporter, ...] | None = ()  # None while devlink does not answer
     read_errors: dict[str, int] = {}  # by device, since it was first seen

@@ -1,6 +1,5 @@
 """Turns the kernel's description of one link into an Interface."""
 
-import re
 import struct
 import sys
 from collections.abc import Mapping
@@ -11,6 +10,7 @@ from ringwatch.model.netdev import BondState, Interface
 from ringwatch.sensors import netlink
 from ringwatch.sensors.link_selection import CARD_KINDS
 from ringwatch.sensors.link_table import LinkTable
+from ringwatch.sensors.rdma_layout import REPRESENTOR
 from ringwatch.sensors.sysfs import is_virtual_function, pci_address
 
 # From linux/if_link.h, linux/if_bonding.h, linux/if_arp.h and linux/if.h.
@@ -26,7 +26,6 @@ IFF_UP = 0x1
 CARRIES_TRAFFIC = IFF_UP | 0x40 | 0x10000
 
 STACKED_KINDS = frozenset({"vlan", "ipoib", "macvlan", "ipvlan"})
-REPRESENTOR = re.compile(rb"(c\d+)?pf\d+[vs]f\d+")  # the kernel's name for such a port of a card's switch
 
 STATISTICS = struct.Struct("=16x6Q32xQ16xQ")  # those fields of rtnl_link_stats64 that `_Statistics` names
 
@@ -91,7 +90,7 @@ class LinkDetails:
         return parent.name if parent and parent.number != self.link.number else ""
 
     def _is_representor(self) -> bool:
-        return bool(REPRESENTOR.match(self._attributes.get(IFLA_PHYS_PORT_NAME, b"")))
+        return bool(REPRESENTOR.fullmatch(netlink.text(self._attributes.get(IFLA_PHYS_PORT_NAME, b""))))
 
     def _bond_state(self, bond: "LinkDetails | None") -> BondState:
         as_member = netlink.IFLA_LINKINFO, IFLA_INFO_SLAVE_DATA

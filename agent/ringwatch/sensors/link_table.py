@@ -1,5 +1,6 @@
 """Every link's name, kind and addresses, listed once and then kept current by the kernel's events."""
 
+import socket
 import time
 from typing import NamedTuple
 
@@ -86,7 +87,7 @@ class LinkTable:
         interrupted = False
         for message in netlink.dump_addresses():
             scope, index = netlink.peek_address(message)
-            if scope != LINK_SCOPE and message.family in netlink.IP_FAMILIES:
+            if scope != LINK_SCOPE and message.family in (socket.AF_INET, socket.AF_INET6):
                 listed.setdefault(index, []).append(message)
             interrupted |= bool(message.flags & netlink.NLM_F_DUMP_INTR)
         self._addresses = self._addresses | listed if interrupted else listed

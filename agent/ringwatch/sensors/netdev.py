@@ -11,14 +11,17 @@ from msgspec.structs import replace
 
 from ringwatch.blocking import Offloader
 from ringwatch.model.ethtool import ALLOWED
-from ringwatch.model.netdev import Interface, NetdevReading
+from ringwatch.model.netdev import Interface, NetdevReading, Qos
 from ringwatch.sensors import netlink
 from ringwatch.sensors.base import SensorError
+from ringwatch.sensors.dcb import read_qos
 from ringwatch.sensors.detours import PATIENCE_SHARE, Detours
 from ringwatch.sensors.ethtool import read_statistics
 from ringwatch.sensors.link_details import LinkDetails
 from ringwatch.sensors.link_selection import LinkSelection
 from ringwatch.sensors.link_table import LinkTable
+
+READINGS_PER_QOS = 20  # It seldom changes, and reading it takes many firmware commands.
 
 
 class NetdevSensor:
@@ -38,15 +41,23 @@ class NetdevSensor:
         self._selection = LinkSelection(include, exclude, virtual_functions=virtual_functions)
         self._table: LinkTable | None = None
         self._chosen: list[netlink.Link] = []
+        self._qos: dict[int, Qos | None] = {}  # by index
+        self._qos_due: dict[int, int] = {}  # in how many readings
 
     async def read(self) -> NetdevReading:
         deadline = asyncio.get_running_loop().time() + self._timeout
         interfaces, to_ask = await self._read_links()
         statistics: dict[int, dict[str, int]] = {}
+        self._qos = {each.index: self._qos.get(each.index) for each in to_ask}
+        # A port may be set up only as it comes up.
+        self._qos_due = {each.index: self._qos_due.get(each.index, 0) - 1 for each in to_ask if each.up}
         with contextlib.suppress(TimeoutError):
             await self._detours.run(partial(self._ask_drivers, to_ask, statistics), deadline)
         return NetdevReading(
-            interfaces=tuple(replace(each, ethtool=statistics.get(each.index, {})) for each in interfaces),
+            interfaces=tuple(
+                replace(each, ethtool=statistics.get(each.index, {}), qos=self._qos.get(each.index))
+                for each in interfaces
+            ),
             # The oldest alone: it may hold the kernel's network lock, and the others then wait for that.
             stalled=next(iter(self._detours.blocked), ""),
         )
@@ -92,3 +103,7 @@ class NetdevSensor:
                 # Drivers are asked by name, which may have passed to another link.
                 if socket.if_nametoindex(interface.name) == interface.index:
                     statistics[interface.index] = values
+            if interface.pci_address and self._qos_due.get(interface.index, 1) <= 0:
+                self._qos_due[interface.index] = READINGS_PER_QOS
+                with contextlib.suppress(OSError):
+                    self._qos[interface.index] = self._detours.call(interface.name, read_qos)

@@ -1,4 +1,4 @@
-"""Routing netlink: requests, events, and a quick look at a message without decoding all of it.
+"""Netlink: requests, events, and a quick look at a message without decoding all of it.
 
 pyroute2 decodes every attribute: over half a millisecond a link, and over a second on a node with
 2,000 pods. Only the few that are needed are picked out here.
@@ -13,7 +13,7 @@ from typing import NamedTuple
 
 # From linux/netlink.h, linux/rtnetlink.h, linux/if_link.h and linux/if.h.
 NLMSG_ERROR, NLMSG_DONE = 2, 3
-NLM_F_REQUEST, NLM_F_MULTI, NLM_F_DUMP_INTR, NLM_F_DUMP = 0x1, 0x2, 0x10, 0x300
+NLM_F_REQUEST, NLM_F_DUMP_INTR, NLM_F_DUMP = 0x1, 0x10, 0x300
 NLA_TYPE_MASK = 0x3FFF
 RTM_NEWLINK, RTM_DELLINK, RTM_GETLINK = 16, 17, 18
 RTM_NEWADDR, RTM_DELADDR, RTM_GETADDR = 20, 21, 22
@@ -21,7 +21,6 @@ RTMGRP_LINK, RTMGRP_IPV4_IFADDR, RTMGRP_IPV6_IFADDR = 0x1, 0x10, 0x100
 IFLA_IFNAME, IFLA_MASTER, IFLA_LINKINFO, IFLA_INFO_KIND = 3, 10, 18, 1
 IFA_ADDRESS, IFA_LOCAL = 1, 2
 IFF_LOOPBACK = 0x8
-IP_FAMILIES = (socket.AF_INET, socket.AF_INET6)
 
 MESSAGE_HEADER = struct.Struct("=IHH8x")  # length, type, flags
 ATTRIBUTE_HEADER = struct.Struct("=HH")  # length, type
@@ -102,17 +101,17 @@ class Subscription:
 
 
 def dump_links() -> Iterator[Message]:
-    return _request(RTM_GETLINK, NLM_F_DUMP, bytes(LINK_HEADER.size))
+    return request(RTM_GETLINK, NLM_F_DUMP, bytes(LINK_HEADER.size))
 
 
-def dump_addresses() -> Iterator[Message]:
-    return _request(RTM_GETADDR, NLM_F_DUMP, bytes(ADDRESS_HEADER.size))
+def dump_addresses(family: int = socket.AF_UNSPEC) -> Iterator[Message]:
+    return request(RTM_GETADDR, NLM_F_DUMP, bytes([family]).ljust(ADDRESS_HEADER.size, b"\0"))
 
 
 def get_link(index: int) -> Message | None:
     """None if there is no such link any more."""
     try:
-        (message,) = _request(RTM_GETLINK, 0, LINK_HEADER.pack(0, index, 0))
+        (message,) = request(RTM_GETLINK, 0, LINK_HEADER.pack(0, index, 0))
     except OSError as error:
         if error.errno != errno.ENODEV:
             raise
@@ -123,10 +122,10 @@ def get_link(index: int) -> Message | None:
 def peek_link(message: Message) -> Link:
     _, index, flags = LINK_HEADER.unpack_from(message.payload)
     found = attributes(message.payload[LINK_HEADER.size :])
-    kind = _text(attributes(found.get(IFLA_LINKINFO, b"")).get(IFLA_INFO_KIND, b""))
+    kind = text(attributes(found.get(IFLA_LINKINFO, b"")).get(IFLA_INFO_KIND, b""))
     return Link(
         number=index,
-        name=_text(found.get(IFLA_IFNAME, b"")),
+        name=text(found.get(IFLA_IFNAME, b"")),
         kind="loopback" if flags & IFF_LOOPBACK else kind,
         master=INTEGER.unpack(found[IFLA_MASTER])[0] if IFLA_MASTER in found else 0,
     )
@@ -148,22 +147,29 @@ def decode_address(message: Message) -> str:
 
 
 def attributes(data: bytes) -> dict[int, bytes]:
-    found, offset = {}, 0
+    return dict(each_attribute(data))
+
+
+def each_attribute(data: bytes) -> Iterator[tuple[int, bytes]]:
+    """Types and values in order, for a list in which a type repeats."""
+    offset = 0
     while offset < len(data):
         length, attribute_type = ATTRIBUTE_HEADER.unpack_from(data, offset)
-        found[attribute_type & NLA_TYPE_MASK] = data[offset + ATTRIBUTE_HEADER.size : offset + length]
+        yield attribute_type & NLA_TYPE_MASK, data[offset + ATTRIBUTE_HEADER.size : offset + length]
         offset += _aligned(length)
-    return found
 
 
-def _open_socket() -> socket.socket:
-    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, socket.NETLINK_ROUTE)
+def attribute(attribute_type: int, value: bytes) -> bytes:
+    length = ATTRIBUTE_HEADER.size + len(value)
+    return (ATTRIBUTE_HEADER.pack(length, attribute_type) + value).ljust(_aligned(length), b"\0")
 
 
-def _request(message_type: int, flags: int, payload: bytes) -> Iterator[Message]:
+def request(
+    message_type: int, flags: int, payload: bytes, protocol: int = socket.NETLINK_ROUTE
+) -> Iterator[Message]:
     """Yield the answers. The kernel may hold a request for as long as a driver holds the network lock."""
     header = MESSAGE_HEADER.pack(MESSAGE_HEADER.size + len(payload), message_type, NLM_F_REQUEST | flags)
-    with _open_socket() as kernel:
+    with _open_socket(protocol) as kernel:
         kernel.send(header + payload)
         while True:
             for message in _split(kernel.recv(DATAGRAM_BYTES)):
@@ -172,8 +178,12 @@ def _request(message_type: int, flags: int, payload: bytes) -> Iterator[Message]
                         raise OSError(code, os.strerror(code))
                     return
                 yield message
-                if not message.flags & NLM_F_MULTI:
+                if not flags & NLM_F_DUMP:
                     return
+
+
+def _open_socket(protocol: int = socket.NETLINK_ROUTE) -> socket.socket:
+    return socket.socket(socket.AF_NETLINK, socket.SOCK_RAW, protocol)
 
 
 def _split(datagram: bytes) -> Iterator[Message]:
@@ -188,6 +198,6 @@ def _aligned(length: int) -> int:
     return (length + 3) & ~3
 
 
-def _text(value: bytes) -> str:
+def text(value: bytes) -> str:
     # The kernel allows almost any bytes in a name.
     return value.rstrip(b"\0").decode(errors="backslashreplace")

@@ -5,15 +5,18 @@ import logging
 import os
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
+from functools import partial
 from pathlib import Path
 from typing import TypeVar
 
 from ringwatch.blocking import NoThreadError, Offloader
 from ringwatch.config.nccl_variables import JobTraffic
-from ringwatch.model.rdma import RdmaPort, RdmaReading, SkipReason
+from ringwatch.model.rdma import HealthReporter, RdmaPort, RdmaReading, SkipReason
 from ringwatch.sensors.base import SensorError
 from ringwatch.sensors.detours import PATIENCE_SHARE
+from ringwatch.sensors.devlink import read_reporters
 from ringwatch.sensors.rdma_device import DeviceReader
+from ringwatch.sensors.rdma_layout import is_sub_device
 from ringwatch.sensors.sysfs import is_virtual_function, pci_address
 
 log = logging.getLogger(__name__)
@@ -71,11 +74,24 @@ class RdmaSensor:
             stalled=tuple(stalled),
             blocked={reader.name: files for reader in readers if (files := reader.blocked_files)},
             skipped=skipped,
+            reporters=await self._read_reporters(ports),
             read_errors=read_errors,
         )
 
     async def close(self) -> None:
         """Nothing stays open between readings."""
+
+    async def _read_reporters(self, ports: Sequence[RdmaPort]) -> tuple[HealthReporter, ...] | None:
+        addresses = sorted({port.pci_address for port in ports if not port.virtual_function} - {""})
+        if not addresses:
+            return ()
+        try:
+            read = partial(read_reporters, addresses)
+            return await self._offloader.run("read devlink health", read, self._timeout * PATIENCE_SHARE)
+        except FileNotFoundError:  # The kernel has no devlink.
+            return ()
+        except OSError:
+            return None
 
     def _note_missing_counters(self, ports: Sequence[RdmaPort]) -> None:
         bare = [port.device for port in ports if port.state and not port.counters and not port.hw_counters]
@@ -96,6 +112,8 @@ class RdmaSensor:
         for folder in sorted(entries, key=lambda entry: entry.name):
             if any(fnmatchcase(folder.name, pattern) for pattern in self._exclude):
                 skipped[folder.name] = "excluded"
+            elif is_sub_device(folder.path):
+                skipped[folder.name] = "sub_device"
             elif not self._virtual_functions and is_virtual_function(folder.path):
                 skipped[folder.name] = "virtual_function"
             else:

@@ -10,12 +10,14 @@ from ringwatch.model.rdma import BYTES_PER_GIGABIT, RdmaPort
 from ringwatch.sensors.base import raise_if_shortage
 from ringwatch.sensors.detours import Detours
 from ringwatch.sensors.rdma_gids import GidSummary, GidTable, parse_subnet_prefix
+from ringwatch.sensors.rdma_layout import REPRESENTOR, Uplinks
 from ringwatch.sensors.rdma_vpd import Vpd, parse_vpd
 from ringwatch.sensors.sysfs import FileReader, is_virtual_function, link_name
 from ringwatch.sensors.training import Training
 
 STATE = re.compile(r"(?:\d+: )?(<unknown>|[A-Z][A-Za-z_ ]+[A-Za-z])(?: \(\))?")  # 4: ACTIVE
 RATE = re.compile(r"(\d{1,6}(?:\.\d+)?) Gb/sec")  # 400 Gb/sec (4X NDR)
+FORCED_CLASS = re.compile(r"Global tclass=(\d{1,3})")
 PARTITION_BITS = 0x7FFF  # the top bit of a P_Key only tells full members from limited ones
 
 # ACTIVE_DEFER is an active link in the moment of retraining.
@@ -57,6 +59,8 @@ class DeviceReader:
         self._traffic = traffic
         self._detours = Detours(f"read {name}", patience)
         self._files = FileReader(self._detours)
+        self._port_names = FileReader(self._detours)  # Many drivers refuse that read, which is no error.
+        self._uplinks = Uplinks(folder, self._class_net, self._port_names)
         self._gid_tables: dict[str, GidTable] = {}
         self._training: defaultdict[int, Training] = defaultdict(lambda: Training(is_new=is_new))
 
@@ -84,16 +88,32 @@ class DeviceReader:
 
     def _read_ports(self) -> list[RdmaPort]:
         numbers = self._files.numbered(f"{self._folder}/ports")
-        return [self._read_port(number, only_port=len(numbers) == 1) for number in numbers]
+        uplinks = self._uplinks.read(len(numbers)) if self._is_switchdev(numbers) else {}
+        cabled = sorted(uplinks) or numbers
+        return [self._read_port(number, cabled, uplinks.get(number)) for number in cabled]
 
-    def _read_port(self, number: int, *, only_port: bool) -> RdmaPort:
+    def _is_switchdev(self, numbers: list[int]) -> bool:
+        """In that mode mlx5 has a port for each function that the card can have, and no table of GIDs."""
+        if len(numbers) < 2 or link_name(f"{self._folder}/device/driver") != "mlx5_core":
+            return False
+        first = f"{self._folder}/ports/{numbers[0]}"
+        return (
+            not self._files.names(f"{first}/gids") and self._files.text(f"{first}/link_layer") == "Ethernet"
+        )
+
+    def _read_port(self, number: int, cabled: list[int], uplink: str | None) -> RdmaPort:
+        """`uplink` is the port's interface if the device is in switchdev mode."""
         files, folder = self._files, f"{self._folder}/ports/{number}"
         link_layer = files.text(f"{folder}/link_layer")
         state = files.value(f"{folder}/state", _parse_port_state) or ""
-        gids = self._gid_table(folder).read() if link_layer == "Ethernet" else GidSummary()
+        if uplink is not None:
+            gids, netdev = GidSummary(has_routable=False, has_link_local=False), uplink
+        else:
+            gids = self._gid_table(folder).read() if link_layer == "Ethernet" else GidSummary()
+            netdev = gids.netdev or self._own_netdev(number, link_layer, only_port=len(cabled) == 1)
         prefix = files.value(f"{folder}/gids/0", parse_subnet_prefix) if link_layer == "InfiniBand" else ""
         # The device's own counters go to its first port alone, so that sums stay right.
-        device_counters = self._counters(f"{self._folder}/hw_counters") if number == 1 else {}
+        device_counters = self._counters(f"{self._folder}/hw_counters") if number == cabled[0] else {}
         pci_id = self._pci_id()
         return RdmaPort(
             device=self.name,
@@ -104,7 +124,7 @@ class DeviceReader:
             state=state,
             physical_state=files.value(f"{folder}/phys_state", _parse_state) or "",
             rate_bytes_per_second=files.value(f"{folder}/rate", _parse_rate),
-            netdev=gids.gids[0].netdev if gids.gids else self._own_netdev(number, only_port=only_port),
+            netdev=netdev,
             pci_address=self.pci_address,
             pci_id=pci_id,
             virtual_function=is_virtual_function(self._folder),
@@ -117,13 +137,21 @@ class DeviceReader:
             roce_v2_gid=gids.has_routable,
             link_local_gid=gids.has_link_local,
             gids=gids.gids,
+            switchdev=uplink is not None,
+            traffic_class=self._traffic_class(number),
+            service_level=self._traffic.service_level,
             counters=self._counters(f"{folder}/counters"),
             hw_counters=device_counters | self._counters(f"{folder}/hw_counters"),
         )
 
     def _gid_table(self, port_folder: str) -> GidTable:
-        table = GidTable(port_folder, self._class_net, self._files, self._traffic.gid_index)
+        table = GidTable(port_folder, self._class_net, self._files, self._traffic)
         return self._gid_tables.setdefault(port_folder, table)
+
+    def _traffic_class(self, port: int) -> int:
+        """NVIDIA's own driver can force one class on all of a port's traffic."""
+        forced = FORCED_CLASS.match(self._files.text(f"{self._folder}/tc/{port}/traffic_class"))
+        return int(forced[1]) if forced else self._traffic.traffic_class
 
     def _pkey(self, port_folder: str) -> str:
         pkey = self._traffic.pkey
@@ -146,11 +174,17 @@ class DeviceReader:
                 return f"{vendor}:{self._files.text(f'{folder}/device')}"
         return ""
 
-    def _own_netdev(self, port: int, *, only_port: bool) -> str:
+    def _own_netdev(self, port: int, link_layer: str, *, only_port: bool) -> str:
         """The port's interface on the same PCI function."""
         folder = f"{self._folder}/device/net"
         # Shortest first: an IPoIB partition (ib0.8001) lies beside its parent, and extends its name.
-        for name in sorted(self._files.names(folder), key=len):
+        names = sorted(self._files.names(folder), key=len)
+        if link_layer == "Ethernet" and len(names) > 1:
+            read = self._port_names.text
+            names = [
+                name for name in names if not REPRESENTOR.fullmatch(read(f"{folder}/{name}/phys_port_name"))
+            ]
+        for name in names:
             if only_port or self._files.value(f"{folder}/{name}/dev_port", int) == port - 1:
                 return name
         return ""

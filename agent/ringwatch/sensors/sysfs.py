@@ -97,8 +97,8 @@ def pci_address(class_device: str) -> str:
 
 
 def is_virtual_function(class_device: str) -> bool:
-    """Of this host's cards. A guest's has no such link, and is that node's only card."""
-    return os.path.islink(f"{class_device}/device/physfn")  # noqa: PTH114
+    """Or a subfunction, of this host's cards. A guest's has no such mark, and is that node's only card."""
+    return any(os.path.lexists(f"{class_device}/device/{mark}") for mark in ("physfn", "sfnum"))
 
 
 def _read(path: str) -> str:

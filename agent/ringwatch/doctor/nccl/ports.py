@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from ringwatch.config.nccl_variables import GID_INDEX, MOST_DEVICES
 from ringwatch.doctor.nccl.variables import Variables
+from ringwatch.sensors.rdma_layout import is_sub_device
 from ringwatch.sensors.sysfs import FileReader, link_name
 
 LINK_LAYERS = {"InfiniBand": "InfiniBand", "Ethernet": "RoCE"}  # NCCL passes over any other
@@ -56,6 +57,8 @@ def read_ports(sysfs: Path) -> list[Port]:
     files, devices = FileReader(), f"{sysfs}/class/infiniband"
     ports = []
     for device in files.names(devices):
+        if is_sub_device(f"{devices}/{device}"):
+            continue  # It has no verbs, so NCCL never sees it.
         for number in files.numbered(f"{devices}/{device}/ports"):
             folder = f"{devices}/{device}/ports/{number}"
             state = files.text(f"{folder}/state").rpartition(" ")[2]
