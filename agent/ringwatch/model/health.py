@@ -50,3 +50,4 @@ class Cable(Struct, frozen=True, kw_only=True):
     device: str
     switch: str
     switch_port: str = ""
+    port: int | None = None  # of the RDMA device, once the cable has been matched to one

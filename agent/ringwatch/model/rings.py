@@ -52,6 +52,7 @@ class Skip(StrEnum):
     WORKER_FAILED = "worker_failed"
     SOCKET_FALLBACK = "socket_fallback"
     UNPROVEN = "unproven"
+    STRAYS = "stray_connections"
     # The others.
     NO_PARTNER = "no_partner"
     PARTNER_LEFT = "partner_left"
