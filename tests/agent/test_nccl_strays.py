@@ -23,10 +23,14 @@ def cluster(tmp_path_factory):
 
 
 def visit_the_next_worker(agent, habits):
-    """Connect to each port that it opens, and stay until it ends. Return when it began, and how many."""
+    """Connect to each port that it opens, and stay until it ends.
+
+    Return when it began, how many there were, and whether it hung up on one in good order.
+    """
     wait_for(lambda: not agent.workers("nccl.py"), "the last worker to go", timeout=60)
     (worker,) = wait_for(lambda: agent.workers("nccl.py"), "a worker", timeout=60, pause=0.005)
     began, habits, visited = time.time(), itertools.cycle(habits), set()
+    kept = []
     with contextlib.ExitStack() as connections:
 
         def has_ended():
@@ -34,11 +38,20 @@ def visit_the_next_worker(agent, habits):
                 with contextlib.suppress(OSError):  # NCCL has closed it already
                     connection = connections.enter_context(socket.create_connection((agent.host, port), 1))
                     visited.add(port)
+                    kept.append(connection)
                     next(habits)(connection)
             return not is_running(worker)
 
         wait_for(has_ended, "the worker to end", timeout=60, pause=0.005)
-    return began, len(visited)
+        return began, len(visited), any(map(was_hung_up_on, kept))
+
+
+def was_hung_up_on(connection):
+    """One that was never accepted is reset instead."""
+    try:
+        return connection.recv(1) == b""
+    except OSError:
+        return False
 
 
 def first_result_after(agent, moment):
@@ -50,7 +63,7 @@ def first_result_after(agent, moment):
 
 def test_strays_that_talk_or_leave_fail_no_ring(cluster):
     def passes_with_one_of_each():
-        began, visits = visit_the_next_worker(cluster[2], [talkative, leaving, resetting])
+        began, visits, _ = visit_the_next_worker(cluster[2], [talkative, leaving, resetting])
         result = first_result_after(cluster[2], began)
         assert result in ("ok", "skipped")  # other load can starve a ring
         return visits >= 3 and result == "ok"
@@ -58,16 +71,12 @@ def test_strays_that_talk_or_leave_fail_no_ring(cluster):
     wait_for(passes_with_one_of_each, "a pass in spite of strays", timeout=120)
 
 
-def test_silent_strays_that_spoil_a_ring_cause_no_fault(cluster):
-    agent = cluster[2]
+def test_silent_strays_on_every_port_fail_no_ring(cluster):
+    def passes_after_waiting_for_one():
+        began, visits, dropped = visit_the_next_worker(cluster[2], [silent])
+        result = first_result_after(cluster[2], began)
+        assert result in ("ok", "skipped")
+        return visits and dropped and result == "ok"
 
-    def has_spoilt_one():
-        began, visits = visit_the_next_worker(agent, [silent])
-        # NCCL spins while it waits, so with few cores the ring is skipped as starved instead of failing.
-        return visits and first_result_after(agent, began) != "ok"
-
-    wait_for(has_spoilt_one, "a stray to come before a member", timeout=120)
-    passes = agent.probes("ok")
-    agent.wait_for(lambda m: m.value("ring_probes_total", result="ok") > passes, "a pass", timeout=120)
-    cluster.wait_until_healthy()
+    wait_for(passes_after_waiting_for_one, "a pass although a stray came before a member", timeout=120)
     assert cluster.findings_ever() == set()

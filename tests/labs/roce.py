@@ -16,6 +16,7 @@ from tests.labs.roce_guest.machine import Machine
 from tests.labs.support import require, require_programs, wait_for
 
 CAPTURE = Path(__file__).with_name("roce_guest") / "capture.py"
+PORTS = CAPTURE.with_name("ports.py")
 MTU = 1500
 
 # All addresses belong to one kernel, which must nonetheless send from one to another through the switch.
@@ -98,6 +99,18 @@ class Guest(Machine):
         own = f"{address(device)}/24 dev {self.interfaces[device]}"
         self.inject(f"ip address del {own}", repair=f"ip address replace {own}")
         wait_for(lambda: self.gid_index(device) is None, "the GID to go")
+
+    def add_pod(self, device, ipv4, *, netdev="net1"):
+        """Put a macvlan of the device's interface into a namespace, as a network plugin does."""
+        script = f"""
+            ip netns add pod
+            ip link add lent link {self.interfaces[device]} type macvlan
+            ip link set lent netns pod name {netdev}
+            ip -n pod link set {netdev} up
+            ip -n pod address add {ipv4}/24 dev {netdev}
+        """
+        self.inject(script, repair=f"ip -n pod link del {netdev}; ip netns del pod")
+        wait_for(lambda: self.gid_index(device, ipv4), "the pod's GID")
 
     def move_gid(self, device):
         """Move the device's IPv4 GID to a higher index, and leave its old slot empty."""

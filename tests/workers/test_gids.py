@@ -7,6 +7,7 @@ from ringwatch.isolation import WORKERS
 from tests.labs.sysfs import ROCE_V1, SysfsTree
 
 DEVICE = "mlx5_0"
+WANTED = {"address": "10.1.0.5", "netdev": "eth0"}
 
 
 @pytest.fixture
@@ -24,52 +25,44 @@ def tree(tmp_path):
 
 
 @pytest.fixture
-def port(gids, tree):
-    return gids.port_folder(str(tree.root), DEVICE, 1)
+def port(tree):
+    return str(tree.port(DEVICE))
 
 
 @pytest.mark.parametrize(
-    ("table", "subnet", "chosen"),
+    ("table", "address", "chosen"),
     [
-        pytest.param({3: "10.1.0.5"}, None, 3, id="the usual slot"),
-        pytest.param({254: "10.1.0.5"}, None, 254, id="behind holes"),
-        pytest.param({9: "10.1.0.5", 10: "10.1.0.6"}, None, 9, id="the first, by number"),
-        pytest.param({3: "fd00::5", 5: "10.1.0.5"}, None, 5, id="IPv4 before IPv6"),
-        pytest.param({3: "fd00::5", 5: "fd00::6"}, None, 3, id="IPv6 alone"),
-        pytest.param({3: "169.254.0.5", 5: "10.1.0.5"}, None, 5, id="not a self-assigned address"),
-        pytest.param({3: "10.2.0.5", 5: "10.1.0.5"}, "10.1.0.0/16", 5, id="in the subnet"),
-        pytest.param({3: "10.1.0.5", 5: "fd00::5"}, "fd00::/64", 5, id="in an IPv6 subnet"),
+        pytest.param({3: "10.1.0.5"}, "10.1.0.5", 3, id="the usual slot"),
+        pytest.param({254: "10.1.0.5"}, "10.1.0.5", 254, id="behind holes"),
+        pytest.param({3: "10.1.0.5", 5: "fd00::5"}, "fd00::5", 5, id="IPv6"),
+        pytest.param({3: "10.1.0.5", 5: "fe80::5"}, "fe80::5", 5, id="link-local"),
     ],
 )
-def test_chooses_a_routable_roce_v2_gid(gids, tree, port, table, subnet, chosen):
-    for slot, address in table.items():
-        tree.set_gid(DEVICE, slot, address)
-    index, gid = gids.roce_v2_gid(port, subnet)
-    assert (index, gids.ip_address(gid)) == (chosen, ipaddress.ip_address(table[chosen]))
+def test_finds_the_gid_that_the_agent_chose(gids, tree, port, table, address, chosen):
+    for slot, each in table.items():
+        tree.set_gid(DEVICE, slot, each)
+    index, gid = gids.roce_v2_gid(port, {**WANTED, "address": address})
+    assert (index, gids.ip_address(gid)) == (chosen, ipaddress.ip_address(address))
 
 
-def test_link_local_and_roce_v1_gids_do_not_count(gids, tree, port):
+def test_neither_roce_v1_nor_a_pods_gid_stands_in_for_it(gids, tree, port):
     tree.set_gid(DEVICE, 2, "10.1.0.5", kind=ROCE_V1)
-    with pytest.raises(gids.ring.LocalError, match=r"^no RoCE v2 GID that is routable"):
-        gids.roce_v2_gid(port, None)
-
-
-def test_a_gid_outside_the_subnet_does_not_count(gids, tree, port):
-    tree.set_gid(DEVICE, 3, "10.2.0.5")
-    with pytest.raises(gids.ring.LocalError, match=r"^no RoCE v2 GID in 10\.1\.0\.0/16"):
-        gids.roce_v2_gid(port, "10.1.0.0/16")
+    tree.add_pod_gids(DEVICE, "10.1.0.5")
+    tree.add_pod_gids(DEVICE, "10.1.0.6", netdev="eth0")
+    with pytest.raises(gids.ring.LocalError, match=r"^no RoCE v2 GID for 10\.1\.0\.5 on eth0"):
+        gids.roce_v2_gid(port, WANTED)
 
 
 def test_a_slot_that_cannot_be_read_is_a_hole(gids, tree, port):
     (tree.port(DEVICE) / "gids/2").unlink()
     (tree.port(DEVICE) / "gids/2").mkdir()
     tree.set_gid(DEVICE, 3, "10.1.0.5")
-    assert gids.roce_v2_gid(port, None)[0] == 3
+    assert gids.roce_v2_gid(port, WANTED)[0] == 3
 
 
 def test_a_missing_table_is_named(gids, tmp_path):
     with pytest.raises(gids.ring.LocalError, match=r"cannot read .*/gids: No such file"):
-        gids.roce_v2_gid(str(tmp_path), None)
+        gids.roce_v2_gid(str(tmp_path), WANTED)
 
 
 def test_infiniband_takes_the_first_slot_although_it_looks_link_local(gids, tree):

@@ -18,7 +18,7 @@ MIB = 1 << 20
 FLOW_LABEL = 0xABCDE
 RAIL = "rail"
 STATUS_12 = "transport retry counter exceeded (status 12)"
-DEFAULTS = {"port": 1, "sysfs": "/sys", "traffic_class": 0, "service_level": 0, "pkey": None, "subnet": None}
+DEFAULTS = {"port": 1, "traffic_class": 0, "service_level": 0, "pkey": None, "pkey_index": 0}
 
 
 @pytest.fixture(scope="module")
@@ -34,13 +34,27 @@ def guest(booted):
     booted.repair()
 
 
+def port_of(guest, device):
+    netdev = guest.interfaces[device] if device < len(guest.interfaces) else ""
+    return {
+        "device": f"rxe{device}",
+        "port_folder": f"/sys/class/infiniband/rxe{device}/ports/1",
+        "gid": {"address": roce.address(device), "netdev": netdev},
+    }
+
+
+def sensed(guest):
+    """Each port as the agent's sensor reads it, with the interface that RDMA netlink gives."""
+    return json.loads(guest.run(f"python {roce.PORTS}", timeout=120))
+
+
 class Node:
     """One worker. `devices` maps its rails to devices' numbers; a plain number is its only rail."""
 
     def __init__(self, guest, devices, *, timeout=TIMEOUT, payload=PAYLOAD_BYTES, wrapper="", **settings):
         self.process = guest.spawn(f"exec {wrapper} {shlex.join(isolation.command('rdma'))}")
         lanes = {
-            rail: {"settings": {**DEFAULTS, "device": f"rxe{device}", **settings}, "traffic_counters": {}}
+            rail: {"settings": {**DEFAULTS, **port_of(guest, device), **settings}, "traffic_counters": {}}
             for rail, device in (devices if isinstance(devices, dict) else {RAIL: devices}).items()
         }
         self.send(lanes=lanes, timeout=timeout, payload_bytes=payload)
@@ -103,7 +117,7 @@ class TestHealthyRings:
             assert guest.bytes_switched_to(device) - before[device] > PAYLOAD_BYTES
 
     def test_a_ring_of_three_leaves_no_handle_behind(self, guest):
-        nodes = [Node(guest, device, pkey=0x7FFF, subnet="10.77.0.0/16") for device in range(3)]
+        nodes = [Node(guest, device, pkey=0x7FFF) for device in range(3)]
         assert_passed(run_ring(nodes))
         assert guest.run("rdma resource show mr")
         assert [node.process.stop() for node in nodes] == [0, 0, 0]
@@ -141,6 +155,22 @@ class TestHealthyRings:
     def test_a_gid_that_moved_is_found(self, guest):
         guest.move_gid(1)
         assert_passed(ring_of(guest, 0, 1))
+
+    def test_ports_with_addresses_only_in_pods_pass_on_their_link_local_gids(self, guest):
+        for device in (0, 1):
+            guest.remove_address(device)
+        guest.add_pod(0, "10.77.0.100", netdev="eth2")  # a name that the host has too
+        ports = sensed(guest)
+        nodes = []
+        for device in (0, 1):
+            port = ports[f"rxe{device}"]
+            assert (port["roce_v2_gid"], port["link_local_gid"]) == (False, True)
+            assert port["netdev"] == port["by_netlink"] == f"eth{device}"
+            (gid,) = port["gids"]
+            nodes.append(Node(guest, device, gid=gid))
+        before = guest.bytes_switched_to(1)
+        assert_passed(run_ring(nodes))
+        assert guest.bytes_switched_to(1) - before > PAYLOAD_BYTES
 
     def test_a_bond_passes_on_its_other_cable(self, guest):
         device = guest.add_bonded_device()
@@ -210,6 +240,15 @@ class TestLocalProblems:
         assert list(opened["offers"]) == ["fine"]
         assert opened["errors"]["no address"].startswith("no RoCE v2 GID")
         assert "does not find rxe99 (it finds rxe0, rxe1" in opened["errors"]["no device"]
+        reasons = {rail: skip["reason"] for rail, skip in opened["skips"].items()}
+        assert reasons == {"no address": "no_gid", "no device": "no_device"}
+
+    def test_an_address_that_goes_after_the_offer_makes_the_ring_a_skip(self, guest):
+        nodes = [Node(guest, device, timeout=SHORT_TIMEOUT) for device in (0, 1)]
+        plans = plans_for(nodes)
+        guest.remove_address(1)
+        kept, lost = run_ring(nodes, plans)
+        assert (kept["skip"], lost["skip"]["reason"]) == (None, "no_gid")
 
     def test_an_absent_pkey(self, guest):
         assert "P_Key 0x8012 is not in" in Node(guest, 0, pkey=0x8012).opened()["errors"][RAIL]

@@ -1,19 +1,17 @@
 """The `rdma` backend: RDMA writes through verbs. It needs no GPU, so it keeps watch while jobs run."""
 
-import functools
-import os
 from collections.abc import Sequence
-from pathlib import Path
 
 from ringwatch import isolation
-from ringwatch.config import values
+from ringwatch.config.nccl_variables import job_traffic
 from ringwatch.model.backends import RDMA
+from ringwatch.model.rdma import Gid
 from ringwatch.model.rings import Lane, Obstacle, Skip, Waiver
+from ringwatch.probes.addresses import within
 from ringwatch.probes.driver import Driver, Launch, port_obstacle, roce_mtu
 from ringwatch.probes.memlock import memlock_caveat
 from ringwatch.probes.rails import Rail
 
-SITE_FILE = Path("/etc/nccl.conf")
 NO_RELIABLE_CONNECTION = Obstacle(Skip.UNSUPPORTED, "EFA has no reliable-connected queue pairs")
 
 
@@ -24,47 +22,53 @@ class RdmaDriver(Driver):
         return rail.is_rdma
 
     def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
-        family = "IPv6" if ":" in rail.nic.subnet and rail.nic.link_layer == "Ethernet" else ""
         is_efa = rail.port is not None and rail.port.driver == "efa"
         return Lane(
             backend=RDMA.name,
             rail=rail.name,
             device=rail.nic.device,
-            fabric=f"{rail.fabric} {rail.nic.link_layer} {family}".strip(),
+            fabric=f"{rail.fabric} {rail.nic.link_layer} {gid_family(rail)}".strip(),
             obstacle=NO_RELIABLE_CONNECTION if is_efa else port_obstacle(rail),
             mtu=roce_mtu(rail),
             caveat=memlock_caveat(),
         )
 
     def launch(self, rails: Sequence[Rail]) -> Launch:
-        shared = {
-            "sysfs": str(self.settings.sysfs),
-            "traffic_class": self._like_jobs(self.settings.traffic_class, "NCCL_IB_TC") or 0,
-            "service_level": self._like_jobs(self.settings.service_level, "NCCL_IB_SL") or 0,
-            "pkey": self.settings.pkey,
-        }
+        jobs = job_traffic(self.settings)
         lanes = {
-            rail.name: {"device": rail.nic.device, "port": rail.nic.port, "subnet": rail.subnet, **shared}
+            rail.name: {
+                "device": rail.nic.device,
+                "port": rail.nic.port,
+                **port_settings(self, rail),
+                "traffic_class": jobs.traffic_class,
+                "service_level": jobs.service_level,
+                "pkey": jobs.pkey,
+                "pkey_index": jobs.pkey_index,
+            }
             for rail in rails
         }
         return Launch(argv=isolation.command("rdma"), lanes=lanes)
 
-    def _like_jobs(self, setting: int | None, variable: str) -> int | None:
-        """In another switch queue than the jobs', a probe would miss what breaks them."""
-        if setting is not None:
-            return setting
-        variables = {**_site_file(), **os.environ, **self.settings.nccl_env}
-        try:
-            return values.whole_number(255)(variables.get(variable, ""))
-        except ValueError:
-            return None
+
+def probe_gid(rail: Rail) -> Gid | None:
+    """The GID that probes on a RoCE rail send from."""
+    gids = rail.port.gids if rail.port else ()
+    return next((gid for gid in gids if not rail.subnet or within(gid.address, rail.subnet)), None)
 
 
-@functools.cache
-def _site_file() -> dict[str, str]:
-    """NCCL fills in from this file whatever the environment leaves unset."""
-    try:
-        lines = SITE_FILE.read_text(errors="replace").splitlines()
-    except OSError:
-        return {}
-    return {name: value for name, _, value in (line.partition("=") for line in reversed(lines))}
+def gid_family(rail: Rail) -> str:
+    """What a lane's fabric must say of its address. Empty for IPv4, as for InfiniBand."""
+    # A port that has lost its address stays on its fabric, where peers can see that it is missing.
+    has_lost_address = rail.nic.subnet and not (rail.port and rail.port.roce_v2_gid)
+    if not has_lost_address and (gid := probe_gid(rail)):
+        return "" if gid.family == "IPv4" else gid.family
+    return "IPv6" if ":" in rail.nic.subnet and rail.nic.link_layer == "Ethernet" else ""
+
+
+def port_settings(driver: Driver, rail: Rail) -> dict[str, object]:
+    """What every worker that uses verbs is told of its port."""
+    gid = probe_gid(rail)
+    return {
+        "port_folder": driver.port_folder(rail),
+        "gid": {"address": gid.address, "netdev": gid.netdev} if gid else None,
+    }

@@ -44,8 +44,8 @@ class Machine:
         self._gpu = Collector("gpu", self._gpu_sensor, interval, changed)
         self._rdma = Collector("rdma", rdma, interval, changed)
         self._netdev = Collector("netdev", netdev, interval, changed)
-        kmsg = KernelLogSensor(settings.kmsg, lambda: self._gpu.reading)
-        self._kmsg = Collector("kmsg", kmsg, interval, changed)
+        self.kernel_log = KernelLogSensor(settings.kmsg, lambda: self._gpu.reading)
+        self._kmsg = Collector("kmsg", self.kernel_log, interval, changed)
         self._pci = Collector("pci", PciSensor(sysfs, timeout, exclude=exclude), interval, changed)
         every: list[Collector[Any]] = [self._gpu, self._rdma, self._netdev, self._kmsg, self._pci]
         self._collectors = [each for each in every if each.name not in settings.disable_collectors]

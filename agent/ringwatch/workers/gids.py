@@ -13,42 +13,35 @@ ROCE_V2 = "RoCE v2"
 PARTITION_BITS = 0x7FFF  # the top bit of a P_Key only tells full members from limited ones
 
 
-def port_folder(sysfs: str, device: str, port: int) -> str:
-    return f"{sysfs}/class/infiniband/{device}/ports/{port}"
-
-
 def infiniband_gid(port: str) -> tuple[int, IPv6Address]:
     """The index and the GID that the port's own GUID makes."""
     return 0, IPv6Address(_read(f"{port}/gids/0") or "::")
 
 
-def roce_v2_gid(port: str, subnet: str | None) -> tuple[int, IPv6Address]:
-    """The index and the GID of the port's first routable IPv4 address, or else of its first IPv6 one."""
-    network = ipaddress.ip_network(subnet, strict=False) if subnet else None
-    ipv6 = None
+def roce_v2_gid(port: str, wanted: dict[str, str] | None) -> tuple[int, IPv6Address]:
+    """The index and the GID of the `address` on the `netdev` that the agent has chosen.
+
+    The table also lists the addresses of pods, which only the agent can tell from the host's.
+    """
+    if not wanted:
+        raise ring.LocalError(f"no RoCE v2 GID of this host is known in {port}/gids")
+    address, netdev = ipaddress.ip_address(wanted["address"]), wanted["netdev"]
     for index, text in _table(f"{port}/gids"):
         gid = IPv6Address(text)
-        address = ip_address(gid)
-        if address.is_link_local or (network and address not in network):
-            continue
-        if _read(f"{port}/gid_attrs/types/{index}") != ROCE_V2:
-            continue
-        if address.version == 4:
-            return index, gid
-        ipv6 = ipv6 or (index, gid)
-    if ipv6:
-        return ipv6
-    wanted = f"in {subnet}" if subnet else "that is routable"
-    raise ring.LocalError(f"no RoCE v2 GID {wanted} in {port}/gids; the port's interface needs an address")
+        if ip_address(gid) == address:
+            kind, interface = (_read(f"{port}/gid_attrs/{name}/{index}") for name in ("types", "ndevs"))
+            if (kind, interface) == (ROCE_V2, netdev):
+                return index, gid
+    raise ring.LocalError(f"no RoCE v2 GID for {address} on {netdev} in {port}/gids")
 
 
 def ip_address(gid: IPv6Address) -> IPv4Address | IPv6Address:
     return gid.ipv4_mapped or gid
 
 
-def pkey_index(port: str, pkey: int | None) -> int:
+def pkey_index(port: str, pkey: int | None, otherwise: int = 0) -> int:
     if pkey is None:
-        return 0
+        return otherwise
     for index, text in _table(f"{port}/pkeys"):
         partition = int(text, 16) & PARTITION_BITS
         if partition and partition == pkey & PARTITION_BITS:

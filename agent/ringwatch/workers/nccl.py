@@ -9,6 +9,7 @@ import libcuda
 import libnccl
 import meters
 import nccl_process
+import nccl_strays
 import ring
 import serving
 
@@ -23,7 +24,7 @@ FLOAT_BYTES = 4
 class NcclEndpoint(collective.CollectiveEndpoint):
     def __init__(self, settings: dict[str, Any]) -> None:
         self._log = nccl_process.Log()
-        nccl_process.choose_gid(settings["roce_port"], settings["subnet"])
+        nccl_process.choose_gid(settings)
         self._communicator = libnccl.Communicator()
         self._gpu = libcuda.Gpu()
         self._outgoing = self._gpu.allocate(settings["payload_bytes"])
@@ -37,7 +38,10 @@ class NcclEndpoint(collective.CollectiveEndpoint):
             raise ring.LocalError(": ".join([str(error), *warnings[:1]])) from error
 
     def tasks(self, seat: ring.Seat) -> list[tuple[Callable[[], None], list[ring.End]]]:
-        return [(lambda: self.run(seat), [seat.sending, seat.receiving])]
+        return [
+            (lambda: self.run(seat), [seat.sending, seat.receiving]),
+            (lambda: nccl_strays.keep_out(seat), []),
+        ]
 
     def time_lost(self, seat: ring.Seat) -> float:
         """Polling waits for a CPU all the time, and is none the later for it. But the setup is real work."""

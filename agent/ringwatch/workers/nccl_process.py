@@ -6,6 +6,10 @@ import os
 
 import gids
 
+TYPE_CHECKING = False
+if TYPE_CHECKING:
+    from typing import Any
+
 LOG_BYTES = 1 << 16
 
 
@@ -20,8 +24,8 @@ class Log:
         return os.pread(self._file, LOG_BYTES, 0).decode(errors="replace")
 
 
-def choose_gid(roce_port: str | None, subnet: str | None) -> None:
-    """The agent names a port only if its NCCL would take GID 0."""
-    if roce_port:
-        gid_index, _ = gids.roce_v2_gid(roce_port, subnet)
-        os.environ.setdefault("NCCL_IB_GID_INDEX", str(gid_index))
+def choose_gid(settings: dict[str, Any]) -> None:
+    """By itself NCCL would take a pod's GID as readily as the host's, or GID 0, which does not route."""
+    if gid := settings.get("gid"):
+        index, _ = gids.roce_v2_gid(settings["port_folder"], gid)
+        os.environ["NCCL_IB_GID_INDEX"] = str(index)

@@ -13,6 +13,7 @@ import channel
 import collective
 import meters
 import nccl_process
+import nccl_strays
 import paddle_library
 import paddle_store
 import ring
@@ -34,7 +35,7 @@ class PaddleEndpoint(collective.CollectiveEndpoint):
         self._distributed = paddle.distributed
         self._on_gpu = os.environ["PADDLE_DISTRI_BACKEND"] == "nccl"
         self._log = nccl_process.Log()
-        nccl_process.choose_gid(settings.get("roce_port"), settings.get("subnet"))
+        nccl_process.choose_gid(settings)
         if self._on_gpu and not paddle.device.cuda.device_count():
             # Paddle would carry on with the CPU, or end the process.
             raise ring.LocalError(f"Paddle {paddle.__version__} finds no GPU that it can use")
@@ -50,7 +51,10 @@ class PaddleEndpoint(collective.CollectiveEndpoint):
 
     def tasks(self, seat: ring.Seat) -> list[tuple[Callable[[], None], list[ring.End]]]:
         ends = [seat.sending, seat.receiving]
-        return [(lambda: self.run(seat), ends), (lambda: _keep_deadlines(ends), [])]
+        tasks = [(lambda: self.run(seat), ends), (lambda: _keep_deadlines(ends), [])]
+        if self._on_gpu:
+            tasks.append((lambda: nccl_strays.keep_out(seat, [self.offer["port"]]), []))
+        return tasks
 
     def time_lost(self, seat: ring.Seat) -> float:
         """The thread may still be in a call. On a GPU it polls after the setup, and waits cost it nothing."""

@@ -83,11 +83,11 @@ class RdmaEndpoint(ring.Endpoint):
         settings = self._settings
         self._port = device.query_port(settings["port"])
         self._is_roce: bool = self._port.link_layer == libverbs.IBV_LINK_LAYER_ETHERNET
-        folder = gids.port_folder(settings["sysfs"], settings["device"], settings["port"])
+        folder = settings["port_folder"]
         self._gid_index, self._gid = (
-            gids.roce_v2_gid(folder, settings["subnet"]) if self._is_roce else gids.infiniband_gid(folder)
+            gids.roce_v2_gid(folder, settings["gid"]) if self._is_roce else gids.infiniband_gid(folder)
         )
-        self._pkey_index = gids.pkey_index(folder, settings["pkey"])
+        self._pkey_index = gids.pkey_index(folder, settings["pkey"], settings["pkey_index"])
 
     def _allocate(self, device: libverbs.Device) -> None:
         size, remote_write = self._settings["payload_bytes"], libverbs.IBV_ACCESS_REMOTE_WRITE

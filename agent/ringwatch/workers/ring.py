@@ -35,6 +35,7 @@ class End:
         self._stopping = stopping
         self._times: list[float] = []
         self._cpu_waits: list[float] = []
+        self._phases_with_strays: set[str] = set()
         self.settled = threading.Event()
         self.error = ""
         self.awaited = ""  # what a missed deadline is put down to, if that is known
@@ -80,6 +81,14 @@ class End:
                 raise LinkError(f"byte {offset} of {sum(map(len, expected))} is wrong")
             start += len(piece)
 
+    def note_stray(self) -> None:
+        """A connection from outside the ring has held up this phase."""
+        self._phases_with_strays.add(self.phase)
+
+    @property
+    def is_spoilt_by_strays(self) -> bool:
+        return bool(self.error) and self.phase in self._phases_with_strays
+
     def settle(self, error: str) -> None:
         """Pass, or fail with an error. The first word stands."""
         if not self.settled.is_set():
@@ -110,6 +119,7 @@ class Seat:
         self.size = len(self.offers)
         self.next = (self.rank + 1) % self.size
         self.previous = (self.rank - 1) % self.size
+        self.stopping = stopping
         self.sending = End(self.timeout, stopping)
         self.receiving = End(self.timeout, stopping)
         self.local_error = ""

@@ -4,6 +4,7 @@
     agent: each lane's rank and all offers   worker: a report for each lane
     agent: an empty message                  worker: closes its devices and ends
 
+An error or a report can come with a skip, which says why it does not count.
 The worker stays for that last message because its partners may still be using it.
 """
 
@@ -15,6 +16,7 @@ from collections.abc import Callable
 
 import channel
 import meters
+import presence
 import ring
 
 TYPE_CHECKING = False
@@ -69,9 +71,12 @@ class _Worker:
         self._join_threads(self._request["timeout"])
         offers = {rail: endpoint.offer for rail, endpoint in list(self._endpoints.items())}
         hung = "opening the device did not return, while other devices opened"
+        errors = {rail: self._errors.get(rail, hung) for rail in rails if rail not in offers}
+        gone = {rail: presence.what_has_gone(rails[rail]["settings"]) for rail in errors}
         return {
             "offers": offers,
-            "errors": {rail: self._errors.get(rail, hung) for rail in rails if rail not in offers},
+            "errors": errors,
+            "skips": {rail: skip for rail, skip in gone.items() if skip},
         }
 
     def _open(self, rail: str) -> None:
@@ -102,6 +107,7 @@ class _Worker:
                 "sent": seat.sending.report(),
                 "received": seat.receiving.report(),
                 "local_error": seat.local_error,
+                "skip": self._skip(rail, seat),
                 "elapsed": time.monotonic() - started,
                 "lost": max(lost, self._endpoints[rail].time_lost(seat)),
                 "port_bytes": traffic[rail].bytes_since_start(),
@@ -109,6 +115,18 @@ class _Worker:
             }
             for rail, seat in seats.items()
         }
+
+    def _skip(self, rail: str, seat: ring.Seat) -> dict[str, str] | None:
+        """Why a failure says nothing of the link or of this worker, if there is such a reason."""
+        ends = seat.sending, seat.receiving
+        if not any(end.error for end in ends) or any(end.corrupt for end in ends):
+            return None
+        if seat.receiving.is_spoilt_by_strays:
+            return {
+                "reason": "stray_connections",
+                "detail": "connections from outside the ring held up its port",
+            }
+        return presence.what_has_gone(self._request["lanes"][rail]["settings"])
 
     def _start_thread(self, function: Callable[..., None], *arguments: object) -> None:
         thread = threading.Thread(target=function, args=arguments, daemon=True)

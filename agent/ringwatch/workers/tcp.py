@@ -9,6 +9,7 @@ import socket
 import time
 from collections.abc import Callable
 
+import presence
 import ring
 import serving
 import tcp_lobby
@@ -38,13 +39,8 @@ class TcpEndpoint(ring.Endpoint):
         return [(lambda: self._receive(seat), [seat.receiving]), (lambda: self._send(seat), [seat.sending])]
 
     def _bound_socket(self) -> socket.socket:
-        bound = socket.socket(socket.AF_INET6 if ":" in self._address else socket.AF_INET)
+        bound = presence.bound_socket(self._interface, self._address)
         bound.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        # Without the device a dead rail could pass by another route. Before Linux 5.7 this takes
-        # CAP_NET_RAW, which loopback can do without.
-        if self._interface != "lo":
-            bound.setsockopt(socket.SOL_SOCKET, socket.SO_BINDTODEVICE, self._interface.encode())
-        bound.bind((self._address, 0))  # the source address selects a routed rail's table
         return bound
 
     def _send(self, seat: ring.Seat) -> None:

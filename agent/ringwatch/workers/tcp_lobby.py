@@ -19,6 +19,7 @@ def admit(listener: socket.socket, key: bytes, end: ring.End) -> socket.socket:
             if lobby.arrivals <= MAX_STRANGERS:
                 raise
             # The sender may have been among those that found no room, so the link is not to blame.
+            end.note_stray()
             raise ring.LocalError(f"{lobby.arrivals} stray connections crowded the probe's port") from error
 
 

@@ -1,0 +1,17 @@
+"""Runs in the guest, and prints the RDMA sensor's ports by device."""
+
+import asyncio
+import json
+import sys
+from pathlib import Path
+
+import msgspec
+
+from ringwatch.sensors.rdma import RdmaSensor
+from ringwatch.sensors.rdma_layout import netdevs_by_port
+
+ports = msgspec.to_builtins(asyncio.run(RdmaSensor(Path("/sys"), timeout=100).read()).ports)
+json.dump(
+    {port["device"]: port | {"by_netlink": netdevs_by_port(port["device"])[port["port"]]} for port in ports},
+    sys.stdout,
+)
