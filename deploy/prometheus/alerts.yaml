@@ -17,7 +17,7 @@ groups:
 
       - record: ringwatch:sign:raw
         expr: |
-          group by (node, device, netdev, rail, backend, kind, scope, peer, cause, severity, component) (
+          group by (node, device, port, netdev, rail, backend, kind, scope, peer, cause, severity, component) (
             label_replace(ringwatch_ring_fault == 1 or ringwatch_finding == 1, "netdev", "$1", "device", "(.+)")
           )
 
@@ -161,6 +161,21 @@ groups:
               unless on (node, device) ringwatch:symptom{subject="link"}
           )
 
+      # A job shows as an owner or a process, and MIG is a choice. A failing collector or GPU has its own alert.
+      - record: ringwatch:symptom
+        labels: {alertname: RingwatchGpusUnprobed, severity: warning, subject: gpu probes}
+        expr: |
+          group by (node) (
+            ringwatch_ring_unknown_info{reason="gpu_owned"} == 1
+              or ringwatch_local_ring_unknown_info{reason=~"gpu_owned|no_readings"} == 1
+          )
+            unless on (node) ringwatch_gpu_owner_info
+            unless on (node) ringwatch_gpu_processes > 0
+            unless on (node) ringwatch_gpu_mig_enabled == 1
+            unless on (node) ringwatch_collector_success{collector=~"gpu|owners|scheduler"} == 0
+            unless on (node) ringwatch:symptom{subject="gpu", severity="critical"}
+            unless on (node) ringwatch:symptom{alertname="RingwatchLanesUnprobed"}
+
       - record: ringwatch:symptom
         labels: {alertname: RingwatchCollectorFailing, severity: warning}
         expr: |
@@ -265,7 +280,7 @@ groups:
           description: &link_down >-
             This node cannot exchange data on rail {{ $labels.rail }} with peers that can with each other.
             Drain it, and check the cable, both transceivers and the switch port.
-            {{- with printf "last_over_time(ringwatch_cabling_info{node=%q, device=%q}[10m])" $labels.node $labels.device | query }}
+            {{- with printf "last_over_time(ringwatch_cabling_info{node=%[1]q, device=%[2]q}[10m]) unless on (port) last_over_time(ringwatch_rdma_port_info{node=%[1]q, device=%[2]q, rail!=%[3]q}[10m])" $labels.node $labels.device $labels.rail | query }}
             It is plugged into {{ . | first | label "switch" }} {{ . | first | label "switch_port" }}.{{ end }}
           runbook: docs/alerts.md#nccllinkdown
 
@@ -319,8 +334,8 @@ groups:
           summary: '{{ or $labels.device "A network port" }} on {{ $labels.node }} has failed'
           description: &findings >-
             Findings in the last 10 minutes:
-            {{- range printf "group by (cause) (max_over_time(ringwatch:sign{node=%q, device=%q, severity=~'critical|warning'}[10m]))" $labels.node $labels.device | query | sortByLabel "cause" }}
-            {{ .Labels.cause }}{{ end }}.
+            {{- range printf "group by (cause, port) (max_over_time(ringwatch:sign{node=%q, device=%q, severity=~'critical|warning'}[10m]))" $labels.node $labels.device | query | sortByLabel "cause" }}
+            {{ .Labels.cause }}{{ with .Labels.port }} (port {{ . }}){{ end }}{{ end }}.
             The node's /api/v1/status has the evidence and the fix.
           runbook: docs/alerts.md#portfailed
 
@@ -504,3 +519,12 @@ groups:
             {{ .Labels.device }} ({{ .Labels.reason }}){{ end }}
           description: No job or hold explains it, and these links can fail unseen. docs/rings.md explains each reason.
           runbook: docs/alerts.md#ringwatchlanesunprobed
+
+      - alert: RingwatchGpusUnprobed
+        expr: group by (node) (ringwatch:warning{alertname="RingwatchGpusUnprobed"})
+        for: 1h
+        labels: {severity: warning}
+        annotations:
+          summary: No probe has used the GPUs of {{ $labels.node }} for an hour, and no job has them
+          description: The agent takes them to be in use, so NCCL can fail unseen. `ringwatch status` says what it sees.
+          runbook: docs/alerts.md#ringwatchgpusunprobed

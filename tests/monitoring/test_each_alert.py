@@ -161,6 +161,12 @@ CASES = {
         NODE,
         "Lanes on gpu01 have not been probed for an hour: mlx5_0 (no_partner)",
     ),
+    "RingwatchGpusUnprobed": Case(
+        lambda node, end: node.lane("ring_unknown_info", "nccl", end=end, reason="gpu_owned"),
+        60 * MINUTE,
+        NODE,
+        "No probe has used the GPUs of gpu01 for an hour, and no job has them",
+    ),
 }
 
 

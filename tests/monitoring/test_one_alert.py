@@ -277,8 +277,61 @@ def test_a_node_that_is_removed_takes_its_alert_along(story):
 def test_lanes_that_have_a_good_reason_are_not_unprobed(story):
     busy, lonely, cut, survivor = story.nodes(4)
     busy.lane("ring_unknown_info", "nccl", reason="gpu_owned")
+    busy.exports("gpu_owner_info", owner_job="7")
     busy.lane("ring_unknown_info", "rdma", reason="no_device")
     lonely.lane("ring_unknown_info", "nccl", reason="no_partner")
     cut.fault("rdma", rail=1)
     survivor.lane("ring_unknown_info", "rdma", rail=1, reason="no_partner")
     story.expect(firing("FabricLinkDown", 30, node="gpu03", device="mlx5_1", rail="rail1"), minutes=61)
+
+
+def test_gpus_that_are_owned_for_a_reason_are_not_unprobed(story):
+    by_hand, sliced, blind, stuck = nodes = story.nodes(4)
+    for node in nodes:
+        node.exports("local_ring_unknown_info", reason="gpu_owned")
+    by_hand.exports("gpu_processes", gpu="0")
+    sliced.exports("gpu_mig_enabled", gpu="0")
+    blind.exports("collector_success", value=0, collector="scheduler")
+    stuck.exports("gpu_processes", value=0, gpu="0")
+    story.expect(
+        firing("RingwatchCollectorFailing", 10 * MINUTE, node="gpu03", collector="scheduler"),
+        firing("RingwatchGpusUnprobed", 60 * MINUTE, node="gpu04"),
+        minutes=61,
+    )
+
+
+def with_a_second_port(node):
+    node.exports("rail_info", device="mlx5_0", rail="rail9")
+    node.exports("rdma_port_info", device="mlx5_0", port="2", rail="rail9", netdev="ib9")
+    for port in "12":
+        node.exports("cabling_info", device="mlx5_0", port=port, switch="leaf7", switch_port=f"swp{port}")
+    node.exports(
+        "finding", cause="ib_port_down", severity="critical", component="rdma", device="mlx5_0", port="2"
+    )
+    return node
+
+
+def test_a_cut_cable_of_a_device_with_two_ports_is_one_alert_that_names_that_cable(story):
+    with_a_second_port(story.node()).exports(
+        "ring_fault", backend="rdma", rail="rail9", device="mlx5_0", kind="down", scope="node"
+    )
+    description = (
+        "This node cannot exchange data on rail rail9 with peers that can with each other. "
+        "Drain it, and check the cable, both transceivers and the switch port. It is plugged into leaf7 swp2."
+    )
+    story.expect(
+        firing("FabricLinkDown", 30, node="gpu01", device="mlx5_0", rail="rail9"),
+        annotations={"summary": "The link of mlx5_0 on gpu01 is down", "description": description},
+    )
+
+
+def test_a_failed_port_that_no_ring_has_blamed_is_named(story):
+    with_a_second_port(story.node())
+    description = (
+        "Findings in the last 10 minutes: ib_port_down (port 2). "
+        "The node's /api/v1/status has the evidence and the fix."
+    )
+    story.expect(
+        firing("PortFailed", 2 * MINUTE, node="gpu01", device="mlx5_0"),
+        annotations={"summary": "mlx5_0 on gpu01 has failed", "description": description},
+    )
