@@ -16,6 +16,11 @@ pytestmark = pytest.mark.lab
 
 KUBELETS_CONDITION = {"type": "Ready", "status": "True"}
 GPU_FAULT = {"type": "RingwatchGpuFault", "status": "True"}
+ALWAYS_GRANTED = {
+    "endpointslices.discovery.k8s.io [list]",
+    "pods [list]",
+    "resourceclaims.resource.k8s.io [get]",
+}
 
 
 @pytest.fixture(scope="module")
@@ -50,14 +55,14 @@ def refusal(plane, token, method, path, body):
 def test_it_installs_without_the_operator_keeps_its_tokens_and_leaves_nothing(plane):
     release = Release(plane, "plain", "ringwatch-plain")
     assert "no Prometheus Operator" in release.install()
-    assert permissions(release) == {"endpointslices.discovery.k8s.io [list]"}
+    assert permissions(release) == ALWAYS_GRANTED
     tokens = release.tokens()
     assert len(set(tokens.values())) == 3
 
     release.install(settings={"topology_label": "rack"})
-    assert permissions(release) == {"endpointslices.discovery.k8s.io [list]", "nodes [get]"}
+    assert permissions(release) == {*ALWAYS_GRANTED, "nodes [get]"}
     release.install(settings={"group_label": "fabric"})
-    assert permissions(release) == {"endpointslices.discovery.k8s.io [list]", "nodes [get list]"}
+    assert permissions(release) == {*ALWAYS_GRANTED, "nodes [get list]"}
     assert release.tokens() == tokens
 
     assert f"daemonset.apps/{release.name}" in release.leftovers()

@@ -119,6 +119,7 @@ def test_by_default_the_pod_sees_every_gpu_and_asks_for_nothing_that_a_cluster_m
     (container,) = spec["containers"]
     assert {"name": "NVIDIA_VISIBLE_DEVICES", "value": "all"} in container["env"]
     assert {"name": "NVIDIA_DRIVER_CAPABILITIES", "value": "compute,utility"} in container["env"]
+    assert {"name": "NCCL_CONF_FILE", "value": "/proc/1/root/etc/nccl.conf"} in container["env"]
     assert set(container["resources"]["limits"]) == {"memory"}
     assert {"name": "shm", "emptyDir": {"medium": "Memory"}} in spec["volumes"]
     assert not {"runtimeClassName", "priorityClassName"} & set(spec)

@@ -23,6 +23,12 @@ def test_systemd_has_no_complaint_about_the_unit(tmp_path):
     assert unit.name not in complaints
 
 
+def test_the_unit_yields_the_cpu_to_jobs_and_outlives_a_killed_probe():
+    keys = dict(re.findall(r"(?m)^(\w+)=(.*)$", (FOLDER / "ringwatch.service").read_text()))
+    assert int(keys["CPUWeight"]) < 100
+    assert keys["OOMPolicy"] == "continue"
+
+
 def test_an_agent_runs_with_the_example(tmp_path):
     token = tmp_path / "token"
     token.write_text("a token")

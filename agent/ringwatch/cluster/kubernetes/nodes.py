@@ -119,7 +119,7 @@ async def remove_conditions(api: KubernetesApi, name: str, types: Iterable[str])
 async def file_event(api: KubernetesApi, node: Node, finding: Finding) -> None:
     """The name follows from the finding, so a restart or a flap adds no other while this one is kept."""
     name, uid, now = node.metadata.name, node.metadata.uid, timestamp()
-    identity = hashlib.blake2b(f"{uid} {finding.cause} {finding.device}".encode(), digest_size=12)
+    identity = hashlib.blake2b(f"{uid} {finding.cause} {finding.place}".encode(), digest_size=12)
     event = {
         "metadata": {"name": f"ringwatch.{identity.hexdigest()}"},
         "involvedObject": {"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid},

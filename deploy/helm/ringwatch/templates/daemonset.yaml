@@ -19,6 +19,11 @@
   value: all
 - name: NVIDIA_DRIVER_CAPABILITIES
   value: compute,utility
+{{- if .Values.hostPID }}
+{{- /* The node's own file, if it has one. A hostPath for a missing file would fail, or create it. */}}
+- name: NCCL_CONF_FILE
+  value: /proc/1/root/etc/nccl.conf
+{{- end }}
 {{- if .Values.gpu.driverPath }}
 - name: LD_LIBRARY_PATH
   value: /usr/local/nvidia/lib64
