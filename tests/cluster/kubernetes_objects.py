@@ -1,5 +1,7 @@
 """Objects for a real API server: Nodes, EndpointSlices, and accounts with the documented permissions."""
 
+import json
+
 RBAC = "rbac.authorization.k8s.io"
 NAMESPACE = "default"
 LEAF, FABRIC = "example.com/leaf", "example.com/fabric"
@@ -65,3 +67,25 @@ def account(plane, name, rules):
 
 def pod_variables(plane):
     return {"KUBERNETES_SERVICE_HOST": plane.host, "KUBERNETES_SERVICE_PORT": str(plane.port)}
+
+
+def pod(name, node_name, *, main=None, init=None, claims=()):
+    """`main` and `init` are the limits of its two containers."""
+
+    def container(called, limits):
+        return {"name": called, "image": "none", "resources": {"limits": limits}}
+
+    spec = {
+        "nodeName": node_name,
+        "serviceAccountName": "agent",
+        "containers": [container("main", main)],
+        "initContainers": [container("init", init)],
+        "resourceClaims": claims,
+    }
+    return {"apiVersion": "v1", "kind": "Pod", "metadata": {"name": name}, "spec": spec}
+
+
+def set_status(plane, kind, name, status):
+    plane.kubectl(
+        "patch", kind, name, "--subresource=status", "--type=merge", "-p", json.dumps({"status": status})
+    )

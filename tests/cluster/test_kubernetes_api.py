@@ -1,5 +1,6 @@
 """Discovery and the writer of conditions, against a real API server."""
 
+import asyncio
 import contextlib
 import shutil
 
@@ -10,6 +11,7 @@ from ringwatch.cluster.conditions.writer import RECHECK, REMOVAL_GRACE, NodeWrit
 from ringwatch.cluster.kubernetes import nodes
 from ringwatch.cluster.kubernetes.api import ApiError, KubernetesApi
 from ringwatch.cluster.kubernetes.discovery import LISTS_PER_LABEL_READING, KubernetesDiscovery
+from ringwatch.cluster.kubernetes.pods import gpu_pods
 from ringwatch.config import sources, values
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.place import Place
@@ -194,3 +196,51 @@ def test_removing_without_permission_says_so(plane):
     removed = ringwatch("remove-conditions", "--service-account-dir", nobody, **objects.pod_variables(plane))
     assert removed.returncode == 3
     assert 'cannot list resource "nodes"' in removed.stderr
+
+
+def allocated_claim(plane, name, driver):
+    request = {"name": "it", "exactly": {"deviceClassName": "any"}}
+    kind = {"apiVersion": "resource.k8s.io/v1", "kind": "ResourceClaim"}
+    plane.apply({**kind, "metadata": {"name": name}, "spec": {"devices": {"requests": [request]}}})
+    result = {"request": "it", "driver": driver, "pool": "pool", "device": "device-0"}
+    objects.set_status(plane, "resourceclaim", name, {"allocation": {"devices": {"results": [result]}}})
+    return [{"name": "it", "resourceClaimName": name}]
+
+
+async def test_a_nodes_pods_with_gpus_are_found_however_they_ask_for_them(plane, api):
+    gpu, from_template = {"nvidia.com/gpu": "1"}, [{"name": "it", "resourceClaimTemplateName": "any"}]
+    with_gpus = {
+        "main": {"main": gpu},
+        "init": {"init": gpu},
+        "mig": {"main": {"nvidia.com/mig-1g.10gb": "1"}},
+        "claim": {"claims": allocated_claim(plane, "a-gpu", "gpu.nvidia.com")},
+        "claim-to-come": {"claims": from_template},
+        "claim-that-is-missing": {"claims": [{"name": "it", "resourceClaimName": "missing"}]},
+    }
+    without = {
+        "web": {"main": {"cpu": "1", "nvidia.com/hostdev": "1", "nvidia.com/gpu": "0"}},
+        "nic": {"claims": allocated_claim(plane, "a-nic", "dra.net")},
+        "nic-from-template": {"claims": from_template},
+        "done": {"main": gpu},
+    }
+    plane.apply(
+        objects.pod("elsewhere", "gpu2", main=gpu),
+        *(objects.pod(name, "gpu1", **spec) for name, spec in (with_gpus | without).items()),
+    )
+    made = {"resourceClaimStatuses": [{"name": "it", "resourceClaimName": "a-nic"}]}
+    objects.set_status(plane, "pod", "nic-from-template", made)
+    objects.set_status(plane, "pod", "done", {"phase": "Succeeded"})
+    async with asyncio.timeout(30):
+        while not (answer := await gpu_pods(api, "gpu1")).finished:  # noqa: ASYNC110 - the cache lags
+            await asyncio.sleep(0.05)
+    assert ({each.pod for each in answer.owners}, answer.finished) == (with_gpus.keys(), {"default/done"})
+
+
+async def test_pods_that_cannot_be_listed_are_no_empty_list(plane, api):
+    with pytest.raises(ApiError, match="set node_name"):
+        await gpu_pods(api, None)
+    async with contextlib.aclosing(
+        KubernetesApi(plane.removers_account, objects.pod_variables(plane))
+    ) as other:
+        with pytest.raises(ApiError, match="403"):
+            await gpu_pods(other, "gpu1")

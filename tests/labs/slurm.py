@@ -29,9 +29,10 @@ SlurmctldPidFile={folder}/slurmctld.pid
 SlurmdPidFile={folder}/slurmd-%n.pid
 ProctrackType=proctrack/linuxproc
 SelectType=select/cons_tres
+SelectTypeParameters=CR_Core
 GresTypes=gpu
 SlurmdParameters=config_overrides
-{nodes}
+{more}
 PartitionName=main Nodes=ALL Default=YES
 PartitionName=hidden Nodes=ALL Hidden=YES
 """
@@ -63,6 +64,7 @@ class Slurm:
         self.folder, self._daemons, self._prefix = folder, daemons, prefix
         self.conf = folder / "slurm.conf"
         self.environment = {"SLURM_CONF": str(self.conf)}
+        self.slurmds = {}
         folder.chmod(0o755)
 
     def configure(self, nodes, address, gpus, lines):
@@ -71,8 +73,8 @@ class Slurm:
             f"NodeName={name} NodeHostname={host} NodeAddr={at} Port={6900 + number} CPUs=8 Gres=gpu:{gpus}"
             for number, (name, (at, _)) in enumerate(nodes.items())
         )
-        text = CONFIGURATION.format(host=host, address=address, folder=self.folder, nodes=listed)
-        self.conf.write_text(text + "".join(f"{line}\n" for line in lines))
+        more = "\n".join([*lines, listed])
+        self.conf.write_text(CONFIGURATION.format(host=host, address=address, folder=self.folder, more=more))
         for minor in range(gpus):
             os.mknod(self.folder / f"nvidia{minor}", stat.S_IFCHR | 0o600, os.makedev(195, minor))
         (self.folder / "gres.conf").write_text(f"Name=gpu File={self.folder}/nvidia[0-{gpus - 1}]\n")
@@ -88,7 +90,9 @@ class Slurm:
         self.wait_for_controller()
         for name, (_, wrapper) in nodes.items():
             slurmd = self._prefix / "sbin/slurmd"
-            self._spawn(name, *wrapper, *WITH_ITS_CHILDREN, slurmd, "-D", "-N", name, "-f", self.conf)
+            self.slurmds[name] = self._spawn(
+                name, *wrapper, *WITH_ITS_CHILDREN, slurmd, "-D", "-N", name, "-f", self.conf
+            )
         for name in nodes:
             self.wait_for_state(name, "idle")
 

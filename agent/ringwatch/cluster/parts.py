@@ -31,8 +31,15 @@ def is_in_pod(environment: Mapping[str, str]) -> bool:
 
 def kubelet_socket(settings: Settings, environment: Mapping[str, str]) -> Path | None:
     """In a pod there is always one to ask, so that a forgotten mount keeps probes off the GPUs."""
-    has_kubelet = is_in_pod(environment) or os.access(KUBELET_SOCKET, os.F_OK)
-    return settings.pod_resources or (KUBELET_SOCKET if has_kubelet else None)
+    return settings.pod_resources or (KUBELET_SOCKET if is_in_pod(environment) or _has_kubelet() else None)
+
+
+def _has_kubelet() -> bool:
+    try:
+        KUBELET_SOCKET.stat()
+    except OSError as error:
+        return isinstance(error, PermissionError)  # its folder is root's alone
+    return True
 
 
 def api_in_pod(settings: Settings, environment: Mapping[str, str]) -> KubernetesApi | str | None:

@@ -128,7 +128,7 @@ class Settings:
         "FILE",
         None,
         "The kubelet's socket that tells which pods have GPUs. "
-        "In a pod, /var/lib/kubelet/pod-resources/kubelet.sock if unset.",
+        "If unset, /var/lib/kubelet/pod-resources/kubelet.sock in a pod, or where that exists.",
     )
     node_conditions: bool = _option(
         values.boolean, "BOOL", "false", "Write critical findings to this Node, as conditions and events."
