@@ -3,6 +3,7 @@
 import asyncio
 import contextlib
 import ctypes.util
+import math
 import os
 import random
 import re
@@ -16,7 +17,6 @@ import pynvml
 import pytest
 from msgspec.structs import replace
 
-from ringwatch.isolation import Worker
 from ringwatch.model.gpu import GpuProcess, GpuReading, GpuUse, UnreadableGpu
 from ringwatch.sensors.base import SensorError, SensorHungError
 from ringwatch.sensors.collector import Collector
@@ -60,7 +60,8 @@ def sysfs(tmp_path):
 
 @pytest.fixture
 async def make_sensor(sysfs, monkeypatch):
-    monkeypatch.setattr(Worker, "cpu_wait", 0)  # On a busy machine, a hang would pass for want of CPU.
+    # On a busy machine, a hang would pass for want of CPU.
+    monkeypatch.setattr("ringwatch.sensors.nvml_client.STARVED_SHARE", math.inf)
     sensors = []
 
     def make(timeout=30, **options):
@@ -374,16 +375,6 @@ async def test_the_collector_tells_a_hang_from_other_failures(nvml, make_sensor,
     await until(lambda: collector.status().success and not collector.status().hung, "a reading")
     running.cancel()
     await asyncio.wait([running])
-
-
-async def test_a_worker_that_gets_no_cpu_is_not_hung(nvml, make_sensor, monkeypatch):
-    sensor = make_sensor(SHORT_TIMEOUT)
-    await sensor.read()
-    nvml.hang()
-    monkeypatch.setattr(Worker, "cpu_wait", property(lambda _: time.monotonic()))  # it waits all the time
-    with pytest.raises(SensorError, match="for want of CPU") as failure:
-        await sensor.read()
-    assert not isinstance(failure.value, SensorHungError)
 
 
 @pytest.mark.usefixtures("nvml")

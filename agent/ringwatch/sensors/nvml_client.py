@@ -9,9 +9,12 @@ from msgspec import Struct
 
 from ringwatch.isolation import Worker, WorkerError, WorkerTimeoutError, command
 from ringwatch.model.gpu import GpuReading
+from ringwatch.sensors import cpu_starvation
 from ringwatch.sensors.base import SensorError, SensorHungError
+from ringwatch.sensors.cpu_starvation import FOR_WANT_OF_CPU, KilledWorker, WorkerStarvedError
 
 LOAD_TIMEOUT = 60
+STARVED_SHARE = 0.5  # of a deadline, spent waiting for a CPU
 
 
 class Unavailable(Struct, frozen=True):
@@ -32,14 +35,15 @@ class NvmlClient:
         self._start_timeout = start_timeout
         self._worker: Worker | None = None  # the latest, which may have ended
         self._awaits_request = False  # the worker has started, owes no reply and was not told to stop
-        self._survived_kill = False
+        self._survivor: KilledWorker | None = None
         self._queue = asyncio.Lock()
         self._exchange: asyncio.Task[GpuReading | Unavailable | SensorError] | None = None
         self._latest_failure = SensorError()
 
     @property
     def stuck_pid(self) -> int | None:
-        return self._worker.pid if self._worker and self._worker.alive and self._survived_kill else None
+        worker, survivor = self._worker, self._survivor
+        return worker.pid if worker and worker.alive and survivor and not survivor.is_starved else None
 
     async def read(self, *, use_only: bool, afresh: bool = False) -> GpuReading | Unavailable:
         """`afresh` asks a new worker, since NVML finds GPUs only as it starts."""
@@ -106,14 +110,16 @@ class NvmlClient:
                 f"the worker (pid {self.stuck_pid}) is stuck in the driver and survived SIGKILL; "
                 "reset the GPUs or reboot the node"
             )
+        if self._worker and self._worker.alive:
+            raise WorkerStarvedError(f"the last worker has not ended yet, {FOR_WANT_OF_CPU}")
         self._worker = await Worker.start(command("nvml", site_packages=True))
-        self._survived_kill = False
+        self._survivor = None
         return self._worker
 
     async def _stop(self) -> None:
         self._awaits_request = False
-        if self._worker:
-            self._survived_kill = not await self._worker.stop()
+        if self._worker and not await self._worker.stop():
+            self._survivor = self._survivor or KilledWorker(self._worker.pid)
 
 
 async def _wait_until_loaded(worker: Worker) -> None:
@@ -126,13 +132,7 @@ async def _wait_until_loaded(worker: Worker) -> None:
 
 async def _reply_of(worker: Worker, timeout: float) -> Reply:
     """A worker yields the CPU to jobs, and one that they starve must not pass for a hung driver."""
-    waited_before = worker.cpu_wait
-    try:
-        return await worker.receive(Reply, timeout)
-    except WorkerTimeoutError as error:
-        if worker.cpu_wait - waited_before > timeout / 2:
-            raise WorkerError(f"{error}, for want of CPU time") from None
-        raise
+    return await cpu_starvation.receive(worker, Reply, timeout, STARVED_SHARE)
 
 
 def _worth_keeping_open(answer: GpuReading | Unavailable) -> bool:
