@@ -8,6 +8,7 @@ from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.gpu import Fabric, Gpu, GpuReading, MemoryHealth, NvLink, NvLinks, Throttle
 from ringwatch.model.health import Expect
 from ringwatch.model.kernel import KernelReading, XidCount
+from ringwatch.model.snapshot import CollectorStatus
 from tests.health.gpu_support import IDLE, board, h100, h100_mig, lost, memory, node, nvlinks, pcie
 from tests.health.support import Bench
 
@@ -37,6 +38,21 @@ FAULTS = [
     ("gpu_remap_failed", "512 rows", {"memory": memory(uncorrected_rows=512)}),
     ("gpu_remap_failed", "63 pages", {"memory": MemoryHealth(corrected_pages=60, uncorrected_pages=3)}),
     ("gpu_reset_required", "drain and reset", {"recovery_action": "drain and reset"}),
+    ("gpu_recovery_pending", "drain P2P", {"recovery_action": "drain P2P"}),
+    ("gpu_recovery_pending", "IMEX recovery", {"recovery_action": "IMEX recovery"}),
+    ("gpu_recovery_pending", "action 99", {"recovery_action": "action 99"}),
+    ("gpu_remap_failed", "cannot be repaired", {"memory": memory(unrepairable=True)}),
+    ("nvlink_fabric_degraded", "as limited", {"fabric": Fabric(state="completed", health="limited")}),
+    (
+        "nvlink_fabric_degraded",
+        "degraded bandwidth",
+        {"fabric": Fabric(state="completed", problems=("degraded bandwidth",))},
+    ),
+    (
+        "fabric_manager_down",
+        "unhealthy: route recovery",
+        {"fabric": Fabric(state="completed", problems=("route recovery",))},
+    ),
     ("gpu_slowdown", "for heat (68 °C, 1830 of 1980 MHz)", {"throttles": (Throttle.HW_THERMAL,)}),
     ("gpu_slowdown", "for the power brake", {"throttles": (Throttle.HW_POWER_BRAKE, Throttle.HW_SLOWDOWN)}),
     ("gpu_slowdown", "slows GPU 0 down (", {"throttles": (Throttle.HW_SLOWDOWN,)}),
@@ -88,7 +104,8 @@ HEALTHY = {
     "a consumer card": node(Gpu(index=0, uuid=GPU, temperature_celsius=83)),
     "a margin of zero on a cold GPU": board(temperature_celsius=35, temperature_margin_celsius=0),
     "a thermal bit on an idle card": board(throttles=(Throttle.IDLE, Throttle.SW_THERMAL)),
-    "a fabric of limited capacity": board(fabric=Fabric(state="completed", health="limited")),
+    "an A100 board": replace(all_alike(fabric=None), nvswitches=6),
+    "an A100 board under MIG": node(*(replace(h100_mig(n), fabric=None) for n in range(4)), nvswitches=6),
 }
 
 
@@ -237,6 +254,7 @@ def test_a_slowdown_between_readings_shows_in_the_timers(bench, seconds, causes)
     ("fault", "cause", "severity", "evidence"),
     [
         ({"pcie": pcie(replays=209)}, "gpu_pcie_replays", "warning", "200 packets in 15 s, where 154"),
+        ({"memory": memory(corrected_errors=265_500)}, "gpu_ecc_storm", "warning", "265500 corrected ECC"),
         ({"nvlinks": nvlinks(recovery=1)}, "nvlink_errors", "critical", "1 recoveries in 15 s"),
         ({"nvlinks": nvlinks(crc=9000)}, "nvlink_errors", "critical", "9000 CRC errors"),
         ({"nvlinks": nvlinks(replay=4)}, "nvlink_errors", "warning", "highest total is on link 3"),
@@ -251,10 +269,30 @@ def test_errors_that_rise_fire_and_age_out(bench, fault, cause, severity, eviden
 
 def test_errors_at_a_normal_rate_and_a_reset_are_quiet(bench):
     for look in [*range(60), 0]:
-        assert bench.look(gpu=board(pcie=pcie(replays=7 * look), nvlinks=nvlinks(crc=500 * look))) == []
+        counts = {"pcie": pcie(replays=7 * look), "nvlinks": nvlinks(crc=500 * look)}
+        assert bench.look(gpu=board(memory=memory(corrected_errors=20 * look), **counts)) == []
 
 
 def test_a_link_that_misses_a_reading_does_not_make_its_old_errors_new():
     bench, old = Bench(RULES), nvlinks(recovery=5)
     unread = replace(old, links=(*old.links[:3], NvLink(active=True), *old.links[4:]))
     assert [bench.look(gpu=board(nvlinks=each)) for each in (old, unread, old)] == [[], [], []]
+
+
+def test_an_a100_board_whose_fabric_manager_never_started_needs_no_expect():
+    bench = Bench(RULES)
+    untrained = replace(all_alike(fabric=None, nvlinks=nvlinks(down=range(18), switched=False)), nvswitches=6)
+    assert bench.hold(240, gpu=untrained) == []
+    bench.hold(60, gpu=untrained)
+    assert bench.causes() == {("fabric_manager_down", f"GPU-{index}") for index in range(4)}
+    assert bench.look(gpu=replace(all_alike(fabric=None), nvswitches=6)) == []
+
+
+def test_a_starved_worker_neither_raises_nor_clears_a_hung_driver():
+    def failed(error, *, hung):
+        return (CollectorStatus(name="gpu", success=False, error=error, hung=hung, duration_seconds=10),)
+
+    bench, starved = Bench(RULES), failed("no answer, for want of CPU time", hung=False)
+    assert bench.hold(LONG, collectors=starved) == []
+    found = bench.hold(30, collectors=failed("no answer", hung=True))
+    assert bench.look(collectors=starved) == found != []

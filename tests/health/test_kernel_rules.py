@@ -48,16 +48,25 @@ def action_changed(before, after):
     return xid(GPU, 154, f"GPU recovery action changed from {old} to {new}")
 
 
+def teardown(cause):
+    return xid(GPU, 45, f"pid=5120, name=python3, Ch 00000001 caused by previous Xid {cause}")
+
+
+def dpc(address):
+    return f"pcieport {address}: DPC: containment event, status:0x1f01 source:0x0000"
+
+
+def aer_status(bits, mask=0):
+    return f"nvidia {GPU}: AER: aer_status: {bits:#010x}, aer_mask: {mask:#010x}"
+
+
 # A line, its cause and device, and a line that shows the repair.
 FATAL = [
     (xid(GPU, 79), "xid_fatal", "GPU-a", DRIVER_LOADED),
     (f"NVRM: GPU {GPU}: GPU has fallen off the bus.", "xid_fatal", "GPU-a", DRIVER_LOADED),
-    (
-        xid(GPU, 154, "changed to 0x3 (Drain P2P)"),
-        "xid_fatal",
-        "GPU-a",
-        xid(GPU, 154, "changed to 0x0 (None)"),
-    ),
+    (action_changed(0, 1), "xid_fatal", "GPU-a", action_changed(1, 0)),
+    (teardown(149), "xid_fatal", "GPU-a", DRIVER_LOADED),
+    (dpc(GPU_PORT), "pcie_errors", "GPU-a", f"pcieport {GPU_PORT}: AER: device recovery successful"),
     (sxid(20034, "Fatal, Link 30 LTSSM Fault Up"), "sxid_fatal", "", DRIVER_LOADED),
     (mlx5(CARD, FIRMWARE_DIED), "nic_firmware_fault", "mlx5_0", mlx5(CARD, "health recovery succeeded")),
     (
@@ -84,6 +93,9 @@ WARNINGS = [
     (xid(GPU, 999), "xid_warning", "GPU-a"),
     (sxid(20009, "Non-fatal, Link 04 RX Short Error Rate"), "sxid_warning", ""),
     (mlx5(CARD, "Port module event[error]: module 0, Cable error, Bus stuck"), "nic_module_fault", "mlx5_0"),
+    (teardown(145), "xid_warning", "GPU-a"),
+    (mlx5(CARD, "ACCESS_REG(0x805) canceled on out of queue timeout."), "nic_firmware_fault", "mlx5_0"),
+    (f"pcieport {GPU_PORT}: AER: device recovery failed", "pcie_errors", "GPU-a"),
     (TX_TIMEOUT, "nic_tx_timeout", "ib0"),
     (aer(GPU_PORT, "Uncorrected (Non-Fatal)"), "pcie_errors", "GPU-a"),
     (aer(ROOT, "Uncorrected (Non-Fatal)"), "pcie_errors", ""),
@@ -184,6 +196,11 @@ async def test_a_warning_lasts_an_hour_and_a_restart_does_not_renew_it(node, lin
 async def test_a_healthy_node_is_quiet(node):
     lines = [
         *(xid(GPU, code) for code in (13, 31, 43, *[45] * 1000)),
+        *(xid(GPU, code) for code in (39, 83, 106, 126)),
+        teardown(31),
+        dpc("0000:01:00.0"),  # a disk was pulled
+        f"pcieport {GPU_PORT}: DPC: enabled with IRQ 34",
+        f"pcieport {GPU_PORT}: DPC: error containment capabilities: Int Msg #0, RPExt+ PoisonedTLP+",
         xid(GPU, 145, "RLW_RXPIPE Nonfatal XC0 i0 Link 02"),
         sxid(22013, "Non-fatal, Link 12 Minion Link DLREQ interrupt"),
         mlx5(CARD, "Detected insufficient power on the PCIe slot (27W)."),
@@ -325,3 +342,40 @@ async def test_corrected_pcie_errors_warn_while_they_pour_in(node):
     assert await node.look(*[aer(CARD, "Corrected")] * 100) == {("pcie_errors", "mlx5_0", "warning")}
     assert node.evidence == f"{CARD}: 100 corrected PCIe errors in 15 s"
     assert await node.look(later=1200) == set()
+
+
+async def test_corrected_errors_that_firmware_reports_count_too(node):
+    assert await node.look(aer_status(0x1)) == set()
+    assert await node.look(*[aer_status(0x1)] * 100) == {("pcie_errors", "GPU-a", "warning")}
+    assert node.evidence == f"{GPU}: 100 corrected PCIe errors in 15 s"
+
+
+@pytest.mark.parametrize(
+    ("bits", "mask", "severity"), [(0x20, 0, "critical"), (0x4000, 0, "warning"), (0x4020, 0x20, "warning")]
+)
+async def test_an_uncorrected_error_that_firmware_reports_is_graded_by_its_bits(node, bits, mask, severity):
+    found = await node.look(aer_status(bits, mask), f"nvidia {GPU}: AER: aer_uncor_severity: 0x00462030")
+    assert found == {("pcie_errors", "GPU-a", severity)}
+    assert [event.count for event in (await node.sensor.read()).events] == [1]
+
+
+@pytest.mark.parametrize("action", [3, 5], ids=["Drain P2P", "IMEX"])
+async def test_an_action_that_needs_no_reset_warns_while_it_lasts_and_its_end_repairs_nothing(node, action):
+    assert await node.look(action_changed(0, action)) == {("xid_warning", "GPU-a", "warning")}
+    assert await node.look(action_changed(action, 0)) == set()
+    fatal = xid(GPU, 149, "NETIR_LINK_EVT Fatal XC0 i0 Link 00 (0x025001c6 0x00000000)")
+    found = await node.look(fatal, action_changed(0, action), action_changed(action, 0))
+    assert found == {("xid_fatal", "GPU-a", "critical")}
+
+
+async def test_a_teardown_adds_nothing_to_an_xid_whose_own_line_is_in_the_log(node):
+    ignored = xid(GPU, 149, "NETIR_LINK_EVT Fatal XC0 i0 Link 00 (0x026001c6 0x00000000)")
+    assert await node.look(ignored, teardown(149)) == {("xid_warning", "GPU-a", "warning")}
+
+
+async def test_a_load_of_the_driver_does_not_repair_what_it_found_itself(node):
+    loading = "nvidia-nvlink: Nvlink Core is being initialized, major device number 510"
+    fallen = f"NVRM: The NVIDIA GPU {GPU}\\x0aNVRM: fallen off the bus and is not responding to commands."
+    found = await node.look(xid(OTHER_GPU, 48), loading, fallen, DRIVER_LOADED)
+    assert found == {("xid_fatal", "GPU-a", "critical")}
+    assert await node.look(loading, DRIVER_LOADED) == set()

@@ -4,10 +4,21 @@ import fcntl
 from dataclasses import replace
 
 from tests.labs.native import STANDINS, build_library
-from tests.labs.nvml_cards import geforce, h100, h100_busy, h100_mig, h100_node, l40s, links
+from tests.labs.nvml_cards import a100, geforce, h100, h100_busy, h100_mig, h100_node, l40s, links
 from tests.labs.nvml_script import script_values
 
-__all__ = ["EVERY_CALL", "NvmlLab", "geforce", "h100", "h100_busy", "h100_mig", "h100_node", "l40s", "links"]
+__all__ = [
+    "EVERY_CALL",
+    "NvmlLab",
+    "a100",
+    "geforce",
+    "h100",
+    "h100_busy",
+    "h100_mig",
+    "h100_node",
+    "l40s",
+    "links",
+]
 
 EVERY_CALL = "*"
 

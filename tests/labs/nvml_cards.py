@@ -72,6 +72,7 @@ class ScriptedGpu:
     )
     compute_mode: int | None = 0  # 2 is prohibited, 3 exclusive
     processes: tuple[tuple[int, int | None], ...] = ()  # (pid, MiB)
+    graphics_mib: int | None = None  # of one graphics process, or 0 for none
     mig: int | None = None
     mig_pending: int | None = None
     mig_devices: tuple[ScriptedMig, ...] = ()
@@ -89,6 +90,7 @@ class ScriptedGpu:
     uncorrected_pages: int | None = None
     retirement_pending: int | None = None
     repair_pending: int | None = None
+    unrepairable: int | None = None
     recovery_action: int | None = None
 
     pcie_generation: int | None = None
@@ -103,6 +105,9 @@ class ScriptedGpu:
     fabric_state: int | None = None
     fabric_status: int | None = 0
     fabric_health: int | None = None
+    fabric_mask: int = 0
+    fabric_clique: int = 0
+    fabric_cluster: int = 0  # every byte of the cluster's UUID
 
 
 def links(count, *, down=()):
@@ -277,6 +282,21 @@ def l40s(index, **changes):
         pcie_replays=0,
         fabric_state=pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED,
         **dict.fromkeys(("mig", "mig_pending", "memory_temperature_celsius", "activity_percent", *_NVLINK)),
+    )
+    return replace(card, **changes)
+
+
+def a100(index, **changes):
+    """An idle A100 SXM, which has NVSwitches but no fabric state."""
+    card = h100(
+        index,
+        model="NVIDIA A100-SXM4-80GB",
+        architecture=pynvml.NVML_DEVICE_ARCH_AMPERE,
+        capability_major=8,
+        activity_percent=None,
+        nvlinks=links(12),
+        switch_links=12,
+        fabric_state=pynvml.NVML_GPU_FABRIC_STATE_NOT_SUPPORTED,
     )
     return replace(card, **changes)
 

@@ -3,6 +3,7 @@
 import pynvml
 
 MIG_SLOTS = 7
+POWER_SMOOTHING_SETTING = 90_000
 ALL_LINKS = 0xFFFFFFFF
 
 FIELDS = {
@@ -46,6 +47,12 @@ ACTIVITY = {
 
 def script_values(gpu):
     values = _device_values(gpu)
+    if (
+        (575,) <= tuple(map(int, gpu.driver_version.split("."))) < (580, 82)
+    ):  # these number the timers otherwise
+        for field, name in enumerate(("sw_thermal", "hw_thermal", "power_brake"), start=251):
+            values[f"field{field}.0"] = values[f"{name}_nanoseconds"]
+            values[f"{name}_nanoseconds"] = POWER_SMOOTHING_SETTING
     values |= {f"field{field}.0": values.pop(name) for name, field in FIELDS.items()}
     values |= {f"field{field}.{ALL_LINKS}": values.pop(name) for name, field in SUMMED_FIELDS.items()}
     values["has_gpm"] = int((gpu.architecture or 0) >= pynvml.NVML_DEVICE_ARCH_HOPPER)

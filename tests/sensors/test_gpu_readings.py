@@ -21,8 +21,9 @@ from ringwatch.model.gpu import (
 )
 from ringwatch.sensors.gpu import GpuSensor
 from tests.labs import support
-from tests.labs.nvml import NvmlLab, geforce, h100, h100_busy, h100_mig, l40s, links
+from tests.labs.nvml import NvmlLab, a100, geforce, h100, h100_busy, h100_mig, l40s, links
 from tests.labs.nvml_cards import ScriptedLink
+from tests.labs.sysfs import SysfsTree
 
 pytestmark = pytest.mark.lab
 
@@ -221,9 +222,60 @@ async def test_the_fabric_under_each_driver(node):
 
 async def test_an_older_driver_is_not_asked_for_fields_that_it_numbers_otherwise(node):
     node.nvml.fail("nvmlDeviceGetCurrentClocksEventReasons", pynvml.NVML_ERROR_FUNCTION_NOT_FOUND)
-    (gpu,) = await node.read(h100(0, driver_version="575.57.08", throttle_bits=0x88))
+    (gpu,) = await node.read(h100(0, driver_version="570.124.06", throttle_bits=0x88))
     assert gpu.throttled_seconds == {Throttle.POWER_CAP: 0}
     assert gpu.throttles == (Throttle.HW_POWER_BRAKE, Throttle.HW_SLOWDOWN)
+
+
+@pytest.mark.parametrize("driver", ["575.57.08", "580.65.06", "580.82.07", "580.105.08", "595.80"])
+async def test_the_timers_are_read_under_each_numbering_of_fields(node, driver):
+    timers = {
+        "sw_thermal_nanoseconds": 10**9,
+        "hw_thermal_nanoseconds": 2 * 10**9,
+        "power_brake_nanoseconds": 3 * 10**9,
+    }
+    (gpu,) = await node.read(h100(0, driver_version=driver, **timers))
+    assert gpu.throttled_seconds == {"power_cap": 0, "sw_thermal": 1, "hw_thermal": 2, "hw_power_brake": 3}
+
+
+@pytest.mark.parametrize(
+    ("mask", "problems", "ready"),
+    [
+        (0x1AA, (), True),
+        (0x1A9, ("degraded bandwidth",), True),
+        (0x156, ("route recovery", "an unhealthy route", "recovery from an access timeout"), False),
+        (0x4AA, ("a wrong configuration (no partition)",), False),
+    ],
+)
+async def test_the_health_mask_of_a_driver_without_a_summary(node, mask, problems, ready):
+    (gpu,) = await node.read(
+        h100(0, fabric_health=None, fabric_mask=mask, fabric_cluster=0xAB, fabric_clique=7)
+    )
+    assert (gpu.fabric.problems, gpu.fabric.ready) == (problems, ready)
+    assert (gpu.fabric.cluster_uuid, gpu.fabric.clique) == ("abababab-abab-abab-abab-abababababab", 7)
+
+
+async def test_nvswitches_are_counted_on_the_bus(node, tmp_path):
+    sysfs = SysfsTree(tmp_path / "sys")
+    for bus, driver in enumerate(["nvidia-nvswitch", "nvidia-nvswitch", "vfio-pci"]):
+        sysfs.add_pci_function(
+            f"0000:c{bus}:00.0", vendor="0x10de", device="0x1af1", pci_class="0x068000", driver=driver
+        )
+    (gpu,) = await node.read(a100(0))
+    assert (gpu.fabric, gpu.nvlinks.active, (await node.sensor.read()).nvswitches) == (None, 12, 2)
+
+
+async def test_a_link_whose_traffic_is_disabled_is_not_up(node):
+    (gpu,) = await node.read(h100(0, nvlinks=tuple(ScriptedLink(active=state) for state in range(4))))
+    assert [link.active for link in gpu.nvlinks.links] == [False, True, True, False]
+
+
+async def test_unrepairable_memory_and_the_memory_of_graphics_processes(node):
+    gpus = await node.read(h100(0, unrepairable=1, graphics_mib=300), h100(1, unrepairable=0, graphics_mib=0))
+    assert [(gpu.memory.unrepairable, gpu.use.graphics_memory_bytes) for gpu in gpus] == [
+        (True, 300 * MIB),
+        (False, 0),
+    ]
 
 
 async def test_odd_values_are_not_taken_at_their_word(node):

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import generate_latest
 
-from ringwatch.model.gpu import Gpu, GpuReading, MemoryHealth, NvLink, NvLinks
+from ringwatch.model.gpu import Fabric, Gpu, GpuReading, MemoryHealth, NvLink, NvLinks
 from ringwatch.web.metrics.gpu import READINGS, gpu_metrics
 from tests.health.gpu_support import MIB, h100, h100_mig, lost, memory, node, nvlinks
 from tests.labs.agent import Metrics
@@ -86,7 +86,9 @@ def test_detail_adds_the_rest():
         0,
         4,
     )
-    metrics = Metrics(scrape(EVERY_KIND, ["gpu", "nvlink"]))
+    in_a_rack = h100(4, fabric=Fabric(state="completed", cluster_uuid="ab-cd", clique=7))
+    metrics = Metrics(scrape(node(*EVERY_KIND.every, in_a_rack), ["gpu", "nvlink"]))
+    assert metrics.labels("gpu_fabric_info", "gpu", "cluster_uuid", "clique") == {("4", "ab-cd", "7")}
     assert [family.name for family in READINGS if not metrics.series(family.name)] == []
     assert metrics.value("gpu_mig_memory_used_bytes", mig_uuid="MIG-2", gpu_instance="9") == 2 * MIB
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 # The driver's recovery actions that only a reset or a reboot ends. It lifts the others by itself.
 RESET_ACTIONS = {"reset", "reboot", "drain and reset", "bus reset", "system reboot"}
+DEGRADED_BANDWIDTH = "degraded bandwidth"
 
 
 class GpuProcess(Struct, frozen=True):
@@ -19,6 +20,7 @@ class GpuUse(Struct, frozen=True, kw_only=True):
 
     processes: tuple[GpuProcess, ...] | None = None
     memory_used_bytes: int | None = None
+    graphics_memory_bytes: int | None = None  # held by graphics processes, which `processes` leaves out
     utilization_ratio: float | None = None
     mig: bool | None = None  # on now, or pending
     shareable: bool | None = None  # the default compute mode: neither exclusive nor prohibited
@@ -51,6 +53,7 @@ class MemoryHealth(Struct, frozen=True, kw_only=True):
     uncorrected_pages: int | None = None
     retirement_pending: bool | None = None
     repair_pending: bool | None = None  # a spare memory channel or compute unit waits to be switched in
+    unrepairable: bool | None = None
 
 
 class GpuPcie(Struct, frozen=True, kw_only=True):
@@ -94,10 +97,17 @@ class Fabric(Struct, frozen=True, kw_only=True):
     state: str  # "not started", "in progress" or "completed"
     error: str = ""  # why a completed registration failed
     health: str = ""  # "healthy", "unhealthy" or "limited", where the driver says
+    problems: tuple[str, ...] = ()  # from the health mask
+    cluster_uuid: str = ""  # of the NVLink domain; empty where that is this node alone
+    clique: int | None = None  # the GPUs of a cluster that can reach each other share it
 
     @property
     def ready(self) -> bool:
-        return self.state == "completed" and not self.error and self.health != "unhealthy"
+        """Drivers before 580 have no summary of health. There, only degraded bandwidth leaves it usable."""
+        is_unhealthy = (
+            self.health == "unhealthy" if self.health else set(self.problems) - {DEGRADED_BANDWIDTH}
+        )
+        return self.state == "completed" and not self.error and not is_unhealthy
 
 
 class Activity(Struct, frozen=True, kw_only=True):
@@ -196,6 +206,7 @@ class GpuReading(Struct, frozen=True, kw_only=True):
         str, ...
     ] = ()  # addresses of GPUs that the driver holds and NVML should list, but does not
     passed_through: tuple[str, ...] = ()  # addresses of GPUs that are handed to virtual machines
+    nvswitches: int = 0  # on the PCI bus, and held by their driver
 
     @property
     def every(self) -> tuple[Gpu | UnreadableGpu, ...]:

@@ -18,13 +18,21 @@ class Gravity(StrEnum):
     FATAL = "fatal"  # the device needs a reset
 
 
+class Unattributed(StrEnum):
+    """The events of the NVIDIA driver whose lines have no PCI address."""
+
+    NVLINK_FAILED = "nvlink_failed"
+    FABRIC_OUT_OF_SYNC = "fabric_out_of_sync"
+    DRIVER_FAILED = "driver_failed"
+
+
 class EventCount(Struct, frozen=True, kw_only=True):
     """How often the kernel has logged one kind of event for one device, and its latest record."""
 
     source: Source = Source.NVIDIA
     event: str = ""  # a name, or the number of an Xid or SXid
     gravity: Gravity = Gravity.HARMLESS
-    pci_address: str  # as sysfs spells it: 0000:9b:00.0
+    pci_address: str  # as sysfs spells it: 0000:9b:00.0; empty if the line has none
     count: int
     last_seen: float  # seconds since the epoch
     sequence: int = 0  # the kernel numbers its records through a boot
@@ -41,6 +49,7 @@ class XidCount(EventCount, frozen=True, kw_only=True):
 class Remedy(StrEnum):
     RESET = "reset"  # or the driver was loaded again, or says that the device has recovered
     LATE_ANSWER = "late_answer"  # to a firmware command that had timed out
+    ACTION_ENDED = "action_ended"  # the driver lifted a recovery action that needs no reset
     CABLE_PLUGGED = "cable_plugged"
 
 

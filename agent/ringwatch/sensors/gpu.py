@@ -72,7 +72,12 @@ class GpuSensor:
         _check_access(reading)
         self._remember(reading.gpus)
         reading = replace(reading, unreadable=tuple(map(self._identify, reading.unreadable)))
-        return replace(reading, unlisted=self._unlisted(reading), passed_through=self._bus.passed_through)
+        return replace(
+            reading,
+            unlisted=self._unlisted(reading),
+            passed_through=self._bus.passed_through,
+            nvswitches=self._bus.nvswitches,
+        )
 
     async def read_use(self) -> dict[str, GpuUse]:
         """Each GPU's use, by UUID. A GPU that cannot be opened may be busy, so it fails the whole read."""

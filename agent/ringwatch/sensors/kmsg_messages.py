@@ -6,10 +6,12 @@ that is printed later in it.
 
 import re
 from collections.abc import Iterator, Mapping
+from enum import Enum, auto
 from typing import NamedTuple
 
-from ringwatch.model.kernel import Gravity, Remedy, Source
-from ringwatch.model.xid_codes import NVLINK_5_ERRORS, RECOVERY_ACTION_CHANGED, sxid_gravity, xid_gravity
+from ringwatch.model.kernel import Gravity, Remedy, Source, Unattributed
+from ringwatch.model.xid_codes import CHANNELS_TORN_DOWN, RECOVERY_ACTION_CHANGED, sxid_gravity
+from ringwatch.sensors import kmsg_xids
 
 
 class Event(NamedTuple):
@@ -30,7 +32,31 @@ class GpuName(NamedTuple):
     uuid: str
 
 
-Message = Event | Recovery | GpuName
+class AerStatus(NamedTuple):
+    """An error that firmware reported. It was corrected, unless an `AerSeverity` follows."""
+
+    address: str
+    bits: int
+
+
+class AerSeverity(NamedTuple):
+    address: str
+    fatal_bits: int
+
+
+class DriverLoad(Enum):
+    BEGAN = auto()
+    ENDED = auto()
+
+
+class Teardown(NamedTuple):
+    """An Xid 45 that names the Xid which caused it."""
+
+    address: str
+    cause: int
+
+
+Message = Event | Recovery | GpuName | AerStatus | AerSeverity | DriverLoad | Teardown
 Meaning = tuple[str, Gravity] | Remedy
 
 ADDRESS = (
@@ -38,9 +64,9 @@ ADDRESS = (
 )
 
 XID = re.compile(rf"NVRM: Xid \({ADDRESS}[^)]*\): (?P<code>\d{{1,5}})\b")
-XID_GRAVITY = re.compile(r".* (Fatal|Nonfatal) +XC[01] ")  # the last such words, which follow the name
-XID_ALL_CLEAR = " to 0x0 (None)"
 GPU_UUID = re.compile(rf"NVRM: GPU at {ADDRESS}: (?P<uuid>GPU-[0-9a-f-]{{36}})")
+# The driver logs the first as it begins to load, and the second after it has probed the GPUs.
+NVIDIA_LOADING = "nvidia-nvlink: Nvlink Core is being initialized"
 NVIDIA_LOADED = "NVRM: loading NVIDIA UNIX "
 # The other lines of one SXid start with "Severity" or "Data".
 SXID = re.compile(
@@ -48,17 +74,61 @@ SXID = re.compile(
     r"(?P<stated>Fatal|Non-fatal|Correctable|)"
 )
 
-GPU_PREFIX = re.compile(rf"NVRM: (?:The NVIDIA )?GPU (?:at )?{ADDRESS}")
+GPU_PREFIX = re.compile(
+    rf"NVRM: (?:The NVIDIA |Rate limiting GSP RPC error prints for )?GPU (?:at )?{ADDRESS}"
+)
 GPU_TAILS: dict[str, Meaning] = {
     r":? (?:GPU )?has fallen off the bus": ("fallen_off_bus", Gravity.FATAL),
     r".{,120}fallen off the bus and is not responding": ("fallen_off_bus", Gravity.FATAL),
     r": RmInitAdapter failed": ("init_failed", Gravity.WARNING),
+    r" \(printing 1 of every \d+\)\. +The GPU likely needs to be reset": ("gsp_unresponsive", Gravity.FATAL),
+    r": GPU does not have the necessary power cables": ("no_power", Gravity.FATAL),
+}
+BAR_PREFIX = re.compile(
+    rf"NVRM: This PCI I/O region assigned to your NVIDIA device is invalid:.{{,80}}?\({ADDRESS}"
+)
+BAR_TAILS: dict[str, Meaning] = {r"\)": ("bar_invalid", Gravity.WARNING)}
+
+# The open driver puts the function's name first, and recent ones an instance number that is not NVML's index.
+FUNCTION = r"NVRM: (?:GPU\d+ )?(?:\w+: )?"
+FAILED_CHECK = r"(?:Check|Assertion) failed: [^\[]{,80}\["
+UNATTRIBUTED_TAILS = {
+    Unattributed.NVLINK_FAILED: (
+        "Failed to update Rx Detect Link mask",
+        r"Getting peer\d's postRxDetLinkMask failed",
+        r"GPU\d+ marked Degraded",
+        "Failed to recover from uncontained NVLINK error",
+        r"ALI Error for GPU \d+",
+        "Failed to change ALI Links to active",
+        "Timedout while checking to see if training complete",
+        "FAILED TO TRAIN CPU/SYSMEM LINKS",
+    ),
+    Unattributed.FABRIC_OUT_OF_SYNC: (FAILED_CHECK + "NV_ERR_FABRIC_STATE_OUT_OF_SYNC",),
+    Unattributed.DRIVER_FAILED: (
+        "uvm encountered global fatal error",
+        "Received signal from GSP that PMU has halted",
+        r"\*+ GSP-CrashCat Report",
+        "NV_PGSP_FALCON_IRQSTAT_FATAL_ERROR",
+        "Fatal GSP-FMC Error",
+        "ConfCompute: Fatal error hit",
+        r"\(the GPU (?:may be|is likely) in a bad state",
+        FAILED_CHECK + "NV_ERR_(?:RESET_REQUIRED|GPU_IS_LOST)",
+    ),
+}
+UNATTRIBUTED = {
+    kind: re.compile(f"{FUNCTION}(?:{'|'.join(tails)})") for kind, tails in UNATTRIBUTED_TAILS.items()
 }
 
 MLX5_PREFIX = re.compile(rf"mlx5_core {ADDRESS}(?: [^\s:]+)?: (?:\w+:\d+:(?:\(pid \d+\):)? )?")
 MLX5_TAILS: dict[str, Meaning] = {
     r"device's health compromised|Fatal error \d+ detected": ("firmware_fault", Gravity.FATAL),
-    r"health recovery failed": ("firmware_fault", Gravity.FATAL),
+    r"health recovery failed|Driver is in error state": ("firmware_fault", Gravity.FATAL),
+    r"(?:health recovery|reset reload) flow aborted": ("firmware_fault", Gravity.FATAL),
+    r"PCI slot is unavailable|Firmware is not responsive": ("firmware_fault", Gravity.FATAL),
+    r"Firmware over \d+ MS in (?:pre-)?initializing state": ("firmware_fault", Gravity.FATAL),
+    # The firmware never saw these commands: the queue was full, or the kernel's own worker was late.
+    r".{,60}\(0x\w+\) canceled on out of queue timeout": ("command_delayed", Gravity.WARNING),
+    r".{,60}\(0x\w+\) timeout while waiting for command semaphore": ("command_delayed", Gravity.WARNING),
     r".{,60}\(0x\w+\) timeout\. Will cause a leak": ("command_timeout", Gravity.FATAL),
     r"Port module event\[error\]": ("module_error", Gravity.WARNING),
     r"High temperature on sensors": ("high_temperature", Gravity.WARNING),
@@ -76,9 +146,18 @@ AER_TAILS: dict[str, Meaning] = {
     r"PCIe Bus Error: severity=Correct(?:ed|able)": ("corrected", Gravity.HARMLESS),
     r"PCIe Bus Error: severity=Uncorrect(?:ed|able) \(Non-Fatal\)": ("nonfatal", Gravity.WARNING),
     r"PCIe Bus Error: severity=Uncorrect(?:ed|able) \(Fatal\)": ("fatal", Gravity.FATAL),
-    r"aer_uncor_severity: ": ("uncorrected", Gravity.WARNING),  # where the firmware handles errors first
+    r"DPC: containment event": ("contained", Gravity.FATAL),  # the port has taken its link down
+    r"subordinate device reset failed": ("reset_failed", Gravity.FATAL),
+    # This also follows a harmless error on a device whose driver has no error handler.
+    r"[Dd]evice recovery failed": ("recovery_failed", Gravity.WARNING),
+    r"not ready \d+ms after .{,20}; giving up": ("not_ready", Gravity.WARNING),
     r"[Dd]evice recovery successful": Remedy.RESET,
 }
+# Where the firmware handles errors first, each has a status line. Only an uncorrected one has the second.
+AER_STATUS = re.compile(
+    AER_PREFIX.pattern + r"aer_status: 0x(?P<status>[0-9a-f]{8}), aer_mask: 0x(?P<mask>[0-9a-f]{8})"
+)
+AER_SEVERITY = re.compile(AER_PREFIX.pattern + r"aer_uncor_severity: 0x(?P<fatal>[0-9a-f]{8})")
 
 
 class _Driver:
@@ -103,6 +182,7 @@ class _Driver:
 
 _DRIVERS = (
     _Driver(Source.NVIDIA, GPU_PREFIX, GPU_TAILS),
+    _Driver(Source.NVIDIA, BAR_PREFIX, BAR_TAILS),
     _Driver(Source.MLX5, MLX5_PREFIX, MLX5_TAILS),
     _Driver(Source.AER, AER_PREFIX, AER_TAILS),
 )
@@ -117,19 +197,30 @@ def recognise(text: str) -> Iterator[Message]:
         yield Event(Source.NVSWITCH, _address(match), str(code), sxid_gravity(code, match["stated"]))
     elif match := GPU_UUID.match(text):
         yield GpuName(_address(match), match["uuid"])
-    elif text.startswith(NVIDIA_LOADED):
-        yield Recovery(Source.NVIDIA, "", Remedy.RESET)
+    elif text.startswith((NVIDIA_LOADING, NVIDIA_LOADED)):
+        yield DriverLoad.BEGAN if text.startswith(NVIDIA_LOADING) else DriverLoad.ENDED
+    elif match := AER_STATUS.match(text):
+        yield AerStatus(_address(match), int(match["status"], 16) & ~int(match["mask"], 16))
+    elif match := AER_SEVERITY.match(text):
+        yield AerSeverity(_address(match), int(match["fatal"], 16))
     else:
         yield from filter(None, (driver.recognise(text) for driver in _DRIVERS))
+        for kind, pattern in UNATTRIBUTED.items():
+            if pattern.match(text):
+                yield Event(Source.NVIDIA, "", kind.value, Gravity.WARNING)
 
 
 def _xid(address: str, code: int, text: str) -> Iterator[Message]:
-    if code == RECOVERY_ACTION_CHANGED and text.endswith(XID_ALL_CLEAR):
-        yield Event(Source.NVIDIA, address, str(code), Gravity.HARMLESS)
-        yield Recovery(Source.NVIDIA, address, Remedy.RESET)
-    else:
-        stated = XID_GRAVITY.match(text) if code in NVLINK_5_ERRORS else None
-        yield Event(Source.NVIDIA, address, str(code), xid_gravity(code, stated[1] if stated else ""))
+    if code == CHANNELS_TORN_DOWN and (cause := kmsg_xids.previous_xid(text)):
+        yield Teardown(address, cause)
+        return
+    yield Event(Source.NVIDIA, address, str(code), kmsg_xids.line_gravity(code, text))
+    if code == RECOVERY_ACTION_CHANGED and (change := kmsg_xids.action_change(text)):
+        old, new = change
+        if old in kmsg_xids.RESET_ACTIONS and new == kmsg_xids.NO_ACTION:
+            yield Recovery(Source.NVIDIA, address, Remedy.RESET)
+        elif new == kmsg_xids.NO_ACTION:
+            yield Recovery(Source.NVIDIA, address, Remedy.ACTION_ENDED)
 
 
 def _address(match: re.Match[str]) -> str:

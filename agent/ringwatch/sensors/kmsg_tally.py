@@ -7,8 +7,19 @@ from typing import NamedTuple
 
 from msgspec.structs import asdict
 
-from ringwatch.model.kernel import EventCount, Gravity, KernelReading, Repair, Source, XidCount
-from ringwatch.sensors.kmsg_messages import Event, GpuName, Recovery, recognise
+from ringwatch.model.kernel import EventCount, Gravity, KernelReading, Remedy, Repair, Source, XidCount
+from ringwatch.model.xid_codes import CHANNELS_TORN_DOWN
+from ringwatch.sensors.kmsg_messages import (
+    AerSeverity,
+    AerStatus,
+    DriverLoad,
+    Event,
+    GpuName,
+    Recovery,
+    Teardown,
+    recognise,
+)
+from ringwatch.sensors.kmsg_xids import gravity_as_cause
 
 # Each count costs two series. The limit is for each source and gravity, so that noise crowds out no fault.
 MAX_COUNTS = 128
@@ -27,6 +38,8 @@ class _Seen(NamedTuple):
 
 
 class Tally:
+    """The counts of one kernel log sensor. It also joins the records that only make sense together."""
+
     def __init__(self) -> None:
         self.position = -1  # the latest record's sequence number
         self._missed = 0
@@ -36,8 +49,13 @@ class Tally:
         self._uuids: dict[str, str] = {}
         self._replay_ends_at = -1
         self._after_overrun = False
+        self._last_overrun = -1  # the position at which records were last lost
+        self._load_began: int | None = None
+        self._aer_statuses: dict[str, tuple[int, _Seen]] = {}  # by address, until their severity is known
 
     def reading(self) -> KernelReading:
+        for address in list(self._aer_statuses):
+            self._count_as_corrected(address)
         counts = [self._count_of(event, seen) for event, seen in sorted(self._seen.items())]
         return KernelReading(
             xids=tuple(count for count in counts if isinstance(count, XidCount)),
@@ -56,7 +74,7 @@ class Tally:
     def note_overrun(self) -> None:
         """At least one record was overwritten unread. The next one's number tells how many."""
         self._missed += not self._after_overrun
-        self._after_overrun = True
+        self._after_overrun, self._last_overrun = True, self.position
 
     def note_repair(self, recovery: Recovery, sequence: int) -> None:
         self._repairs[recovery] = max(sequence, self._repairs.pop(recovery, sequence))
@@ -82,20 +100,55 @@ class Tally:
 
     def _take(self, text: str, logged: float) -> None:
         for message in recognise(text):
+            record = _Seen(1, logged, self.position, text[:TEXT_CHARACTERS])
             match message:
                 case Event():
-                    self._count(message, logged, text[:TEXT_CHARACTERS])
+                    self._count(message, record)
+                case Teardown():
+                    self._count(self._teardown(message), record)
+                case AerStatus() | AerSeverity():
+                    self._take_firmware_report(message, record)
+                case DriverLoad():
+                    self._take_driver_load(message)
                 case Recovery():
                     self.note_repair(message, self.position)
                 case GpuName() if len(self._uuids) < MAX_NOTES:
                     self._uuids[message.address] = message.uuid
 
-    def _count(self, event: Event, logged: float, text: str) -> None:
+    def _teardown(self, teardown: Teardown) -> Event:
+        """Grade an Xid 45 as its cause, unless the cause's own line, which says more, was counted."""
+        causes = (Event(Source.NVIDIA, teardown.address, str(teardown.cause), each) for each in Gravity)
+        latest = max((self._seen[each].sequence for each in causes if each in self._seen), default=-1)
+        gravity = Gravity.HARMLESS if latest > self._last_overrun else gravity_as_cause(teardown.cause)
+        return Event(Source.NVIDIA, teardown.address, str(CHANNELS_TORN_DOWN), gravity)
+
+    def _take_driver_load(self, step: DriverLoad) -> None:
+        """A load repairs what came before it, but not what it logs itself as it probes the GPUs."""
+        if step is DriverLoad.ENDED:
+            began = self.position if self._load_began is None else self._load_began
+            self.note_repair(Recovery(Source.NVIDIA, "", Remedy.RESET), began)
+        self._load_began = self.position if step is DriverLoad.BEGAN else None
+
+    def _take_firmware_report(self, message: AerStatus | AerSeverity, record: _Seen) -> None:
+        if isinstance(message, AerSeverity):
+            bits, _ = self._aer_statuses.pop(message.address, (0, None))
+            kind = ("fatal", Gravity.FATAL) if bits & message.fatal_bits else ("uncorrected", Gravity.WARNING)
+            self._count(Event(Source.AER, message.address, *kind), record)
+        else:
+            self._count_as_corrected(message.address)
+            if len(self._aer_statuses) < MAX_NOTES:
+                self._aer_statuses[message.address] = message.bits, record
+
+    def _count_as_corrected(self, address: str) -> None:
+        if status := self._aer_statuses.pop(address, None):
+            self._count(Event(Source.AER, address, "corrected", Gravity.HARMLESS), status[1])
+
+    def _count(self, event: Event, record: _Seen) -> None:
         if before := self._seen.get(event):
-            self._seen[event] = _Seen(before.times + 1, logged, self.position, text)
+            self._seen[event] = record._replace(times=before.times + 1)
         elif self._kinds[event.source, event.gravity] < MAX_COUNTS:
             self._kinds[event.source, event.gravity] += 1
-            self._seen[event] = _Seen(1, logged, self.position, text)
+            self._seen[event] = record
         else:
             self._missed += 1
 

@@ -38,23 +38,25 @@ class NodeReader:
     def read(self, use_only: bool) -> Values:
         """The fields of model.gpu.GpuReading."""
         versions = {} if use_only else read_values(NODE_CALLS)
-        branch = versions.get("driver_version", "").partition(".")[0]
+        driver = tuple(
+            int(part) for part in versions.get("driver_version", "").split(".") if part.isdecimal()
+        )
         gpus, unreadable = [], []
         for index in range(pynvml.nvmlDeviceGetCount()):
             try:
-                gpus.append(self._read_gpu(index, use_only, int(branch) if branch.isdecimal() else 0))
+                gpus.append(self._read_gpu(index, use_only, driver))
             except pynvml.NVMLError as error:
                 if error.value in DRIVER_GONE:
                     raise
                 unreadable.append(describe_unreadable(index, error))
         return {"gpus": gpus, "unreadable": unreadable, **versions}
 
-    def _read_gpu(self, index: int, use_only: bool, driver_branch: int) -> Values:
+    def _read_gpu(self, index: int, use_only: bool, driver: tuple[int, ...]) -> Values:
         gpu = pynvml.nvmlDeviceGetHandleByIndex(index)
         uuid = pynvml.nvmlDeviceGetUUID(gpu)
         if use_only:
             return {"index": index, "uuid": uuid, "use": read_values(USE_CALLS, gpu)}
-        return {"index": index, "uuid": uuid, **self._readers[uuid].read(gpu, driver_branch)}
+        return {"index": index, "uuid": uuid, **self._readers[uuid].read(gpu, driver)}
 
 
 def describe_unreadable(index: int, error: pynvml.NVMLError) -> Values:

@@ -38,6 +38,7 @@ def sram_threshold_exceeded(gpu: Handle) -> bool:
 MEMORY_CALLS: Calls = {
     "sram_threshold_exceeded": sram_threshold_exceeded,
     "repair_pending": lambda gpu: any(pynvml.nvmlDeviceGetRepairStatus(gpu)),
+    "unrepairable": lambda gpu: bool(pynvml.nvmlDeviceGetUnrepairableMemoryFlag_v1(gpu)),
 }
 
 MEMORY_COUNTS = {
@@ -68,12 +69,17 @@ FIELDS = {
     **MEMORY_FLAGS,
     **THROTTLED_NANOSECONDS,
 }
-# Drivers before 580 number the fields from 251 on differently.
+# NVML renumbered its fields from 251 on in driver 580.82. Before 575 it did not have the three timers.
 EARLY_FIELDS = {name: field for name, field in FIELDS.items() if field < 251}
+FIELDS_BY_DRIVER = {
+    (580, 82): FIELDS,
+    (575,): {**EARLY_FIELDS, "sw_thermal": 251, "hw_thermal": 252, "hw_power_brake": 253},
+    (): EARLY_FIELDS,
+}
 
 
-def read_condition(gpu: Handle, driver_branch: int) -> Values:
-    fields = read_named_fields(gpu, FIELDS if driver_branch >= 580 else EARLY_FIELDS)
+def read_condition(gpu: Handle, driver: tuple[int, ...]) -> Values:
+    fields = read_named_fields(gpu, next(ids for since, ids in FIELDS_BY_DRIVER.items() if driver >= since))
     action = fields.get("recovery_action")
     return known(
         {

@@ -39,6 +39,10 @@ def processes(gpu: Handle) -> list[Values]:
     return [{"pid": process.pid, "memory_bytes": process.usedGpuMemory} for process in running]
 
 
+def graphics_memory(gpu: Handle) -> int:
+    return sum(each.usedGpuMemory or 0 for each in pynvml.nvmlDeviceGetGraphicsRunningProcesses_v3(gpu))
+
+
 def mig_on_or_pending(gpu: Handle) -> bool:
     try:
         return any(pynvml.nvmlDeviceGetMigMode(gpu))
@@ -87,6 +91,7 @@ USE_CALLS: Calls = {
     # Memory first: what a probe allocates between the two calls must not look like somebody else's.
     "memory_used_bytes": lambda gpu: memory(gpu).used,
     "processes": processes,
+    "graphics_memory_bytes": graphics_memory,
     "utilization_ratio": lambda gpu: pynvml.nvmlDeviceGetUtilizationRates(gpu).gpu / 100,
     "mig": mig_on_or_pending,
     "shareable": lambda gpu: pynvml.nvmlDeviceGetComputeMode(gpu) == pynvml.NVML_COMPUTEMODE_DEFAULT,
@@ -127,7 +132,7 @@ class GpuReader:
         self._meter = ActivityMeter()
         self._mig = MigReader()
 
-    def read(self, gpu: Handle, driver_branch: int) -> Values:
+    def read(self, gpu: Handle, driver: tuple[int, ...]) -> Values:
         unknown = {name: call for name, call in FIXED_CALLS.items() if name not in self._fixed}
         self._fixed.update(read_values(unknown, gpu))
         values = {**self._fixed, "use": read_values(USE_CALLS, gpu), **read_values(GPU_CALLS, gpu)}
@@ -135,7 +140,7 @@ class GpuReader:
         if "temperature_celsius" not in values and "memory_total_bytes" not in values:
             _check_that_it_answers(gpu)
         values["pcie"] = read_values(PCIE_CALLS, gpu)
-        values.update(read_condition(gpu, driver_branch))
+        values.update(read_condition(gpu, driver))
         values["nvlinks"] = self._nvlinks.read(gpu, architecture)
         if has_gpm:
             values["activity"] = self._meter.read(partial(pynvml.nvmlGpmSampleGet, gpu))

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import ctypes
 import time
+import uuid
 
 import pynvml
 
@@ -51,6 +52,23 @@ FABRIC_HEALTH = {
     pynvml.NVML_GPU_FABRIC_HEALTH_SUMMARY_UNHEALTHY: "unhealthy",
     pynvml.NVML_GPU_FABRIC_HEALTH_SUMMARY_LIMITED_CAPACITY: "limited",
 }
+# The fields of the health mask that are 1 for a problem: where each starts, and what it means.
+FABRIC_PROBLEMS = {
+    pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_DEGRADED_BW: "degraded bandwidth",
+    pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_RECOVERY: "route recovery",
+    pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ROUTE_UNHEALTHY: "an unhealthy route",
+    pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_ACCESS_TIMEOUT_RECOVERY: "recovery from an access timeout",
+}
+WRONG_CONFIGURATIONS = {
+    2: "system GUID",
+    3: "chassis serial number",
+    4: "no partition",
+    5: "too few NVLinks",
+    6: "GPU firmware",
+    7: "location",
+    8: "GPU state",
+}
+USABLE_LINK_STATES = (pynvml.NVML_NVLINK_STATE_ACTIVE, pynvml.NVML_NVLINK_STATE_SLEEP)
 # Newest first: from driver 580, from 550, and before.
 FABRIC_CALLS = (
     (pynvml.nvmlDeviceGetGpuFabricInfoV, pynvml.c_nvmlGpuFabricInfo_v3_t),
@@ -97,11 +115,27 @@ def _fabric(info: Any) -> Values | None:
     if state is None:
         return None
     failed = state == "completed" and info.status != pynvml.NVML_SUCCESS
+    joined = state == "completed" and not failed
+    cluster = bytes(info.clusterUuid)
     return {
         "state": state,
         "error": str(pynvml.NVMLError(info.status)) if failed else "",
         "health": FABRIC_HEALTH.get(getattr(info, "healthSummary", None), ""),
+        "problems": _fabric_problems(getattr(info, "healthMask", 0)) if joined else [],
+        **(
+            {"cluster_uuid": str(uuid.UUID(bytes=cluster)), "clique": info.cliqueId}
+            if joined and any(cluster)
+            else {}
+        ),
     }
+
+
+def _fabric_problems(mask: int) -> list[str]:
+    problems = [words for shift, words in FABRIC_PROBLEMS.items() if (mask >> shift) & 0x3 == 1]
+    configuration = (mask >> pynvml.NVML_GPU_FABRIC_HEALTH_MASK_SHIFT_INCORRECT_CONFIGURATION) & 0xF
+    if configuration > pynvml.NVML_GPU_FABRIC_HEALTH_MASK_INCORRECT_CONFIGURATION_NONE:
+        problems.append(f"a wrong configuration ({WRONG_CONFIGURATIONS.get(configuration, configuration)})")
+    return problems
 
 
 def _read_links(gpu: Handle, numbers: range, architecture: int) -> list[Values]:
@@ -121,5 +155,4 @@ def _early_errors(gpu: Handle, number: int) -> Values:
 def _link(gpu: Handle, number: int, state: int | None, errors: Values) -> Values:
     if state is None:
         state = attempt(pynvml.nvmlDeviceGetNvLinkState, gpu, number)
-    # Any state but 0 is a trained link, which may be asleep to save power.
-    return {"active": None if state is None else state != 0, "errors": known(errors)}
+    return {"active": None if state is None else state in USABLE_LINK_STATES, "errors": known(errors)}

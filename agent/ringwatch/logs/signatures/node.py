@@ -116,6 +116,7 @@ SIGNATURES = (
         "system not yet initialized",
         "cudaErrorSystemNotReady",
         "CUDA_ERROR_SYSTEM_NOT_READY",
+        "NV_ERR_FABRIC_STATE_OUT_OF_SYNC",
         "nvidia-fabricmanager.service failed",
         "nvidia-fabricmanager.service: Failed",
         "Failed to start NVIDIA fabric manager",

@@ -7,6 +7,7 @@ RESET = (
     "and reset the GPU with `nvidia-smi -r -i UUID`, or reboot."
 )
 REPLACE = "Drain the node, run `nvidia-bug-report.sh` for the vendor, and have the GPU replaced."
+UNATTRIBUTED_CLEARS = "A kernel line's warning ends after an hour, or when every GPU is reset."
 
 GPU_LOST = Cause(
     "gpu_lost",
@@ -41,6 +42,15 @@ GPU_ECC_UNCORRECTABLE = Cause(
     fix=f"{RESET} The reset replaces the bad memory. If errors return, have the GPU replaced.",
     clears="When the GPU is reset. After `ringwatch clear`, only a new error brings it back.",
 )
+GPU_ECC_STORM = Cause(
+    "gpu_ecc_storm",
+    Severity.WARNING,
+    Component.GPU,
+    meaning="In the last 10 minutes the GPU has corrected 6,000 memory errors or more. The data is sound, "
+    "but at thousands a second the driver can stall, which then shows as `nvml_hung`.",
+    fix=f"It can wait until the job ends. {RESET} If the errors return, have the GPU replaced.",
+    clears="When the errors of the last 10 minutes are below the limit.",
+)
 GPU_REMAP_PENDING = Cause(
     "gpu_remap_pending",
     Severity.WARNING,
@@ -55,7 +65,7 @@ GPU_REMAP_FAILED = Cause(
     Severity.CRITICAL,
     Component.GPU,
     meaning="The GPU can repair its memory no more: a remapping failed, 512 rows are remapped for "
-    "uncorrectable errors, or 63 pages are retired.",
+    "uncorrectable errors, 63 pages are retired, or the driver has marked the memory as unrepairable.",
     fix=REPLACE,
     clears="When the GPU is replaced.",
 )
@@ -64,9 +74,19 @@ GPU_RESET_REQUIRED = Cause(
     Severity.CRITICAL,
     Component.GPU,
     meaning="The driver itself says that the GPU needs a reset, or the node a reboot, before it is used "
-    "again.",
+    "again. A kernel line that says so but names no GPU is a warning, until NVML cannot open one.",
     fix=f"{RESET} The kernel log's Xids tell why.",
-    clears="When the driver asks for nothing any more.",
+    clears=f"When the driver no longer asks for it. {UNATTRIBUTED_CLEARS}",
+)
+GPU_RECOVERY_PENDING = Cause(
+    "gpu_recovery_pending",
+    Severity.WARNING,
+    Component.GPU,
+    meaning="The driver asks for a recovery that needs no reset: that peer-to-peer traffic stops after the "
+    "NVLink fabric has changed, or that the IMEX daemon is started again. An action that ringwatch does not "
+    "know is reported here too.",
+    fix="Look up the action that `nvidia-smi -q` shows under GPU Recovery Action in NVIDIA's documentation.",
+    clears="When the driver lifts the action.",
 )
 GPU_SLOWDOWN = Cause(
     "gpu_slowdown",
@@ -76,7 +96,7 @@ GPU_SLOWDOWN = Cause(
     "power supply's signal. One such GPU slows a whole job. The power cap and idle clocks do not count.",
     fix="Drain the node. For heat, check the fans, airflow or coolant, and the heat sink. "
     "For the power brake, check the power supplies and their cables in the BMC's log.",
-    clears="When the slowdown ends. From driver 580 on, whose timers also catch one that comes and goes, "
+    clears="When the slowdown ends. From driver 575 on, whose timers also catch one that comes and goes, "
     "up to a minute later.",
     patience=300,
 )
@@ -120,11 +140,12 @@ NVLINK_DOWN = Cause(
     Component.GPU,
     meaning="Fewer of the GPU's NVLinks are up than earlier in this boot, than `expect` says, or than on "
     "another GPU of an NVSwitch board. Cards that never had a bridge, links that MIG has turned off, and "
-    "links that are training after a boot, a reset or a driver reload do not count.",
+    "links that are training after a boot, a reset or a driver reload do not count. An NVLink failure in the "
+    "kernel log that names no GPU is a warning, until NVML shows which GPU has lost its links.",
     fix="Drain the node and reboot it, which trains the links again. "
     "If a link stays down, reseat the bridge, or have the GPU or its baseboard replaced.",
     clears="When the links are up again. `ringwatch clear` accepts their number, unless it is below "
-    "`expect`.",
+    f"`expect`. {UNATTRIBUTED_CLEARS}",
 )
 NVLINK_ERRORS = Cause(
     "nvlink_errors",
@@ -141,9 +162,24 @@ FABRIC_MANAGER_DOWN = Cause(
     Severity.CRITICAL,
     Component.GPU,
     meaning="For 5 minutes the GPU has not joined the NVSwitch fabric, or the fabric has been unhealthy. "
-    "CUDA then fails with error 802, system not yet initialized. Only Hopper and later report this.",
+    "CUDA then fails with error 802, system not yet initialized. Before Hopper, the sign is an NVSwitch "
+    "board with no NVLink up. The ring inside the node also reports a lasting error 802, and NVLink "
+    "multicast that fails, as it does after a restart of the fabric manager. It is a warning if multicast "
+    "has never worked on this node, or if the only sign is a kernel line.",
     fix="Check `systemctl status nvidia-fabricmanager` and /var/log/fabricmanager.log. Its version must "
     "equal the driver's. After starting it again, reset the GPUs or reboot.",
-    clears="When the GPU has joined a healthy fabric.",
+    clears="When the GPU has joined a healthy fabric, or the ring inside the node passes. "
+    f"{UNATTRIBUTED_CLEARS}",
     patience=300,
+)
+NVLINK_FABRIC_DEGRADED = Cause(
+    "nvlink_fabric_degraded",
+    Severity.WARNING,
+    Component.GPU,
+    meaning="For a minute the GPU has reported that its NVLink fabric works, but with limited capacity or "
+    "degraded bandwidth. Jobs run, but more slowly.",
+    fix="Read the Fabric section of `nvidia-smi -q`, and the fabric manager's log. If the rack's other nodes "
+    "report it too, check the switch trays. Otherwise check this GPU's links with `nvidia-smi nvlink -s`.",
+    clears="When the GPU reports a healthy fabric.",
+    patience=60,
 )

@@ -10,10 +10,11 @@ XID_FATAL = Cause(
     Severity.CRITICAL,
     Component.GPU,
     meaning="The NVIDIA driver logged an error after which the GPU cannot be trusted until it is reset, "
-    "such as Xid 48, 74, 79, 95 or 119. An application's own faults (13, 31, 43, 45) are only counted.",
+    "such as Xid 48, 74, 79, 95 or 119. An application's own faults, such as 13, 31, 43 and 45, are only "
+    "counted, unless an Xid 45 names a fatal Xid as its cause and that one's own line is lost.",
     fix="Drain the node. Run `ringwatch hold` and `nvidia-smi --gpu-reset`, or reboot; a GPU that fell off "
     "the bus needs the reboot. If the Xid returns, send `nvidia-bug-report.sh`'s output to the vendor.",
-    clears="When the running agent sees that the GPU was reset, when the driver is loaded again, at a "
+    clears="When the GPU is reset, when the driver is loaded again, at a "
     "reboot, or by `ringwatch clear`. A restart of the agent does not clear it.",
 )
 XID_WARNING = Cause(
@@ -21,7 +22,8 @@ XID_WARNING = Cause(
     Severity.WARNING,
     Component.GPU,
     meaning="The NVIDIA driver logged an error that leaves the GPU usable but may be the hardware's, such as "
-    "Xid 63, 92, 94 or 109, or an Xid that ringwatch does not know.",
+    "Xid 63, 92, 94 or 109, an NVLink error that NVIDIA says needs no reset, or an Xid that ringwatch "
+    "does not know.",
     fix="Restart the job if it failed. If the Xid returns on this GPU under other jobs, drain the node and "
     "reset the GPU. https://docs.nvidia.com/deploy/xid-errors/ explains each code.",
     clears="An hour after the last such line, when the GPU is reset, or by `ringwatch clear`.",
@@ -33,7 +35,7 @@ SXID_FATAL = Cause(
     meaning="An NVSwitch logged a fatal error. Jobs that use NVLink on this node fail or hang.",
     fix="Drain the node. Stop the fabric manager, reset all GPUs and switches with `nvidia-smi --gpu-reset` "
     "and start it again, or reboot. If the SXid returns, have the GPU board inspected.",
-    clears="When the running agent sees that every GPU was reset, when the driver is loaded again, at a "
+    clears="When every GPU is reset, when the driver is loaded again, at a "
     "reboot, or by `ringwatch clear`. A restart of the agent does not clear it.",
 )
 SXID_WARNING = Cause(
@@ -49,7 +51,8 @@ NIC_FIRMWARE_FAULT = Cause(
     "nic_firmware_fault",
     Severity.CRITICAL,
     Component.RDMA,
-    meaning="A card's firmware crashed or stopped answering its driver. The port may still read as active.",
+    meaning="A card's firmware crashed or stopped answering its driver. The port may still read as active. "
+    "It is a warning, for an hour, if a command only timed out in the driver's own queue.",
     fix="Drain the node and save `devlink health show`. Reset the card with `mlxfwreset`, or reboot. "
     "If the fault returns, update the firmware or replace the card.",
     clears="When the driver logs that the card has recovered or started again, at a reboot, or by "
@@ -78,7 +81,8 @@ PCIE_ERRORS = Cause(
     Severity.WARNING,
     Component.NODE,
     meaning="A GPU, an RDMA card or a bridge above one reported an uncorrected PCIe error, or 100 corrected "
-    "ones within ten minutes. A fatal error is `critical`.",
+    "ones within ten minutes. A fatal error is `critical`, and so is a link that its port took down to "
+    "contain an error (DPC).",
     fix="Drain the node, and reseat the device, its riser and its cables. If the errors return, swap slots "
     "to tell the device from the board.",
     clears="A fatal error: when the kernel logs the device's recovery, or at a reboot. Other uncorrected "

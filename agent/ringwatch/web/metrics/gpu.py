@@ -1,4 +1,4 @@
-"""The metrics of GPUs: at most 33 series for each, unless `detailed_metrics` asks for more."""
+"""The metrics of GPUs: at most 33 series for each (34 in an NVLink rack), without `detailed_metrics`."""
 
 from collections.abc import Collection, Iterable
 

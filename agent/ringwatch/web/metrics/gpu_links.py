@@ -22,6 +22,11 @@ def _link_errors(gpu: Gpu) -> list[Sample]:
     return [((str(n), kind), count) for n, link in links for kind, count in link.errors.items()]
 
 
+def _clique(gpu: Gpu) -> list[Sample]:
+    fabric = gpu.fabric
+    return [((fabric.cluster_uuid, str(fabric.clique)), 1)] if fabric and fabric.cluster_uuid else []
+
+
 PCIE_LINK_GENERATION = gpu_value(
     "gpu_pcie_link_generation",
     "The PCIe generation now. It drops on some idle GPUs.",
@@ -85,4 +90,10 @@ FABRIC_READY = gpu_value(
     "gpu_fabric_ready",
     "1 if the GPU has joined the NVSwitch fabric. Hopper and later.",
     lambda gpu: gpu.fabric.ready if gpu.fabric else None,
+)
+FABRIC_INFO = gpu_series(
+    "gpu_fabric_info",
+    "Always 1. GPUs with the same cluster and clique reach each other over NVLink. Only in NVLink racks.",
+    ("cluster_uuid", "clique"),
+    _clique,
 )

@@ -116,7 +116,7 @@ THROTTLED = gpu_series(
 )
 THROTTLED_SECONDS = gpu_series(
     "gpu_throttled_seconds_total",
-    "Time for which the clocks were held down. All but power_cap need driver 580.",
+    "Time for which the clocks were held down. All but power_cap need driver 575.",
     ("reason",),
     lambda gpu: [((reason,), seconds) for reason, seconds in gpu.throttled_seconds.items()],
     detail="gpu",

@@ -42,7 +42,7 @@ MEMORY_RESERVED = gpu_value(
 RECOVERY_NEEDED = gpu_value(
     "gpu_recovery_needed",
     "1 if the driver asks for a reset or a reboot. Needs driver 570.",
-    lambda gpu: None if gpu.recovery_action is None else gpu.recovery_action != "none",
+    lambda gpu: None if gpu.recovery_action is None else gpu.needs_reset,
     detail="gpu",
 )
 ECC_ERRORS = gpu_series(

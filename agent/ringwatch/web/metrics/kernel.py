@@ -26,9 +26,11 @@ XID_LAST_SEEN = Family(
 EVENTS = Family(
     "kmsg_events_total",
     "Other hardware events in the kernel log. By source, event is: nvswitch, the SXid; aer, corrected, "
-    "nonfatal, fatal or uncorrected; nvidia, fallen_off_bus or init_failed; mlx5, firmware_fault, "
-    "command_timeout, module_error, high_temperature, tx_timeout, cable_unplugged or slot_power. "
-    "The label device is empty for a bridge or an NVSwitch.",
+    "nonfatal, fatal, uncorrected, contained, reset_failed, recovery_failed or not_ready; nvidia, "
+    "fallen_off_bus, init_failed, gsp_unresponsive, no_power, bar_invalid, nvlink_failed, "
+    "fabric_out_of_sync or driver_failed; mlx5, firmware_fault, command_timeout, command_delayed, "
+    "module_error, high_temperature, tx_timeout, cable_unplugged or slot_power. "
+    "The label device is empty for a bridge, an NVSwitch or a line that names no GPU.",
     EVENT,
 )
 EVENT_LAST_SEEN = Family("kmsg_event_last_timestamp_seconds", "When the event was last logged.", EVENT)

@@ -25,7 +25,7 @@ typedef struct {
     unsigned gpu_instance, compute_instance;
 } Process;
 
-enum { MIB = 1 << 20 };
+enum { MIB = 1 << 20, GRAPHICS_PID = 900 };
 
 TEXT_CALL(nvmlDeviceGetUUID, "uuid")
 TEXT_CALL(nvmlDeviceGetName, "model")
@@ -93,5 +93,16 @@ Status nvmlDeviceGetComputeRunningProcesses_v3(Device device, unsigned *count, P
         const char *memory = lookup("gpu%u.process%u.memory_mib", index_of(device), n);
         copy_mib_as_bytes(memory, &processes[n].memory_bytes);
     }
+    return SUCCESS;
+}
+
+Status nvmlDeviceGetGraphicsRunningProcesses_v3(Device device, unsigned *count, Process *processes) {
+    TRY(begin("nvmlDeviceGetGraphicsRunningProcesses", device));
+    unsigned long long bytes;
+    TRY(copy_mib_as_bytes(gpu_value(device, "graphics_mib"), &bytes));
+    unsigned room = *count;
+    *count = bytes > 0;
+    if (*count > room) return INSUFFICIENT_SIZE;
+    if (*count) processes[0] = (Process){.pid = GRAPHICS_PID, .memory_bytes = bytes};
     return SUCCESS;
 }

@@ -1,5 +1,6 @@
 // PCIe, NVLink and the fabric.
 #include <stddef.h>
+#include <string.h>
 
 #include "standin.h"
 
@@ -42,6 +43,11 @@ Status nvmlDeviceGetGpuFabricInfoV(Device device, Fabric *fabric) {
         return ARGUMENT_VERSION_MISMATCH;
     }
     fabric->state = state;
+    unsigned cluster;
+    TRY(copy_number(gpu_value(device, "fabric_cluster"), &cluster));
+    memset(fabric->cluster, cluster, sizeof fabric->cluster);
+    TRY(copy_number(gpu_value(device, "fabric_clique"), &fabric->clique));
+    TRY(copy_number(gpu_value(device, "fabric_mask"), &fabric->health_mask));
     return copy_number(gpu_value(device, "fabric_status"), &fabric->status);
 }
 

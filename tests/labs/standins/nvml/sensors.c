@@ -15,6 +15,10 @@ typedef struct {
     unsigned version, channel_pending, compute_unit_pending;
 } RepairStatus;
 
+typedef struct {
+    unsigned version, is_set;
+} Flag;
+
 enum { GPU_DIE_SENSOR = 0, SLOWDOWN_THRESHOLD = 1, SM_CLOCK = 1, MEMORY_CLOCK = 2 };
 enum { SAMPLING_MICROSECONDS = 100000 };
 
@@ -90,4 +94,10 @@ Status nvmlDeviceGetRepairStatus(Device device, RepairStatus *repair) {
     if (repair->version != VERSION(RepairStatus, 1)) return ARGUMENT_VERSION_MISMATCH;
     repair->compute_unit_pending = 0;
     return copy_number(gpu_value(device, "repair_pending"), &repair->channel_pending);
+}
+
+Status nvmlDeviceGetUnrepairableMemoryFlag_v1(Device device, Flag *flag) {
+    TRY(begin("nvmlDeviceGetUnrepairableMemoryFlag", device));
+    if (flag->version != VERSION(Flag, 1)) return ARGUMENT_VERSION_MISMATCH;
+    return copy_number(gpu_value(device, "unrepairable"), &flag->is_set);
 }

@@ -10,6 +10,10 @@ from ringwatch.model.gpu import Gpu
 MOST_REMAPPED_ROWS = 512
 MOST_RETIRED_PAGES = 63
 
+# A weak cell gives a few corrected errors, and a storm that stalls the driver gives thousands a second.
+STORM_WINDOW = 600
+MOST_CORRECTED_PER_SECOND = 10
+
 CONTAINED_XID = 94
 UNCONTAINED_XIDS = {48, 95, 140}
 
@@ -54,6 +58,18 @@ def _xids_of(gpu: Gpu, facts: Facts) -> set[int]:
     return {xid.code for xid in xids if xid.pci_address == gpu.pci_address}
 
 
+def corrected_errors(facts: Facts) -> Values:
+    return (((gpu.uuid, "corrected"), gpu.memory.corrected_errors) for gpu in readable_gpus(facts))
+
+
+@for_each_gpu
+def ecc_storm(gpu: Gpu, _facts: Facts, past: Past) -> Verdicts:
+    rise = past.rises.get((gpu.uuid, "corrected"))
+    if rise and rise.amount >= MOST_CORRECTED_PER_SECOND * max(rise.seconds, STORM_WINDOW):
+        evidence = f"GPU {gpu.index} had {rise.amount:.0f} corrected ECC errors in {rise.seconds:.0f} s"
+        yield causes.GPU_ECC_STORM.found(evidence, gpu.uuid)
+
+
 @for_each_gpu
 def remap_pending(gpu: Gpu, _facts: Facts, _past: Past) -> Verdicts:
     memory = gpu.memory
@@ -76,6 +92,8 @@ def remap_failed(gpu: Gpu, _facts: Facts, _past: Past) -> Verdicts:
     pages = (memory.corrected_pages or 0) + (memory.uncorrected_pages or 0)
     if memory.remap_failed:
         yield cause.found(f"GPU {gpu.index} has failed to remap a row of memory", gpu.uuid)
+    elif memory.unrepairable:
+        yield cause.found(f"the driver says that the memory of GPU {gpu.index} cannot be repaired", gpu.uuid)
     elif (memory.uncorrected_rows or 0) >= MOST_REMAPPED_ROWS:
         evidence = f"GPU {gpu.index} has remapped {memory.uncorrected_rows} rows for uncorrectable errors"
         yield cause.found(evidence, gpu.uuid)

@@ -1,10 +1,12 @@
 """A GPU's NVLinks, and the NVSwitch fabric behind them."""
 
+from collections.abc import Iterator
+
 from ringwatch.health.rule import Facts, Past, Undecided, Values, Verdicts
 from ringwatch.health.rules.gpu.each import for_each_gpu, readable_gpus, siblings_of
 from ringwatch.model.catalogue import gpu as causes
 from ringwatch.model.findings import Severity
-from ringwatch.model.gpu import Gpu, NvLinks
+from ringwatch.model.gpu import Fabric, Gpu, NvLinks
 
 ACTIVE = "active"
 TRAINING_SECONDS = 300
@@ -72,6 +74,15 @@ def _may_lead_to_mig(facts: Facts) -> bool:
     return any(gpu.use.mig for gpu in gpus) and not any(gpu.nvlinks and gpu.nvlinks.switched for gpu in gpus)
 
 
+def without_links(facts: Facts) -> Iterator[tuple[str, str]]:
+    """Yield each GPU whose NVLinks NVML cannot read, although it reads those of others on the board."""
+    for gpu in readable_gpus(facts):
+        is_unread = gpu.nvlinks is None or gpu.nvlinks.active is None
+        others = (each.nvlinks for each in siblings_of(gpu, facts) if each.nvlinks)
+        if is_unread and gpu.use.mig is False and any(each.switched and each.active for each in others):
+            yield gpu.uuid, f"NVML reads the other GPUs' NVLinks but not those of GPU {gpu.index}"
+
+
 def error_counts(facts: Facts) -> Values:
     for gpu in readable_gpus(facts):
         if gpu.nvlinks:
@@ -97,15 +108,45 @@ def _worst_link(nvlinks: NvLinks | None, kind: str) -> str:
 
 
 @for_each_gpu
-def fabric_manager_down(gpu: Gpu, _facts: Facts, _past: Past) -> Verdicts:
+def fabric_manager_down(gpu: Gpu, facts: Facts, _past: Past) -> Verdicts:
     fabric = gpu.fabric
     if fabric is None:
-        yield Undecided(gpu.uuid)
+        if _has_only_dead_links(gpu) and _no_link_reaches_the_switches(facts):
+            evidence = f"this node has NVSwitches, but no NVLink is up on GPU {gpu.index} or any other"
+            yield causes.FABRIC_MANAGER_DOWN.found(evidence, gpu.uuid)
+        elif not (gpu.use.mig or (gpu.nvlinks and gpu.nvlinks.active)):
+            yield Undecided(gpu.uuid)
     elif not fabric.ready:
         if fabric.state != "completed":
             evidence = f"the fabric registration of GPU {gpu.index} is {fabric.state}"
         elif fabric.error:
             evidence = f"the fabric registration of GPU {gpu.index} failed: {fabric.error}"
         else:
-            evidence = f"GPU {gpu.index} reports its fabric as {fabric.health}"
+            evidence = f"GPU {gpu.index} reports its fabric as {_described(fabric, 'unhealthy')}"
         yield causes.FABRIC_MANAGER_DOWN.found(evidence, gpu.uuid)
+
+
+def _has_only_dead_links(gpu: Gpu) -> bool:
+    return bool(gpu.use.mig is False and gpu.nvlinks and gpu.nvlinks.links and gpu.nvlinks.active == 0)
+
+
+def _no_link_reaches_the_switches(facts: Facts) -> bool:
+    """Before Hopper there is no fabric state, but it is the fabric manager that trains the links."""
+    reading = facts.readings.gpu
+    if reading is None or not reading.nvswitches:
+        return False
+    return not any(gpu.nvlinks and gpu.nvlinks.active for gpu in reading.gpus)
+
+
+@for_each_gpu
+def fabric_degraded(gpu: Gpu, _facts: Facts, _past: Past) -> Verdicts:
+    fabric = gpu.fabric
+    if fabric is None:
+        yield Undecided(gpu.uuid)
+    elif fabric.ready and (fabric.problems or fabric.health == "limited"):
+        evidence = f"GPU {gpu.index} reports its fabric as {_described(fabric, 'limited')}"
+        yield causes.NVLINK_FABRIC_DEGRADED.found(evidence, gpu.uuid)
+
+
+def _described(fabric: Fabric, summary: str) -> str:
+    return f"{summary}: {', '.join(fabric.problems)}" if fabric.problems else summary

@@ -16,6 +16,12 @@ TITLES = {
     Gravity.WARNING: "uncorrected PCIe error",
     Gravity.HARMLESS: "corrected PCIe errors",
 }
+EVENT_TITLES = {
+    "contained": "the PCIe port took its link down to contain an error",
+    "reset_failed": "the PCIe link did not come back from a reset",
+    "recovery_failed": "the kernel could not recover from a PCIe error",
+    "not_ready": "the device did not come back from a reset",
+}
 
 
 def _paths(facts: Facts) -> list[tuple[str, ...]]:
@@ -31,11 +37,12 @@ def _incidents(gravity: Gravity, facts: Facts, kernel: KernelReading) -> Iterato
     names = device_names(part for part in facts.parts if part.component is not Component.NETDEV)
     paths = _paths(facts)
     for event in events:
+        title = EVENT_TITLES.get(event.event, TITLES[gravity])
         below = {names.get(path[-1], "") for path in paths if event.pci_address in path}
         if event.pci_address in names:
-            yield Incident(names[event.pci_address], TITLES[gravity], event)
+            yield Incident(names[event.pci_address], title, event)
         elif below:
-            yield Incident(below.pop() if len(below) == 1 else "", TITLES[gravity], event)
+            yield Incident(below.pop() if len(below) == 1 else "", title, event)
 
 
 def _recoveries(facts: Facts, kernel: KernelReading) -> Iterator[tuple[str, int]]:

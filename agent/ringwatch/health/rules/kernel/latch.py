@@ -29,7 +29,7 @@ class Incident(NamedTuple):
     @property
     def subject(self) -> str:
         """What it is known by, since a device's name can come late, or change."""
-        return f"{self.event.pci_address}: {self.title}"
+        return f"{self.event.pci_address}: {self.title}" if self.event.pci_address else self.title
 
 
 class Mark(NamedTuple):

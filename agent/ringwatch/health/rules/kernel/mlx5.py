@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping
 from functools import partial
+from itertools import chain
 
 from msgspec.structs import replace
 
@@ -17,6 +18,7 @@ from ringwatch.model.rdma import RdmaPort
 COMMAND_TIMED_OUT = "a firmware command timed out"
 BAD_MODULE = "transceiver or cable error"
 FIRMWARE = {"firmware_fault": "the firmware failed", "command_timeout": COMMAND_TIMED_OUT}
+DELAYS = {"command_delayed": "a firmware command waited too long for its turn"}
 MODULE = {"module_error": BAD_MODULE, "high_temperature": "the card is too hot"}
 TX_TIMEOUT = {"tx_timeout": "a send queue was stuck"}
 
@@ -82,8 +84,26 @@ def _tx_timeout(facts: Facts, past: Past) -> Verdicts:
         yield replace(verdict, severity=Severity.CRITICAL) if is_critical else verdict
 
 
+_FAILURES = Latch(causes.NIC_FIRMWARE_FAULT, partial(_incidents, FIRMWARE), _firmware_repairs)
+_DELAYS = Latch(
+    causes.NIC_FIRMWARE_FAULT,
+    partial(_incidents, DELAYS),
+    _firmware_repairs,
+    causes.WARNING_SECONDS,
+    Severity.WARNING,
+)
+
+
+def _firmware_peaks(facts: Facts) -> Values:
+    return chain(_FAILURES.peaks(facts), _DELAYS.peaks(facts))
+
+
+def _firmware_fault(facts: Facts, past: Past) -> Verdicts:
+    return chain(_FAILURES.check(facts, past), _DELAYS.check(facts, past))
+
+
 RULES = [
-    Latch(causes.NIC_FIRMWARE_FAULT, partial(_incidents, FIRMWARE), _firmware_repairs).rule(),
+    Rule(causes.NIC_FIRMWARE_FAULT, _firmware_fault, _firmware_peaks),
     Latch(
         causes.NIC_MODULE_FAULT, partial(_incidents, MODULE), _module_repairs, causes.WARNING_SECONDS
     ).rule(),
