@@ -5,7 +5,7 @@ import time
 import pytest
 
 from tests.labs.agent import Agent, is_running, ringwatch
-from tests.labs.local_ring import LocalRingLab
+from tests.labs.local_ring import BIND_FAILED, LocalRingLab
 from tests.labs.support import wait_for
 
 pytestmark = pytest.mark.lab
@@ -89,3 +89,15 @@ def test_its_finding_can_be_cleared_by_hand_while_a_hold_keeps_it_from_running(l
         assert (result.returncode, result.stdout[:20]) == (0, "cleared init_crash: ")
         assert agent.findings() == []
         assert state_is("unknown")(agent.metrics())
+
+
+def test_multicast_that_worked_before_a_restart_and_now_fails_is_critical(lab):
+    lab.log_multicast()
+    with agent_of(lab) as agent:
+        agent.wait_for(state_is("ok"), "a pass")
+        lab.fail("error", least=3, warning=BIND_FAILED.format(2, "out of memory"))
+        agent.restart()
+        agent.wait_for(state_is("faulty"), "the finding")
+        (finding,) = agent.findings()
+        assert (finding["cause"], finding["severity"]) == ("fabric_manager_down", "critical")
+        assert "It has worked on this node before" in finding["evidence"]

@@ -3,6 +3,9 @@
 from tests.labs.native import STANDINS, build_library
 from tests.labs.nvml import NvmlLab, h100
 
+MULTICAST_BOUND = "NVLS rank 0 (dev 0) alloc done, ucptr 0xa02000000 ucgran 2097152 mcptr 0xa20000000"
+BIND_FAILED = "Failed to bind NVLink SHARP (NVLS) Multicast memory of size 2097152 : CUDA error {} '{}'."
+
 
 class LocalRingLab:
     """A process joins the node by taking `environment`. It starts with idle, healthy GPUs.
@@ -39,7 +42,16 @@ class LocalRingLab:
         draft.write_text(f"{' '.join(words)}\n{warning}\n")
         draft.replace(self.folder / "fault")
 
+    def fail_cuda(self, status):
+        """Make cuInit return `status`, until `repair`."""
+        (self.folder / "cuinit").write_text(str(status))
+
+    def log_multicast(self, line=MULTICAST_BOUND):
+        """Make an init that succeeds log this line about NVLink multicast."""
+        (self.folder / "info").write_text(f"{line}\n")
+
     def repair(self):
+        (self.folder / "cuinit").unlink(missing_ok=True)
         (self.folder / "fault").unlink(missing_ok=True)
 
     def trials(self):

@@ -15,7 +15,7 @@ from ringwatch.probes.local_ring_gpus import visible_gpus
 from ringwatch.probes.local_ring_trial import TrialRunner
 from ringwatch.sensors.gpu import GpuSensor
 from tests.labs.agent import is_running
-from tests.labs.local_ring import LocalRingLab
+from tests.labs.local_ring import BIND_FAILED, LocalRingLab
 from tests.labs.nccl import NcclLab
 from tests.labs.support import shell_script, until
 
@@ -125,6 +125,40 @@ class TestWithWorkers:
         assert "cannot start" in (await lab.check(python=str(tmp_path / "none"))).obstacle.detail
         lab.fail("error", warning="Cuda failure 2 'out of memory'")
         assert (await lab.check()).obstacle.reason is Skip.GPU_OWNED
+
+    @pytest.mark.parametrize(
+        ("status", "cause"),
+        [(802, "fabric_manager_down"), (803, "cuda_driver_mismatch"), (999, "local_ring_failed")],
+    )
+    async def test_cuda_that_does_not_start_is_a_finding_even_without_nccl(self, lab, status, cause):
+        lab.fail_cuda(status)
+        libraries = ":".join(map(str, lab.library_dirs[1:]))
+        finding = (await lab.check(LD_LIBRARY_PATH=libraries, CUDA_VISIBLE_DEVICES="0,1")).finding
+        assert (finding.cause, finding.severity, finding.device) == (cause, "warning", "")
+        assert f"cuInit failed with {status}" in finding.evidence
+
+    async def test_cuda_that_sees_no_gpu_is_no_finding(self, lab):
+        lab.fail_cuda(100)
+        assert (await lab.check()).obstacle.reason is Skip.NO_GPU
+
+    @pytest.mark.parametrize(
+        "warning",
+        [
+            BIND_FAILED.format(401, "the operation cannot be performed in the present state"),
+            BIND_FAILED.format(2, "out of memory"),
+            "transport/nvls.cc:158 NCCL WARN Cuda failure 1 'invalid argument'",
+        ],
+    )
+    async def test_a_failed_multicast_bind_is_the_fabric_managers_and_needs_no_search(self, lab, warning):
+        lab.fail("error", least=3, warning=warning)
+        finding = (await lab.check()).finding
+        assert (finding.cause, finding.severity, len(lab.trials())) == ("fabric_manager_down", "warning", 2)
+
+    async def test_an_nccl_that_goes_on_without_multicast_hides_neither_that_nor_a_bad_gpu(self, lab):
+        lab.log_multicast(BIND_FAILED.format(1, "invalid argument") + " Proceeding without NVLS support.")
+        assert (await lab.check()).finding.cause == "fabric_manager_down"
+        lab.fail("corrupt", at="allreduce", gpus=[2])
+        assert (await lab.check()).finding.device == lab.uuids[2]
 
     async def test_the_real_library_takes_the_workers_calls_for_one_gpu(self, lab, tmp_path):
         """Its stand-in for CUDA has no second GPU, so this is all that the real library can show."""

@@ -9,17 +9,20 @@ import pytest
 from benchmarks.simulator.clock import now
 from ringwatch.config.settings import Settings
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse
+from ringwatch.model.kernel import EventCount, KernelReading
 from ringwatch.model.owners import OwnersReading
 from ringwatch.model.rings import Obstacle, Skip, Waiver
 from ringwatch.probes import local_ring_schedule
 from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.holds import Holds
 from ringwatch.probes.local_ring_schedule import RETRY, LocalRingSchedule
-from ringwatch.probes.local_ring_trial import Failure, Phase
+from ringwatch.probes.local_ring_trial import Failure, NodeFault, Phase
 from tests.rings.support import on_virtual_clock
 
 IDLE = GpuUse(processes=(), memory_used_bytes=0, utilization_ratio=0, mig=False, shareable=True)
 CRASH = Failure(Phase.INIT, "it died of SIGSEGV", crashed=True)
+NOT_READY = Failure(Phase.DRIVER, "cuInit failed with 802", node_fault=NodeFault.FABRIC_NOT_READY)
+NO_MULTICAST = Failure(Phase.INIT, "Failed to bind NVLink SHARP", node_fault=NodeFault.MULTICAST)
 HOUR, ROUND = 3600, 300
 
 
@@ -27,6 +30,8 @@ class Node:
     def __init__(self, gpus=4, memory=None, **settings):
         self.uses = {f"GPU-{index}": IDLE for index in range(gpus)}
         self.answer = lambda _uuids: None
+        self.multicast_worked = False
+        self.kernel = KernelReading()
         self.trial_seconds = 20
         self.starts = []
         self.on_gpus = 0
@@ -44,13 +49,20 @@ class Node:
             reading = GpuReading(gpus=tuple(gpus))
             self.admission.allocations.observe(OwnersReading())
             self.admission.observe(reading)
-            self.schedule.update(reading)
+            self.schedule.update(reading, self.kernel)
             await asyncio.sleep(15)
         for task in tasks:
             task.cancel()
             with contextlib.suppress(asyncio.CancelledError):
                 await task
         return self.schedule.status()
+
+    def verdicts(self):
+        return [(finding.cause, finding.severity) for finding in self.schedule.findings()]
+
+    def log_nvlink_failure(self):
+        line = EventCount(event="nvlink_failed", pci_address="", count=1, last_seen=now(), text="Rx Detect")
+        self.kernel = KernelReading(events=(line,))
 
     async def run(self, uuids):
         self.starts.append(now())
@@ -207,3 +219,55 @@ async def test_the_waiver_of_a_ring_with_peers_does_not_let_it_in():
     await node.live(240)
     assert node.admission.obstacle(Waiver()) is None
     assert node.starts == []
+
+
+@on_virtual_clock
+async def test_a_fabric_that_is_not_ready_is_critical_once_it_lasts_and_ends_when_a_job_runs():
+    node = Node(gpu_idle_time=0)
+    node.answer = lambda _: NOT_READY
+    await node.live(120)
+    assert (node.verdicts(), len(node.starts)) == ([("fabric_manager_down", "warning")], 2)
+    await node.live(RETRY)
+    assert node.verdicts() == [("fabric_manager_down", "critical")]
+    node.uses["GPU-3"] = GpuUse(processes=(GpuProcess(1),), memory_used_bytes=0, mig=False, shareable=True)
+    await node.live(15)
+    assert node.verdicts() == []
+
+
+@pytest.mark.parametrize(("worked", "severity"), [(True, "critical"), (False, "warning")])
+@on_virtual_clock
+async def test_failed_multicast_is_critical_only_where_it_worked_even_in_an_earlier_boot(worked, severity):
+    before = Node(gpu_idle_time=0)
+    before.multicast_worked = worked
+    assert (await before.live(120)).state == "ok"
+    node = Node(gpu_idle_time=0, memory=before.schedule.memory().after_reboot())
+    node.answer = lambda _: NO_MULTICAST
+    await node.live(120)
+    assert node.verdicts() == [("fabric_manager_down", severity)]
+    await node.live(2 * HOUR)
+    assert node.verdicts() == [("fabric_manager_down", severity)]
+    assert node.schedule.memory().after_reboot().finding is None
+
+
+@on_virtual_clock
+async def test_a_kernel_line_brings_the_ring_forward_and_its_failure_is_then_critical_until_it_passes():
+    node = Node(gpu_idle_time=0)
+    assert (await node.live(120)).state == "ok"
+    node.log_nvlink_failure()
+    node.answer = lambda uuids: Failure(Phase.INIT, "it hung") if len(uuids) > 1 else None
+    await node.live(2 * RETRY)
+    assert node.verdicts() == [("local_ring_failed", "critical")]
+    await node.live(3 * HOUR)
+    assert node.verdicts() == [("local_ring_failed", "critical")]
+    node.answer = lambda _: None
+    assert (await node.live(2 * RETRY)).state == "ok"
+
+
+@on_virtual_clock
+async def test_a_kernel_line_that_a_pass_has_followed_confirms_nothing():
+    node = Node(gpu_idle_time=0, local_ring_interval=RETRY)
+    node.log_nvlink_failure()
+    assert (await node.live(120)).state == "ok"
+    node.answer = lambda uuids: Failure(Phase.INIT, "it hung") if len(uuids) > 1 else None
+    await node.live(2 * RETRY)
+    assert node.verdicts() == [("local_ring_failed", "warning")]

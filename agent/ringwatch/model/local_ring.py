@@ -13,6 +13,7 @@ class LocalRingMemory(Struct, kw_only=True):
     last_success: float | None = None
     finding: Finding | None = None
     last_search: float | None = None  # that gave the finding
+    not_ready_since: float | None = None  # when CUDA began to fail with error 802
     multicast_worked: bool = False  # a ring has passed with NVLink multicast (NVLS), in any boot
 
     def after_reboot(self) -> "LocalRingMemory":

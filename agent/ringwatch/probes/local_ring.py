@@ -11,10 +11,11 @@ from ringwatch.model.gpu import Gpu, GpuReading, GpuUse
 from ringwatch.model.owners import OwnersReading
 from ringwatch.model.rings import Obstacle, Skip
 from ringwatch.probes.admission import GpuAdmission, owner_of
-from ringwatch.probes.local_ring_findings import described, finding_of, named, tempered
+from ringwatch.probes.allocations import ReadOwners
+from ringwatch.probes.local_ring_findings import described, finding_of, named, node_finding, tempered
 from ringwatch.probes.local_ring_gpus import visible_gpus
-from ringwatch.probes.local_ring_search import Gpus, Scope, search
-from ringwatch.probes.local_ring_trial import Failure, TrialRunner
+from ringwatch.probes.local_ring_search import Gpus, Scope, Verdict, search
+from ringwatch.probes.local_ring_trial import Failure, NodeFault, Phase, TrialRunner
 from ringwatch.sensors.base import SensorError
 
 RunTrial = Callable[[Sequence[str]], Awaitable[Failure | Obstacle | None]]
@@ -26,6 +27,7 @@ class Outcome(Struct, frozen=True, kw_only=True):
     summary: str  # one line for people, in each of the three cases
     finding: Finding | None = None
     obstacle: Obstacle | None = None
+    node_fault: NodeFault | None = None
 
     @property
     def passed(self) -> bool:
@@ -36,6 +38,10 @@ def not_checked(obstacle: Obstacle) -> Outcome:
     return Outcome(summary=obstacle.detail, obstacle=obstacle)
 
 
+async def _no_owners() -> OwnersReading:
+    return OwnersReading()
+
+
 async def check_local_ring(
     python: str | None,
     environment: Mapping[str, str],
@@ -43,11 +49,13 @@ async def check_local_ring(
     read_use: Callable[[], Awaitable[Mapping[str, GpuUse]]],
     *,
     timeout: float = NCCL.default_timeout,
+    read_owners: ReadOwners = _no_owners,
 ) -> Outcome:
     """Ring the idle GPUs that a job with this interpreter and this whole environment would see.
 
     `reading` and `read_use` come from one `GpuSensor`, which stays open meanwhile. The ring gives way to
     any process that appears on its GPUs. `timeout` is each phase's with two GPUs, and grows with more.
+    `read_owners` lists the allocations other than the caller's own.
     """
     if reading.unreadable:
         return not_checked(Obstacle(Skip.NO_READINGS, "not every GPU can be read"))
@@ -66,9 +74,6 @@ async def check_local_ring(
         if gone := [gpu.uuid for gpu in idle if gpu.uuid not in uses]:
             raise SensorError(f"NVML no longer lists {gone[0]}")
         return {gpu.uuid: uses[gpu.uuid] for gpu in idle}
-
-    async def read_owners() -> OwnersReading:
-        return OwnersReading()  # the allocation, if there is one, is the caller's own
 
     admission = GpuAdmission(read_own_use, read_owners, idle_time=0)
     admission.allocations.observe(OwnersReading())
@@ -95,6 +100,12 @@ async def examine(gpus: Sequence[Gpu], run_trial: RunTrial) -> Outcome:
         result = await run_trial([by_index[index].uuid for index in wanted])
         if isinstance(result, Obstacle):
             return not_checked(result)
+        if result and result.phase is Phase.DONE and wanted != every:
+            result = None  # it moved the data without multicast, and the search is after another fault
+        before = failures.get(wanted)
+        if result and before and result.node_fault and result.node_fault is before.node_fault:
+            finding = node_finding(result)
+            return Outcome(summary=finding.evidence, finding=finding, node_fault=result.node_fault)
         if result:
             failures[wanted] = result
         else:
@@ -102,13 +113,22 @@ async def examine(gpus: Sequence[Gpu], run_trial: RunTrial) -> Outcome:
         try:
             wanted = trials.send(result is None)
         except StopIteration as end:
-            verdict = end.value
-            break
+            return _concluded(end.value, by_index, failures, passed)
+
+
+def _concluded(
+    verdict: Verdict, by_index: Mapping[int, Gpu], failures: Mapping[Gpus, Failure], passed: Sequence[Gpus]
+) -> Outcome:
+    every = tuple(sorted(by_index))
     if verdict.scope is Scope.PASSED:
         return Outcome(summary=f"NCCL moved and summed data correctly among {named(every)}")
     if verdict.scope is Scope.UNSTEADY:
         doubt = f"the ring of {named(every)} failed, but not every time: {described(failures[every])}"
         return not_checked(Obstacle(Skip.UNPROVEN, doubt))
     failure = failures[verdict.failing]
+    if failure.node_fault:
+        return not_checked(
+            Obstacle(Skip.UNPROVEN, f"the ring failed in different ways: {described(failure)}")
+        )
     finding = finding_of(tempered(verdict, failure, passed), failure, by_index)
     return Outcome(summary=finding.evidence, finding=finding)

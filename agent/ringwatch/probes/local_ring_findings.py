@@ -2,12 +2,15 @@
 
 from collections.abc import Iterable, Mapping, Sequence
 
-from ringwatch.model.catalogue.job import INIT_CRASH
+from msgspec.structs import replace
+
+from ringwatch.model.catalogue.gpu import FABRIC_MANAGER_DOWN
+from ringwatch.model.catalogue.job import CUDA_DRIVER_MISMATCH, INIT_CRASH
 from ringwatch.model.catalogue.ring import LOCAL_RING_FAILED
 from ringwatch.model.findings import Cause, Component, Finding, Severity
 from ringwatch.model.gpu import Gpu
 from ringwatch.probes.local_ring_search import Gpus, Scope, Verdict
-from ringwatch.probes.local_ring_trial import Failure, Phase
+from ringwatch.probes.local_ring_trial import Failure, NodeFault, Phase
 
 WHERE = {
     Phase.DRIVER: "cuInit",
@@ -15,6 +18,7 @@ WHERE = {
     Phase.INIT: "ncclCommInitAll",
     Phase.EXCHANGE: "ncclSend and ncclRecv",
     Phase.ALLREDUCE: "ncclAllReduce",
+    Phase.DONE: "a ring that passed",
 }
 FIX_CRASH = (
     "Use a current NCCL built for this CUDA and driver, try NCCL_NET_PLUGIN=none, and check that the "
@@ -27,6 +31,11 @@ FIX_GPU = (
 FIX_LINK = (
     "Check what joins these GPUs: `nvidia-smi topo -m`, `nvidia-smi nvlink -s`, and on PCIe, ACS and the "
     "IOMMU. If jobs pass with NCCL_P2P_DISABLE=1, the direct path is at fault."
+)
+FIX_MULTICAST = (
+    "This follows a restart of the fabric manager. Drain the node, check that the fabric manager runs, and "
+    "reset all GPUs or reboot. If this node is not meant to have multicast, set NCCL_NVLS_ENABLE=0 for jobs "
+    "and in `nccl_env`."
 )
 
 
@@ -70,6 +79,23 @@ def finding_of(verdict: Verdict, failure: Failure, gpus: Mapping[int, Gpu]) -> F
         component=Component.GPU,
         fix=_fix(cause, culprits),
     )
+
+
+def node_finding(failure: Failure) -> Finding:
+    """Report a fault of the whole node. It is a warning until the node's history makes it critical."""
+    is_multicast = failure.node_fault is NodeFault.MULTICAST
+    cause = CUDA_DRIVER_MISMATCH if failure.node_fault is NodeFault.DRIVER_MISMATCH else FABRIC_MANAGER_DOWN
+    what = "NVLink multicast fails" if is_multicast else "CUDA does not start"
+    return cause.found(
+        f"{what} on this node: {failure.detail}",
+        severity=Severity.WARNING,
+        component=Component.GPU,
+        fix=FIX_MULTICAST if is_multicast else "",
+    )
+
+
+def made_critical(finding: Finding, reason: str) -> Finding:
+    return replace(finding, severity=Severity.CRITICAL, evidence=f"{finding.evidence.rstrip('.')}. {reason}")
 
 
 def _fix(cause: Cause, culprits: Sequence[Gpu]) -> str:

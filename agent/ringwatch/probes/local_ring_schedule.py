@@ -10,16 +10,20 @@ from msgspec.structs import replace
 
 from ringwatch.config.settings import Settings
 from ringwatch.model.backends import NCCL
-from ringwatch.model.findings import Finding
+from ringwatch.model.catalogue.gpu import FABRIC_MANAGER_DOWN
+from ringwatch.model.catalogue.kernel import WARNING_SECONDS
+from ringwatch.model.catalogue.ring import LOCAL_RING_FAILED
+from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.gpu import Gpu, GpuReading
-from ringwatch.model.kernel import KernelReading
+from ringwatch.model.kernel import EventCount, KernelReading, Source
 from ringwatch.model.local_ring import LocalRingMemory
 from ringwatch.model.rings import Obstacle, Skip
 from ringwatch.model.snapshot import LocalRingStatus, State
 from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.holds import Holds
 from ringwatch.probes.local_ring import Outcome, examine, not_checked, too_few
-from ringwatch.probes.local_ring_trial import Failure, TrialRunner
+from ringwatch.probes.local_ring_findings import made_critical
+from ringwatch.probes.local_ring_trial import Failure, NodeFault, TrialRunner
 from ringwatch.probes.nccl_environment import DEFAULTS
 
 log = logging.getLogger(__name__)
@@ -82,6 +86,14 @@ class LocalRingSchedule:
     def update(self, reading: GpuReading | None, kernel: KernelReading | None = None) -> None:
         self._kernel = kernel or self._kernel
         self._gpus = (reading or GpuReading()).gpus or self._gpus
+        # A job keeps the ring from running again, but its CUDA context proves that the fabric is ready.
+        if (
+            self._memory.not_ready_since is not None
+            and reading
+            and any(gpu.use.processes for gpu in reading.gpus)
+        ):
+            self._memory.finding = self._memory.not_ready_since = None
+            self._changed()
         self._updated.set()
 
     async def interrupt(self) -> None:
@@ -100,6 +112,7 @@ class LocalRingSchedule:
         if (finding := self._memory.finding) and (finding.cause, finding.device) == (cause, device):
             memory = self._memory  # a run that is under way holds on to this one
             memory.finding = memory.last_run = memory.last_success = memory.last_search = None
+            memory.not_ready_since = None
 
     def memory(self) -> LocalRingMemory:
         return replace(self._memory)
@@ -126,8 +139,20 @@ class LocalRingSchedule:
         memory = self._memory
         # A run that is taken for a job restarts the idle time of every probe, so its retries thin out.
         retry = RETRY * 2 ** max(memory.setbacks - 1, 0)
-        pause = min(retry, self._interval) if memory.setbacks or memory.finding else self._interval
+        in_doubt = memory.setbacks or memory.finding or self._kernel_line()
+        pause = min(retry, self._interval) if in_doubt else self._interval
         return not self._is_within(memory.last_run, pause)
+
+    def _kernel_line(self) -> EventCount | None:
+        """Return a recent failure that the driver logged with no GPU's name, and after the last pass."""
+        lines = (
+            event
+            for event in self._kernel.events_of(Source.NVIDIA)
+            if not event.pci_address
+            and event.last_seen > (self._memory.last_success or 0)
+            and self._is_within(event.last_seen, WARNING_SECONDS)
+        )
+        return next(lines, None)
 
     def _is_within(self, moment: float | None, seconds: float) -> bool:
         return moment is not None and abs(self._wall() - moment) < seconds
@@ -156,19 +181,38 @@ class LocalRingSchedule:
             result = await self._trial([gpu.uuid for gpu in gpus])
             if isinstance(result, Obstacle):
                 return not_checked(result)
-            if result:
+            if result and not result.node_fault:
                 return Outcome(summary=finding.evidence, finding=finding)
         outcome = await examine(gpus, self._trial)
         if outcome.finding:
-            memory.last_search = self._wall()
+            memory.last_search = None if outcome.node_fault else self._wall()
         return outcome
 
     async def _trial(self, uuids: Sequence[str]) -> Failure | Obstacle | None:
         async with self._admission.turns.reserved(rest=REST * self._round):
             result = await self._runner.run(uuids)
+        self._memory.multicast_worked |= self._runner.multicast_worked
         if isinstance(result, Failure) and result.is_own_limit:
             return Obstacle(Skip.WORKER_FAILED, result.detail)
         return result
+
+    def _graded(self, finding: Finding, node_fault: NodeFault | None) -> Finding:
+        """Make a warning critical where the node's history or the kernel log confirms it."""
+        memory, patience = self._memory, FABRIC_MANAGER_DOWN.patience
+        if node_fault is NodeFault.MULTICAST and memory.multicast_worked:
+            return made_critical(finding, "It has worked on this node before")
+        if node_fault is NodeFault.FABRIC_NOT_READY and not self._is_within(memory.not_ready_since, patience):
+            return made_critical(finding, f"It has failed for more than {patience / 60:g} minutes")
+        if (finding.cause, finding.severity) == (LOCAL_RING_FAILED.name, Severity.WARNING):
+            if line := self._kernel_line():
+                return made_critical(finding, f'The driver logged a failure too: "{line.text}"')
+            # The line lapses, but what it confirmed holds until the ring passes.
+            if (before := memory.finding) and (before.cause, before.severity) == (
+                finding.cause,
+                Severity.CRITICAL,
+            ):
+                return before
+        return finding
 
     def _record(self, outcome: Outcome) -> None:
         memory = self._memory
@@ -178,7 +222,12 @@ class LocalRingSchedule:
             log.info("the ring inside the node: ok: %s", outcome.summary)
         memory.last_run, self._last_obstacle = self._wall(), outcome.obstacle
         if not outcome.obstacle:
-            memory.setbacks, memory.finding = 0, outcome.finding
+            if outcome.node_fault is not NodeFault.FABRIC_NOT_READY:
+                memory.not_ready_since = None
+            elif memory.not_ready_since is None:
+                memory.not_ready_since = memory.last_run
+            memory.setbacks = 0
+            memory.finding = outcome.finding and self._graded(outcome.finding, outcome.node_fault)
         if outcome.passed:
             memory.last_success = memory.last_run
         self._results["ok" if outcome.passed else "failed" if outcome.finding else "skipped"] += 1

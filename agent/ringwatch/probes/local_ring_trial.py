@@ -1,13 +1,11 @@
 """One worker that runs NCCL among some of this node's GPUs, and what its end means."""
 
 import asyncio
-import contextlib
 import random
 import re
 import signal
 from collections.abc import Mapping, Sequence
-from enum import StrEnum
-from pathlib import Path
+from enum import Enum, StrEnum, auto
 from typing import NamedTuple
 
 from msgspec import Struct
@@ -18,6 +16,8 @@ from ringwatch.model.rings import Obstacle, Skip
 from ringwatch.probes import nccl_log
 from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.probe import STARVED_SHARE
+from ringwatch.sensors import cpu_starvation
+from ringwatch.sensors.cpu_starvation import WorkerStarvedError
 
 # All else stays as the job has it: P2P, shared memory, NVLS and the topology are what is under test.
 PINNED: dict[str, str | None] = {
@@ -26,7 +26,9 @@ PINNED: dict[str, str | None] = {
     "NCCL_MNNVL_ENABLE": "0",
     "NCCL_RAS_ENABLE": "0",  # would compete with jobs for localhost:28028
     "NCCL_COMM_BLOCKING": "1",
-    "NCCL_DEBUG": "WARN",
+    # Only at this level does NCCL say whether NVLink multicast worked.
+    "NCCL_DEBUG": "INFO",
+    "NCCL_DEBUG_SUBSYS": "NVLS",
     # Few and small buffers, or admission would take the probe's memory for a job's.
     "NCCL_MIN_NCHANNELS": "1",
     "NCCL_MAX_NCHANNELS": "2",
@@ -50,6 +52,20 @@ OWN_LIMITS = re.compile(
     "/dev/shm|shared memory|Too many open files|Resource temporarily unavailable|Cannot allocate memory"
     "|driver version is insufficient|no kernel image"
 )
+CUDA_STATUS = re.compile(r"cu\w+ failed with (\d+) ")
+SYSTEM_NOT_READY = 802
+NO_DEVICE = {100, 101}
+DRIVER_MISMATCHES = {34, 35, 803, 804}
+MULTICAST_BOUND = re.compile(r"NCCL INFO NVLS (?:rank \d+ \(dev \d+\) alloc done|Mapped MC buffer)")
+# NCCL before 2.27 has no message of its own for this, so there the file's name must do.
+MULTICAST_FAILED = re.compile(
+    r"NCCL WARN (Failed to bind NVLink SHARP.*)"
+    r"|nvls\.cc:\d+ (?:\(\w+\) )?NCCL WARN "
+    r"(Cuda failure (?:\d+ )?'(?:invalid arg|the operation cannot be|unknown error).*)"
+)
+MULTICAST_GIVEN_UP = re.compile(
+    r"NCCL INFO (Failed to bind NVLink SHARP.*)"
+)  # 2.27 and 2.28 go on without it
 CLOSING_TIME = 5  # for a worker to destroy its communicators, and again for the driver to free its contexts
 
 
@@ -63,15 +79,24 @@ class Phase(StrEnum):
     DONE = "done"
 
 
+class NodeFault(Enum):
+    """A failure whose message shows that it is the whole node's, so that no search is needed."""
+
+    FABRIC_NOT_READY = auto()
+    MULTICAST = auto()
+    DRIVER_MISMATCH = auto()
+
+
 class Failure(NamedTuple):
     phase: Phase
     detail: str
     crashed: bool = False
     corrupt: bool = False
+    node_fault: NodeFault | None = None
 
     @property
     def is_own_limit(self) -> bool:
-        return bool(OWN_LIMITS.search(self.detail))
+        return not self.node_fault and bool(OWN_LIMITS.search(self.detail))
 
 
 class _Progress(Struct):
@@ -88,15 +113,6 @@ class _RingWorker(Worker):
         # An interpreter that is a shell script reports its child's signal as 128 and the number.
         return next((each for each in CRASHES if status in (-each, 128 + each)), None)
 
-    def cpu_waits(self) -> dict[str, float]:
-        """By thread, since NCCL sets up each GPU on one of its own."""
-        waits = {}
-        with contextlib.suppress(OSError):
-            for thread in Path(f"/proc/{self.pid}/task").iterdir():
-                with contextlib.suppress(OSError):
-                    waits[thread.name] = int((thread / "schedstat").read_text().split()[1]) / 1e9
-        return waits
-
 
 class TrialRunner:
     """`variables` are laid over this process's environment. `timeout` is each phase's, for two GPUs."""
@@ -109,6 +125,7 @@ class TrialRunner:
         self._timeout = timeout
         self._admission = admission
         self._stopped: Worker | None = None
+        self.multicast_worked = False  # in any trial so far
 
     def survivors(self) -> list[int]:
         return [self._stopped.pid] if self._stopped and self._stopped.alive else []
@@ -151,13 +168,11 @@ class TrialRunner:
         worker.send({"count": count, "seed": random.getrandbits(32)})
         progress = _Progress(Phase.LOAD)
         while progress.phase is not Phase.DONE and not progress.error:
-            waits = worker.cpu_waits()
             try:
-                progress = await worker.receive(_Progress, timeout)
-            except WorkerTimeoutError as error:
-                lost = (wait - waits.get(thread, 0) for thread, wait in worker.cpu_waits().items())
-                if max(lost, default=0) > timeout * STARVED_SHARE:
-                    return Obstacle(Skip.STARVED, f"{error}, for want of CPU time")
+                progress = await cpu_starvation.receive(worker, _Progress, timeout, STARVED_SHARE)
+            except WorkerStarvedError as error:
+                return Obstacle(Skip.STARVED, str(error))
+            except WorkerTimeoutError:
                 if progress.phase in (Phase.LOAD, Phase.DRIVER):  # a slow disk, or GPUs that must be woken
                     return Obstacle(Skip.WORKER_FAILED, f"NCCL and CUDA did not load within {timeout:g} s")
                 return Failure(progress.phase, f"it hung for {timeout:g} s")
@@ -165,14 +180,28 @@ class TrialRunner:
                 if not worker.crash or progress.phase is Phase.LOAD:
                     return Obstacle(Skip.WORKER_FAILED, str(error))
                 return Failure(progress.phase, f"it died of {worker.crash.name}", crashed=True)
-        return _reported(progress) if progress.error else None
+        if progress.error:
+            return _reported(progress)
+        if given_up := MULTICAST_GIVEN_UP.search(progress.log):
+            return Failure(Phase.DONE, given_up[1], node_fault=NodeFault.MULTICAST)
+        self.multicast_worked |= bool(MULTICAST_BOUND.search(progress.log))
+        return None
 
 
 def _reported(progress: _Progress) -> Failure | Obstacle:
     detail = ": ".join(filter(None, [progress.error, nccl_log.parse(progress.log).error]))
     if progress.phase is Phase.LOAD:
         return Obstacle(Skip.NO_LIBRARY, detail)
-    if progress.phase is Phase.DRIVER:
+    status = int(match[1]) if (match := CUDA_STATUS.match(progress.error)) else None
+    if status == SYSTEM_NOT_READY:
+        return Failure(progress.phase, detail, node_fault=NodeFault.FABRIC_NOT_READY)
+    if status in DRIVER_MISMATCHES:
+        return Failure(progress.phase, detail, node_fault=NodeFault.DRIVER_MISMATCH)
+    # A broken fabric can answer the bind with "out of memory", so this comes before TAKEN.
+    if match := MULTICAST_FAILED.search(progress.log):
+        detail = match[1] or f"NVLink multicast (NVLS) could not be set up: {match[2]}"
+        return Failure(progress.phase, detail, node_fault=NodeFault.MULTICAST)
+    if progress.phase is Phase.DRIVER and (status is None or status in NO_DEVICE):
         return Obstacle(Skip.NO_GPU, detail)
     if TAKEN.search(detail):
         return Obstacle(Skip.GPU_OWNED, detail)

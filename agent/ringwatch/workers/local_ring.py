@@ -1,7 +1,7 @@
 """One trial of NCCL among all the GPUs that CUDA_VISIBLE_DEVICES names, in one process.
 
     agent: the number of GPUs, and a seed
-    worker: each phase as it begins, and last `done`, or the phase again with an error
+    worker: each phase as it begins, and last `done` with NCCL's log, or the phase again with an error
 
 The calls block, so the agent keeps the deadlines, and knows the phase in which the worker died.
 """
@@ -37,8 +37,13 @@ class Trial:
         self._seed = seed
 
     def load(self) -> None:
-        self._nccl = libnccl.LocalCommunicators()
+        # A node without NCCL must still learn that CUDA does not start, so `require_nccl` reports that later.
+        with contextlib.suppress(OSError, ring.LocalError):
+            self.require_nccl()
         self._driver = libcuda.Driver()
+
+    def require_nccl(self) -> None:
+        self._nccl = libnccl.LocalCommunicators()
 
     def find_gpus(self) -> None:
         if (count := self._driver.count_gpus()) != len(self._ranks):
@@ -114,15 +119,16 @@ def serve(line: channel.Channel) -> None:
     _forbid_core_dumps()
     log = nccl_process.Log()
     trial = Trial(**line.receive())
-    steps = {
-        "load": trial.load,
-        "driver": trial.find_gpus,
-        "contexts": trial.make_contexts,
-        "init": trial.join,
-        "exchange": trial.exchange,
-        "allreduce": trial.add_up,
-    }
-    for phase, step in steps.items():
+    steps = (
+        ("load", trial.load),
+        ("driver", trial.find_gpus),
+        ("load", trial.require_nccl),
+        ("contexts", trial.make_contexts),
+        ("init", trial.join),
+        ("exchange", trial.exchange),
+        ("allreduce", trial.add_up),
+    )
+    for phase, step in steps:
         line.send({"phase": phase})
         try:
             step()
@@ -130,7 +136,7 @@ def serve(line: channel.Channel) -> None:
             corrupt = isinstance(error, WrongDataError)
             line.send({"phase": phase, "error": str(error), "corrupt": corrupt, "log": log.read()})
             return
-    line.send({"phase": "done"})
+    line.send({"phase": "done", "log": log.read()})
     trial.close()
 
 

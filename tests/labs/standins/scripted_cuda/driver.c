@@ -1,6 +1,7 @@
 // A CUDA driver with as many GPUs as CUDA_VISIBLE_DEVICES names. It refuses calls on the wrong context.
 
 #include <stdint.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -29,7 +30,21 @@ int scripted_gpu_of_memory(const char *start, size_t size) {
 // The work runs when a stream is next polled, and says whether it has ended.
 void scripted_queue(int (*work)(void)) { run_queued_work = work; }
 
+// The file `cuinit` has the status with which cuInit fails.
+static int scripted_status(void) {
+    char path[4096];
+    int status = SUCCESS;
+    snprintf(path, sizeof path, "%s/cuinit", getenv("SCRIPTED_NCCL_DIR") ?: "");
+    FILE *file = fopen(path, "r");
+    if (!file) return SUCCESS;
+    if (fscanf(file, "%d", &status) != 1) status = SUCCESS;
+    fclose(file);
+    return status;
+}
+
 int cuInit(unsigned flags) {
+    int status = scripted_status();
+    if (status) return status;
     const char *visible = getenv("CUDA_VISIBLE_DEVICES");
     gpu_count = !visible || *visible;
     for (; visible && *visible; visible++) gpu_count += *visible == ',';

@@ -63,6 +63,7 @@ int ncclCommInitAll(int **communicators, int count, const int *devices) {
     if (devices || count < 1 || count > MOST_GPUS) return INVALID_ARGUMENT;
     script_note_trial();
     if (script_fails("init")) return SYSTEM_ERROR;
+    script_log_info();
     for (rank_count = 0; rank_count < count; rank_count++) {
         ranks[rank_count] = rank_count;
         communicators[rank_count] = &ranks[rank_count];

@@ -38,13 +38,25 @@ int script_strikes(const char *place, const char *behaviour) {
     return 1;
 }
 
+void script_log_info(void) {
+    FILE *lines = open_file("info", "r");
+    if (!lines) return;
+    const char *level = getenv("NCCL_DEBUG") ?: "", *subsystems = getenv("NCCL_DEBUG_SUBSYS") ?: "";
+    FILE *log = fopen(getenv("NCCL_DEBUG_FILE"), "a");
+    for (char line[1024]; !strcmp(level, "INFO") && strstr(subsystems, "NVLS") && fgets(line, sizeof line, lines);)
+        fprintf(log, "node:%d:%d [0] NCCL INFO %s", getpid(), getpid(), line);
+    fclose(log);
+    fclose(lines);
+}
+
 int script_fails(const char *place) {
     if (script_strikes(place, "segfault")) raise(SIGSEGV);
     while (script_strikes(place, "hang")) usleep(20000);
     while (script_strikes(place, "spin")) continue;
     if (!script_strikes(place, "error")) return 0;
+    const char *origin = strstr(warning, "NCCL WARN") ? "" : "init.cc:1 NCCL WARN ";
     FILE *log = fopen(getenv("NCCL_DEBUG_FILE"), "w");
-    fprintf(log, "\nnode:%d:%d [0] init.cc:1 NCCL WARN %s", getpid(), getpid(), warning);
+    fprintf(log, "\nnode:%d:%d [0] %s%s", getpid(), getpid(), origin, warning);
     fclose(log);
     return 1;
 }
