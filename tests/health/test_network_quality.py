@@ -162,6 +162,7 @@ def test_probes_of_a_dead_peer_and_congestion_do_not_blame_this_port(node, port)
     for step in range(30):
         count = step * 1000
         transport = dict.fromkeys(HW_COUNTERS + ROCE_HW_COUNTERS, count)
+        del transport["rx_icrc_encapsulated"]  # That is damage, which neither of them causes.
         elsewhere = ("port_xmit_wait", "port_xmit_discards", "port_rcv_remote_physical_errors")
         interface = mlx5(rx_corrected_bits_phy=count * 10**6, rx_discards_phy=count, rx_prio3_pause=count)
         assert (

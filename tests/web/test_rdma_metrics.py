@@ -3,6 +3,7 @@ from types import SimpleNamespace
 import pytest
 from prometheus_client import generate_latest
 
+from ringwatch.config.nccl_variables import JobTraffic
 from ringwatch.model.netdev import Interface, NetdevReading
 from ringwatch.model.rdma import RdmaPort, RdmaReading
 from ringwatch.sensors.rdma import RdmaSensor
@@ -115,6 +116,14 @@ def test_only_a_narrow_counter_at_its_own_ceiling_is_saturated():
         ("local_link_integrity_errors", 1),
         ("port_xmit_wait", 1),
     ]
+
+
+async def test_the_class_and_the_partition_of_probes_are_exported(tmp_path):
+    traffic = JobTraffic(traffic_class=106, service_level=3)
+    reading = await RdmaSensor(SysfsTree(tmp_path).h100_node().root, 30, traffic=traffic).read()
+    (info,) = (each for each in rdma_metrics(reading, {}) if each.name == "ringwatch_rdma_port_info")
+    labels = info.samples[0].labels
+    assert (labels["traffic_class"], labels["service_level"], labels["pkey"]) == ("106", "3", "0x7fff")
 
 
 def test_what_was_not_read_is_absent_and_down_is_zero():

@@ -1,6 +1,7 @@
 """Turns totals into what they rose by lately. A total from before the agent started is history."""
 
 from collections import deque
+from collections.abc import Callable
 from typing import NamedTuple
 
 from ringwatch.health.rule import Key, Rise, Values
@@ -48,8 +49,8 @@ class Counters:
             if last.time > first.time
         }
 
-    def forget(self, device: str) -> None:
-        self._samples = {key: each for key, each in self._samples.items() if key[0] != device}
+    def forget(self, is_meant: Callable[[Key], bool]) -> None:
+        self._samples = {key: each for key, each in self._samples.items() if not is_meant(key)}
 
     def _append(self, samples: deque[_Sample], sample: _Sample) -> None:
         if len(samples) > 1 and samples[-1].time - samples[-2].time < self._window / SAMPLES_PER_WINDOW:

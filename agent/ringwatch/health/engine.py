@@ -1,6 +1,7 @@
 """Runs the rules, and keeps what they may not: timers, peaks, counters' history and standing findings."""
 
 import logging
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Mapping, Sequence
 
@@ -13,6 +14,8 @@ from ringwatch.model.health import RuleMemory, Symptom
 from ringwatch.sensors.collector import STALE_INTERVALS
 
 log = logging.getLogger(__name__)
+
+PORT_IN_KEY = re.compile(r"\S*/(\d+) ")  # as in "0000:18:00.0/2 rate"
 
 
 class Engine:
@@ -35,9 +38,10 @@ class Engine:
         """With what has not yet outlasted its cause's patience, for a caller that looks only once."""
         return [each.finding for runner in self._runners.values() for each in runner.symptoms.values()]
 
-    def clear(self, cause: str, device: str) -> None:
+    def clear(self, cause: str, device: str, port: int | None = None) -> None:
+        """Without a port, all of the device's."""
         if runner := self._runners.get(cause):
-            runner.clear(device)
+            runner.clear(device, port)
 
     def memories(self) -> dict[str, RuleMemory]:
         memories = {cause: runner.memory() for cause, runner in self._runners.items()}
@@ -47,7 +51,7 @@ class Engine:
 class _Runner:
     def __init__(self, rule: Rule, memory: RuleMemory) -> None:
         self._rule = rule
-        self.symptoms = dict(memory.symptoms)
+        self.symptoms = dict(memory.symptoms)  # by place
         self._peaks = _flat(memory.peaks)
         self._dismissed = _flat(memory.dismissed)
         self._counters = Counters(rule.window)
@@ -55,7 +59,7 @@ class _Runner:
         self._first_look: float | None = None
         self._last_look: float | None = None
         # A restart loses the counters' history, so these stand until a whole window has been watched.
-        self._inherited = {device for device, each in self.symptoms.items() if each.raised and rule.window}
+        self._inherited = {place for place, each in self.symptoms.items() if each.raised and rule.window}
         self._has_failed = False
 
     def look(self, facts: Facts, now: float) -> None:
@@ -67,28 +71,42 @@ class _Runner:
                 log.exception("internal error in the rule %s", self._rule.cause.name)
             self._has_failed = True
             return
-        undecided = {each.device for each in verdicts if isinstance(each, Undecided)} | self._inherited
         found = _merged(each for each in verdicts if isinstance(each, Finding))
+        self._move_to_ports(found)
+        undecided = {each.device for each in verdicts if isinstance(each, Undecided)}
         self._inherited -= found.keys()
         blind_for, self._last_look = now - (self._last_look or now), now
         # Time in which the rule could not tell does not count towards its patience.
         standing = {
-            device: symptom if symptom.raised else replace(symptom, since=symptom.since + blind_for)
-            for device, symptom in self.symptoms.items()
-            if None in undecided or device in undecided
+            place: symptom if symptom.raised else replace(symptom, since=symptom.since + blind_for)
+            for place, symptom in self.symptoms.items()
+            if place in self._inherited or undecided & {None, place, symptom.finding.device}
         }
-        self.symptoms = standing | {device: self._confirmed(each, now) for device, each in found.items()}
+        self.symptoms = standing | {place: self._confirmed(each, now) for place, each in found.items()}
 
-    def clear(self, device: str) -> None:
-        self.symptoms.pop(device, None)
-        self._inherited.discard(device)
-        self._counters.forget(device)
-        self._dismissed |= {key: self._peaks.pop(key) for key in list(self._peaks) if key[0] == device}
+    def clear(self, device: str, port: int | None) -> None:
+        def is_meant(key: Key) -> bool:
+            of_port = PORT_IN_KEY.match(key[1])
+            return key[0] == device and (port is None or not of_port or int(of_port[1]) == port)
+
+        for place, symptom in list(self.symptoms.items()):
+            if symptom.finding.device == device and port in (None, symptom.finding.port):
+                del self.symptoms[place]
+                self._inherited.discard(place)
+        self._counters.forget(is_meant)
+        self._dismissed |= {key: self._peaks.pop(key) for key in list(self._peaks) if is_meant(key)}
 
     def memory(self) -> RuleMemory:
         return RuleMemory(
             symptoms=dict(self.symptoms), peaks=_nested(self._peaks), dismissed=_nested(self._dismissed)
         )
+
+    def _move_to_ports(self, found: Mapping[str, Finding]) -> None:
+        """A state file of format 1 names the device alone. Its finding goes on as the port's, with no gap."""
+        for place, finding in found.items():
+            if finding.device in self.symptoms and finding.device not in found and place not in self.symptoms:
+                self.symptoms[place] = self.symptoms.pop(finding.device)
+                self._inherited.discard(finding.device)
 
     def _note(self, facts: Facts, now: float) -> None:
         rule = self._rule
@@ -110,23 +128,23 @@ class _Runner:
             peaks=self._peaks,
             dismissed=self._dismissed,
             rises=self._counters.rises(),
-            standing={device: symptom.finding for device, symptom in self.symptoms.items()},
+            standing={place: symptom.finding for place, symptom in self.symptoms.items()},
         )
 
     def _confirmed(self, finding: Finding, now: float) -> Symptom:
-        before = self.symptoms.get(finding.device) or Symptom(finding=finding, since=now, raised=False)
+        before = self.symptoms.get(finding.place) or Symptom(finding=finding, since=now, raised=False)
         is_due = now - before.since >= self._rule.cause.patience
         return replace(before, finding=finding, raised=before.raised or is_due)
 
 
 def _merged(findings: Iterable[Finding]) -> dict[str, Finding]:
-    """One for each device: the worst, with the evidence of all."""
-    by_device = defaultdict(list)
+    """One for each device or port: the worst, with the evidence of all."""
+    by_place = defaultdict(list)
     for finding in ranked(findings):
-        by_device[finding.device].append(finding)
+        by_place[finding.place].append(finding)
     return {
-        device: replace(alike[0], evidence="; ".join(dict.fromkeys(each.evidence for each in alike)))
-        for device, alike in by_device.items()
+        place: replace(alike[0], evidence="; ".join(dict.fromkeys(each.evidence for each in alike)))
+        for place, alike in by_place.items()
     }
 
 

@@ -25,7 +25,8 @@ POLL_INTERVAL = 0.1
 LOGGED = {kernel.NIC_MODULE_FAULT.name, kernel.NIC_TX_TIMEOUT.name}
 # Not a port that is down or slow: clearing one of those would accept it as it is.
 LATCHED = {network.PORT_FLAPPING.name, network.PORT_ERRORS.name, *LOGGED}
-OF_LINKS = LATCHED | {each.name for each in vars(network).values() if isinstance(each, Cause)}
+OF_SETUP = {network.PFC_MISMATCH.name}  # A link that has been repaired still has these.
+OF_LINKS = LATCHED | {each.name for each in vars(network).values() if isinstance(each, Cause)} - OF_SETUP
 
 
 class LinkHealth:
@@ -48,11 +49,11 @@ class LinkHealth:
         latched = [finding for finding in self._monitor.findings(()) if finding.cause in LATCHED]
         for finding in latched:
             log.info("a soak has passed, and clears %s: %s", finding.cause, finding.evidence)
-            self._monitor.engine.clear(finding.cause, finding.device)
+            self._monitor.engine.clear(finding.cause, finding.device, finding.port)
         await self._commit()
         standing = [finding for finding in self._monitor.findings(()) if finding.cause in OF_LINKS]
-        back = {(finding.cause, finding.device) for finding in standing}
-        return [finding for finding in latched if (finding.cause, finding.device) not in back], standing
+        back = {(finding.cause, finding.place) for finding in standing}
+        return [finding for finding in latched if (finding.cause, finding.place) not in back], standing
 
 
 class _Tally(NamedTuple):

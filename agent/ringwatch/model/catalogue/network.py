@@ -100,3 +100,49 @@ PORT_UNRESPONSIVE = Cause(
     clears="When the card answers.",
     patience=30,
 )
+PFC_MISMATCH = Cause(
+    "pfc_mismatch",
+    Severity.WARNING,
+    Component.RDMA,
+    meaning="A rail's card has PFC on, but not for the priority in which probes travel. Either the jobs' "
+    "traffic is not lossless, or the agent has not been told its class and tests another queue.",
+    fix="If jobs set their own NCCL_IB_TC or NCCL_IB_SL, put the same in /etc/nccl.conf, or in the settings "
+    "`traffic_class` and `service_level`, and restart the agent. Otherwise correct the card: "
+    "`dcb pfc show dev INTERFACE` and `dcb app show dev INTERFACE` show its settings.",
+    clears="When PFC is on for that priority, or off for all. A change on the card shows within 5 minutes.",
+    patience=360,  # a node's network is often set up after the agent has first read it
+)
+LOSSLESS_DISCARDS = Cause(
+    "lossless_discards",
+    Severity.WARNING,
+    Component.RDMA,
+    meaning="A card has dropped received packets in a priority that has PFC on, in the last 15 minutes. "
+    "Its pauses did not stop the switch in time, so jobs resend and slow down.",
+    fix="Check that the switch port has PFC on for the same priority, and that the card's buffer and cable "
+    "length are set as on other nodes. `mlnx_qos -i INTERFACE` shows them.",
+    clears="After 15 quiet minutes, or with `ringwatch clear`.",
+    patience=60,
+)
+ROCE_ICRC_ERRORS = Cause(
+    "roce_icrc_errors",
+    Severity.WARNING,
+    Component.RDMA,
+    meaning="RoCE packets have arrived with a wrong end-to-end checksum in the last 15 minutes, although "
+    "this port's own link was clean. A switch or a sender damaged them, so this node may well be sound.",
+    fix="Do not drain the node for this. See which other nodes show it, and look at the switch or the "
+    "sender that they share.",
+    clears="After 15 quiet minutes, or with `ringwatch clear`.",
+    patience=60,
+)
+NIC_HEALTH_ERROR = Cause(
+    "nic_health_error",
+    Severity.WARNING,
+    Component.RDMA,
+    meaning="A card's firmware has reported an error to devlink within the last hour. It is `critical` "
+    "while a fatal one keeps the card's ports from being active.",
+    fix="Run `devlink health diagnose pci/ADDRESS reporter fw`, which names the syndrome, and save "
+    "`devlink health dump show` for the vendor. If it is fatal or returns, drain the node and reset the card "
+    "with `mlxfwreset`, or reboot.",
+    clears="An hour after the last error, or with `ringwatch clear`. A fatal one, when the card is back.",
+    patience=120,  # the driver's own recovery can take over a minute
+)

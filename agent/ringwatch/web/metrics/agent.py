@@ -10,8 +10,8 @@ from ringwatch.web.metrics.family import Family
 BUILD_INFO = Family("build_info", "Always 1, with the agent's version.", ("version",))
 FINDING = Family(
     "finding",
-    "1 while the finding holds. Its evidence and fix are at /api/v1/status.",
-    ("cause", "severity", "component", "device"),
+    "1 while the finding holds. `port` is an RDMA port's number, or empty. See /api/v1/status for evidence.",
+    ("cause", "severity", "component", "device", "port"),
 )
 COLLECTOR_SUCCESS = Family(
     "collector_success", "1 if the sensor's reading is fresh. At 0 its series are absent.", ("collector",)
@@ -31,12 +31,14 @@ RAIL_INFO = Family(
 CABLING_INFO = Family(
     "cabling_info",
     "Always 1, with where the cabling file says the device is plugged in.",
-    ("device", "switch", "switch_port"),
+    ("device", "port", "switch", "switch_port"),
 )
 
 
 def agent_metrics(snapshot: Snapshot) -> Iterable[Metric]:
-    findings = dict.fromkeys((f.cause, f.severity, f.component, f.device) for f in snapshot.findings)
+    findings = dict.fromkeys(
+        (f.cause, f.severity, f.component, f.device, _label(f.port)) for f in snapshot.findings
+    )
     collectors = snapshot.collectors
     return [
         BUILD_INFO.of([((snapshot.version,), 1)]),
@@ -51,5 +53,11 @@ def agent_metrics(snapshot: Snapshot) -> Iterable[Metric]:
             ((rail.name, rail.device, rail.matched_by, rail.domain, snapshot.group), 1)
             for rail in snapshot.rails
         ),
-        CABLING_INFO.of(((each.device, each.switch, each.switch_port), 1) for each in snapshot.cables),
+        CABLING_INFO.of(
+            ((each.device, _label(each.port), each.switch, each.switch_port), 1) for each in snapshot.cables
+        ),
     ]
+
+
+def _label(port: int | None) -> str:
+    return "" if port is None else str(port)

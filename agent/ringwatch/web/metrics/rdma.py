@@ -12,7 +12,9 @@ PORT = ("device", "port")
 COUNTER = (*PORT, "counter")
 
 INFO = Family(
-    "rdma_port_info", "The port's interface, rail and link layer.", (*PORT, "netdev", "rail", "link_layer")
+    "rdma_port_info",
+    "The port's interface, rail and link layer, and the class, service level and partition that probes use.",
+    (*PORT, "netdev", "rail", "link_layer", "traffic_class", "service_level", "pkey"),
 )
 STATE = Family(
     "rdma_port_state_info",
@@ -71,10 +73,11 @@ def _port_metrics(
             (_labels(port, name), value) for port in ports for name, value in values(port).items()
         )
 
-    yield INFO.of(
-        (_labels(port, port.netdev, rails.get((port.device, port.port), ""), port.link_layer), 1)
-        for port in ports
-    )
+    def info(port: RdmaPort) -> tuple[str, ...]:
+        traffic = str(port.traffic_class), str(port.service_level), port.pkey
+        return _labels(port, port.netdev, rails.get((port.device, port.port), ""), port.link_layer, *traffic)
+
+    yield INFO.of((info(port), 1) for port in ports)
     yield STATE.of((_labels(port, port.state, port.physical_state), 1) for port in ports if port.state)
     yield per_port(UP, lambda port: port.up)
     yield per_port(RATE, lambda port: port.rate_bytes_per_second)

@@ -69,13 +69,14 @@ def _of_interface(interface: Interface, snapshot: Snapshot) -> PortRow:
 def _named(device: str, own: Status, snapshot: Snapshot, port: RdmaPort | None = None) -> PortRow:
     """What is known of a device without reading it."""
     names = (device, port.netdev) if port else (device,)
-    rails = (
-        rail.name
-        for rail in snapshot.rails
-        if rail.device in names and (port is None or rail.port in (None, port.port))
-    )
-    cables = (f"{each.switch} {each.switch_port}".strip() for each in snapshot.cables if each.device in names)
-    status = with_findings(own, snapshot.findings, *names)
+
+    def is_its(number: int | None) -> bool:
+        return port is None or number in (None, port.port)
+
+    rails = (rail.name for rail in snapshot.rails if rail.device in names and is_its(rail.port))
+    own_cables = (each for each in snapshot.cables if each.device in names and is_its(each.port))
+    cables = (f"{each.switch} {each.switch_port}".strip() for each in own_cables)
+    status = with_findings(own, (each for each in snapshot.findings if is_its(each.port)), *names)
     return PortRow(device, status, rail=next(rails, ABSENT), cable=next(cables, ABSENT))
 
 

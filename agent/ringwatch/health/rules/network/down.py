@@ -25,7 +25,7 @@ def ib_port_down(facts: Facts, past: Past) -> Verdicts:
         if not (port := link.port) or not _was_up(link, past):
             continue
         if port.up is None or (link.training and not port.up) or _is_ahead_of_interface(port, link.interface):
-            yield Undecided(link.device)
+            yield Undecided(link.place)
         elif not port.up and not _awaits_subnet_manager(port):
             switched_off = link.interface and not link.interface.enabled and port.link_layer == "Ethernet"
             why = f", as {port.netdev} is switched off" if switched_off else ""
@@ -37,7 +37,7 @@ def no_subnet_manager(facts: Facts, past: Past) -> Verdicts:
     yield from network.unread_ports()
     for link in network.port_links():
         if not (port := link.port) or port.up is None or link.training:
-            yield Undecided(link.device)
+            yield Undecided(link.place)
         elif _awaits_subnet_manager(port):
             yield link.found(
                 causes.NO_SUBNET_MANAGER,
@@ -55,7 +55,7 @@ def netdev_down(facts: Facts, past: Past) -> Verdicts:
         if not interface or interface.up or not _was_up(link, past) or network.is_member(interface):
             continue
         if link.training:
-            yield Undecided(link.device)
+            yield Undecided(link.place)
         else:
             state = "has no carrier" if interface.enabled else "is switched off"
             yield link.found(causes.NETDEV_DOWN, f"was up, and now {state}")

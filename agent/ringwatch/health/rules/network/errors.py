@@ -45,14 +45,14 @@ def port_errors(facts: Facts, past: Past) -> Verdicts:
     yield from network.unread()
     for link in network.cables():
         # Errors come in a burst as a link drops or trains, and those are other findings.
-        if link.up is False or any(_rise(past, key) for key, _ in _training_counters(link)):
+        if link.up is False or any(rise_of(past, key) for key, _ in _training_counters(link)):
             continue
-        risen = [each for each in error_counters(link) if _rise(past, each.key) > each.limit]
+        risen = [each for each in error_counters(link) if rise_of(past, each.key) > each.limit]
         if risen:
-            amounts = ", ".join(f"{each.name} by {_rise(past, each.key):.0f}" for each in risen)
+            amounts = ", ".join(f"{each.name} by {rise_of(past, each.key):.0f}" for each in risen)
             yield link.found(causes.PORT_ERRORS, f"has raised {amounts} within {WINDOW // 60} minutes")
         elif _has_gone_blind(link, past):
-            yield Undecided(link.device)
+            yield Undecided(link.place)
 
 
 def error_counters(link: Link) -> Iterator[ErrorCounter]:
@@ -73,12 +73,12 @@ def _training_counters(link: Link) -> Values:
 
 def _has_gone_blind(link: Link, past: Past) -> bool:
     """Whether a counter that the standing finding names has stopped at its ceiling, or cannot be read."""
-    if not (finding := past.standing.get(link.device)):
+    if not (finding := past.standing.get(link.place)):
         return False
     stopped = link.port.saturated_counters if link.port else ()
     named = (each for each in error_counters(link) if each.name in finding.evidence)
     return any(each.value is None or each.name in stopped for each in named)
 
 
-def _rise(past: Past, key: Key) -> float:
+def rise_of(past: Past, key: Key) -> float:
     return past.rises[key].amount if key in past.rises else 0

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import NamedTuple
 
 from ringwatch.health.rule import Facts, Key, Undecided
-from ringwatch.model.findings import Cause, Component, Finding, Severity
+from ringwatch.model.findings import Cause, Component, Finding, Severity, place_of
 from ringwatch.model.netdev import Interface
 from ringwatch.model.rdma import RdmaPort
 
@@ -19,6 +19,11 @@ class Link(NamedTuple):
     title: str  # for evidence
     port: RdmaPort | None
     interface: Interface | None
+
+    @property
+    def place(self) -> str:
+        """As its findings have it."""
+        return place_of(self.device, self.port.port if self.port else None)
 
     @property
     def up(self) -> bool | None:
@@ -50,8 +55,9 @@ class Link(NamedTuple):
 
     def found(self, cause: Cause, what: str, *, severity: Severity | None = None, fix: str = "") -> Finding:
         component = Component.RDMA if self.port else Component.NETDEV
+        port = self.port.port if self.port else None
         return cause.found(
-            f"{self.title} {what}", self.device, component=component, severity=severity, fix=fix
+            f"{self.title} {what}", self.device, port=port, component=component, severity=severity, fix=fix
         )
 
 
@@ -67,13 +73,12 @@ class Network:
     def port_links(self) -> Iterator[Link]:
         for port in self._ports:
             if (not port.virtual_function or port.device in self._named) and not self._is_lent(port):
-                yield Link(port.device, f"{port.device} port {port.port}", port, self._beneath(port.netdev))
+                yield Link(port.device, f"{port.device} port {port.port}", port, self._card_of(port))
 
     def interface_links(self) -> Iterator[Link]:
         """The interfaces in use that no RDMA port stands for. Of a stack, only the lowest."""
-        netdevs = [port.netdev for port in self._ports]
-        netdevs += [nic.netdev for nic in self._facts.nics if nic.port and self._is_unread(nic.device)]
-        lowest = filter(None, map(self._beneath, netdevs))
+        unread = (nic.netdev for nic in self._facts.nics if nic.port and self._is_unread(nic.device))
+        lowest = filter(None, [*map(self._card_of, self._ports), *map(self._beneath, unread)])
         of_ports = {name for each in lowest for name in (each.name, each.master)}
         for each in self.interfaces.values():
             is_lowest = each.kind not in CABLELESS_KINDS and each.parent not in self.interfaces
@@ -84,6 +89,12 @@ class Network:
     def cables(self) -> Iterator[Link]:
         """Without bonds, whose counters repeat their members'."""
         return (link for link in (*self.port_links(), *self.interface_links()) if not link.is_bond)
+
+    def cards_of(self, link: Link) -> list[Interface]:
+        """The link's interface, or its members if it is a bond."""
+        if not link.interface or not link.is_bond:
+            return [link.interface] if link.interface else []
+        return [each for each in self.interfaces.values() if each.master == link.interface.name]
 
     def unread_ports(self) -> Iterator[Undecided]:
         devices = {part.device for part in self._facts.parts_of(Component.RDMA)}
@@ -100,6 +111,19 @@ class Network:
 
     def _is_unread(self, device: str) -> bool:
         return self._rdma is None or device in self._rdma.stalled
+
+    def _card_of(self, port: RdmaPort) -> Interface | None:
+        """The interface that has the port's counters. The one with its address may be a VLAN or a bridge."""
+        interface = self._beneath(port.netdev)
+        if interface and interface.kind == "bridge":
+            lower = (
+                self._beneath(each.name) for each in self.interfaces.values() if each.master == interface.name
+            )
+            own = (
+                each for each in lower if each and (_is_bond(each) or each.pci_address == port.pci_address)
+            )
+            return next((each for each in own if not each.virtual_function), interface)
+        return interface
 
     def _beneath(self, name: str) -> Interface | None:
         interface = self.interfaces.get(name)

@@ -34,7 +34,7 @@ def pfc_storm(facts: Facts, past: Past) -> Verdicts:
     yield from network.unread()
     for link in network.cables():
         if not (link.interface and link.interface.ethtool):
-            yield Undecided(link.device)
+            yield Undecided(link.place)
         elif (storms := past.rises.get(link.interface_key(STORMS))) and storms.amount:
             yield link.found(causes.PFC_STORM, f"has paused its switch until it gave up ({STORMS} rose)")
         else:

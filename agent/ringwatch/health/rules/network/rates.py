@@ -21,7 +21,7 @@ def port_slow(facts: Facts, past: Past) -> Verdicts:
         key, rate = link.key("rate"), _rate(port)
         if rate is None:
             if port.up is not False:
-                yield Undecided(link.device)
+                yield Undecided(link.place)
         elif rate < (best := past.peaks.get(key, rate)):
             yield link.found(causes.PORT_SLOW, f"runs at {_gigabits(rate)}, but has run at {_gigabits(best)}")
         elif key not in past.dismissed:
