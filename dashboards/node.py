@@ -161,7 +161,7 @@ def _ports() -> list[Panel]:
     port = "device, port"
     details = queries.with_labels(
         _gauge("rdma_port_info", f"{port}, rail, netdev, link_layer"),
-        "device",
+        port,
         "switch, switch_port",
         f"ringwatch_cabling_info{{{HERE}}}",
     )

@@ -50,6 +50,8 @@ def findings_history(nodes: str, name: str) -> Panel:
 
 def link_faults(nodes: str, width: int) -> Panel:
     faults = f"group by (node, device, rail, backend, kind, scope, peer) (ringwatch_ring_fault{{{nodes}}})"
+    # Each port of a device has a cable of its own, and the rail tells which port it is.
+    faults = queries.with_labels(faults, "node, device, rail", "port", f"ringwatch_rdma_port_info{{{nodes}}}")
     return table(
         "Link faults",
         "What the rings have proved. Scope node is this card, cable or switch port; domain, its leaf; "
@@ -66,7 +68,7 @@ def link_faults(nodes: str, width: int) -> Panel:
             Column("Switch port", "switch_port"),
         ],
         rows=queries.with_labels(
-            faults, "node, device", "switch, switch_port", f"ringwatch_cabling_info{{{nodes}}}"
+            f"({faults})", "node, device, port", "switch, switch_port", f"ringwatch_cabling_info{{{nodes}}}"
         ),
         width=width,
     )

@@ -51,8 +51,10 @@ def test_the_public_series(h100_reading):
         'port_receive_bytes_total{device="mlx5_1",port="1"} 8.000008e+06',
         'port_transmit_bytes_total{device="mlx5_1",port="1"} 8.000016e+06',
         'port_errors_total{counter="link_downed",device="mlx5_1",port="1"} 255.0',
-        'port_info{device="mlx5_1",link_layer="InfiniBand",netdev="ib1",port="1",rail="rail1"} 1.0',
-        'port_info{device="mlx5_bond_0",link_layer="Ethernet",netdev="bond0",port="1",rail=""} 1.0',
+        'port_info{device="mlx5_1",link_layer="InfiniBand",netdev="ib1",pkey="0x7fff",'
+        'port="1",rail="rail1",service_level="0",traffic_class="0"} 1.0',
+        'port_info{device="mlx5_bond_0",link_layer="Ethernet",netdev="bond0",pkey="",'
+        'port="1",rail="",service_level="0",traffic_class="0"} 1.0',
     } <= set(lines)
 
 
