@@ -1,5 +1,6 @@
 """The file that survives a restart, and the ways in which it can be missing or wrong."""
 
+import contextlib
 import json
 import os
 from pathlib import Path
@@ -13,7 +14,7 @@ from ringwatch.health.rules import RULES
 from ringwatch.model.faults import Kind, Scope
 from ringwatch.model.memory import FORMAT, Hold, Memory
 from ringwatch.model.rdma import RdmaPort, RdmaReading
-from ringwatch.state import StateFile, StateKeeper
+from ringwatch.state import StateFile, StateInUseError, StateKeeper
 from tests.health.support import Bench
 from tests.labs.hostile import no_descriptors, no_threads
 from tests.labs.support import until
@@ -30,9 +31,27 @@ def boot_id(tmp_path, monkeypatch):
     return state.BOOT_ID
 
 
+def load(folder, **identity):
+    with contextlib.closing(StateFile(folder, **identity)) as file:
+        return file.load()
+
+
+def save(folder, content):
+    with contextlib.closing(StateFile(folder)) as file:
+        file.save(content)
+
+
+def machine(folder, uuid, product="DGX H100"):
+    dmi = folder / uuid / "class/dmi/id"
+    dmi.mkdir(parents=True, exist_ok=True)
+    (dmi / "product_uuid").write_text(uuid)
+    (dmi / "product_name").write_text(product)
+    return folder / uuid
+
+
 def test_a_file_of_format_1_loads(tmp_path):
     (tmp_path / "state.json").write_bytes(FORMAT_1)
-    memory = StateFile(tmp_path).load()
+    memory = load(tmp_path)
     (card,), (lane,) = memory.nics, memory.lanes
     assert (card.device, card.port, card.pci_address, card.seen_up) == ("mlx5_0", 1, "0000:18:00.0", True)
     assert (lane.lane.backend, lane.lane.rail, lane.has_passed, lane.own.relapses) == ("rdma", "a", True, 1)
@@ -53,25 +72,60 @@ def test_a_port_that_a_file_of_format_1_saw_up_is_still_expected_up():
 
 def test_what_is_saved_comes_back_after_a_restart(tmp_path):
     folder, memory = tmp_path / "not/there/yet", msgspec.json.decode(FORMAT_1, type=Memory)
-    StateFile(folder).save(msgspec.json.encode(memory))
-    assert StateFile(folder).load() == memory
-    assert [file.name for file in folder.iterdir()] == ["state.json"]
+    save(folder, msgspec.json.encode(memory))
+    assert load(folder) == memory
+    assert {file.name for file in folder.iterdir()} == {"state.json", "state.lock"}
 
 
 def test_a_first_start_is_silent(tmp_path, caplog):
-    assert StateFile(tmp_path).load() == Memory()
+    assert load(tmp_path) == Memory()
     assert not caplog.text
 
 
-def test_a_reboot_forgets(tmp_path, boot_id):
-    StateFile(tmp_path).save(FORMAT_1)
+def test_a_reboot_keeps_the_parts_and_the_rings_past_and_ends_the_rest(tmp_path, boot_id):
+    save(tmp_path, FORMAT_1)
+    before = load(tmp_path)
     boot_id.write_text("another\n")
-    assert StateFile(tmp_path).load() == Memory()
+    after = load(tmp_path)
+    assert (after.lanes, after.place) == (before.lanes, before.place)
+    assert [(nic.device, nic.seen_up, nic.awaited) for nic in after.nics] == [("mlx5_0", True, True)]
+    assert [(item.kind, item.device, item.serial, item.from_earlier_boot) for item in after.equipment] == [
+        ("card", "mlx5_0", "MT2331", True),
+        ("port", "mlx5_0", "", True),
+    ]
+    assert (after.holds, after.rules, after.local_ring.last_run) == ({}, {}, None)
+
+
+@pytest.mark.parametrize(
+    ("node", "uuid", "product", "kept"),
+    [
+        ("gpu01", "a", "DGX H100", True),
+        ("gpu01", "", "DGX H100", True),  # it cannot be read without root
+        ("gpu02", "a", "DGX H100", False),
+        ("gpu01", "b", "DGX H100", False),
+        ("gpu01", "a", "a smaller instance", False),
+    ],
+)
+def test_the_file_of_another_node_or_machine_is_set_aside(tmp_path, node, uuid, product, kept):
+    first = StateFile(tmp_path, "gpu01", machine(tmp_path, "a"))
+    save(tmp_path, content := first.encode(msgspec.json.decode(FORMAT_1, type=Memory)))
+    memory = load(tmp_path, node=node, sysfs=machine(tmp_path, uuid, product))
+    assert bool(memory.holds) == bool(memory.lanes) == kept
+    assert (tmp_path / ("state.json" if kept else "state.other")).read_bytes() == content
+
+
+def test_two_agents_cannot_share_a_folder(tmp_path, monkeypatch):
+    monkeypatch.setattr(state, "LOCK_WAIT", 0)
+    with contextlib.closing(StateFile(tmp_path)) as first:
+        first.load()
+        with pytest.raises(StateInUseError):
+            load(tmp_path)
+    assert load(tmp_path) == Memory()
 
 
 def test_a_field_that_a_later_release_added_is_ignored(tmp_path):
-    StateFile(tmp_path).save(json.dumps(json.loads(FORMAT_1) | {"novelty": 1}).encode())
-    assert StateFile(tmp_path).load() == msgspec.json.decode(FORMAT_1, type=Memory)
+    save(tmp_path, json.dumps(json.loads(FORMAT_1) | {"novelty": 1}).encode())
+    assert load(tmp_path) == msgspec.json.decode(FORMAT_1, type=Memory)
 
 
 UNREADABLE = {
@@ -87,23 +141,24 @@ UNREADABLE = {
 @pytest.mark.parametrize("content", UNREADABLE.values(), ids=UNREADABLE)
 def test_an_unreadable_file_is_set_aside_with_a_warning(tmp_path, caplog, content):
     (tmp_path / "state.json").write_bytes(content)
-    assert StateFile(tmp_path).load() == Memory()
+    assert load(tmp_path) == Memory()
     assert (tmp_path / "state.unreadable").read_bytes() == content
     assert f"starting without {tmp_path}/state.json" in caplog.text
 
 
-def test_an_unwritable_folder_warns_once_and_is_tried_again(tmp_path, caplog):
+async def test_an_unwritable_folder_is_a_finding_until_it_can_be_written(tmp_path):
     obstacle = tmp_path / "a file"  # which stops root too, unlike a mode
     obstacle.touch()
-    file = StateFile(obstacle / "state")
-    assert file.load() == Memory()
-    file.save(FORMAT_1)
-    file.save(FORMAT_1)
-    assert caplog.text.count("a restart would forget faults") == 1
+    keeper = StateKeeper(obstacle / "state")
+    assert await keeper.load() == Memory()
+    await keeper.save(Memory())
+    assert [(each.cause, each.evidence) for each in keeper.findings()] == [
+        ("state_not_saved", f"cannot write to {obstacle}/state: Not a directory")
+    ]
 
     obstacle.unlink()
-    file.save(FORMAT_1)
-    assert file.load().holds
+    await keeper.save(Memory())
+    assert keeper.findings() == []
 
 
 def test_a_file_that_somebody_deleted_is_written_again(tmp_path):
@@ -124,12 +179,12 @@ async def test_a_good_file_is_left_alone_by_a_start_without_descriptors(tmp_path
     assert "Too many open files; restart to read it" in caplog.text
 
 
-async def test_a_save_without_a_thread_warns_and_the_next_makes_up_for_it(tmp_path, caplog):
+async def test_a_save_without_a_thread_warns_and_the_next_makes_up_for_it(tmp_path):
     keeper, memory = StateKeeper(tmp_path), Memory(holds={"job": Hold(until=1)})
     await keeper.load()
     with no_threads():
         await keeper.save(memory)
-    assert "allows no more threads" in caplog.text
+    assert "allows no more threads" in keeper.error
     await keeper.save(memory)
     await until((tmp_path / "state.json").exists, "the file")
-    assert StateFile(tmp_path).load().holds == memory.holds
+    assert msgspec.json.decode((tmp_path / "state.json").read_bytes(), type=Memory).holds == memory.holds

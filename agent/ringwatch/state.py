@@ -1,21 +1,32 @@
 """Reads and writes the one file that survives a restart. Without it the agent runs all the same."""
 
 import contextlib
+import fcntl
 import functools
 import logging
 import os
+import time
 from pathlib import Path
 
 import msgspec
 from msgspec.structs import replace
 
 from ringwatch.blocking import Offloader, is_shortage
+from ringwatch.model.catalogue.node import STATE_NOT_SAVED
+from ringwatch.model.findings import Finding
 from ringwatch.model.memory import FORMAT, Memory
 
 log = logging.getLogger(__name__)
 
-LOAD_TIMEOUT, SAVE_TIMEOUT = 1.8, 0.3  # SIGTERM waits for either
+LOAD_TIMEOUT, LAST_SAVE_TIMEOUT = 1.8, 0.3  # SIGTERM waits for either
+SAVE_TIMEOUT = 5
+LOCK_WAIT, LOCK_POLL = 1, 0.05  # for an agent that is just exiting
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
+MACHINE_FILES = ("class/dmi/id/product_uuid", "class/dmi/id/product_name")  # in sysfs
+
+
+class StateInUseError(Exception):
+    """Another running agent has the same state directory."""
 
 
 class _Header(msgspec.Struct):
@@ -23,19 +34,21 @@ class _Header(msgspec.Struct):
 
 
 class StateFile:
-    """Both calls block on the disk."""
+    """Every call blocks on the disk."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, node: str = "", sysfs: Path | None = None) -> None:
         self._path = folder / "state.json"
         self._written = b""
-        self._failing = False
-        try:
-            self.boot_id = BOOT_ID.read_text().strip()
-        except OSError:
-            self.boot_id = ""
+        self._lock: int | None = None
+        self._node = node
+        self._boot_id = _text(BOOT_ID)
+        identity = [_text(sysfs / name) for name in MACHINE_FILES] if sysfs else [""]
+        self._machine = " ".join(identity) if identity[0] else ""
 
     def load(self) -> Memory:
-        """What was saved in this boot. A reboot resets the cards, so older verdicts no longer hold."""
+        """Raises StateInUseError."""
+        with contextlib.suppress(OSError):  # `save` says what is wrong with the folder
+            self._take_lock(LOCK_WAIT)
         try:
             content = self._path.read_bytes()
             if (found := msgspec.json.decode(content, type=_Header).format) != FORMAT:
@@ -46,36 +59,73 @@ class StateFile:
         except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
             if is_shortage(error):
                 raise  # nothing is wrong with the file
-            log.warning("starting without %s: %s%s", self._path, error, self._set_aside())
+            log.warning("starting without %s: %s%s", self._path, error, self._set_aside(".unreadable"))
             return Memory()
-        return memory if memory.boot_id == self.boot_id else Memory()
+        if whose := self._other_owner(memory):
+            log.warning("starting without %s: it is %s%s", self._path, whose, self._set_aside(".other"))
+            return Memory()
+        return memory if memory.boot_id == self._boot_id else memory.after_reboot()
+
+    def encode(self, memory: Memory) -> bytes:
+        """This one call does not block. The agent goes on changing its memory while `save` runs."""
+        stamped = replace(memory, boot_id=self._boot_id, node=self._node, machine=self._machine)
+        return msgspec.json.encode(stamped)
 
     def save(self, content: bytes) -> None:
-        """Takes an encoded Memory, since the agent goes on changing it while this runs."""
+        """Raises OSError or StateInUseError."""
         if content == self._written and os.path.exists(self._path):  # noqa: PTH110 - Path's own can raise
             return
-        # No fsync: the file only has to outlive the process, not the kernel.
+        self._take_lock(0)
         draft = self._path.with_suffix(".draft")
         try:
-            self._path.parent.mkdir(parents=True, exist_ok=True)
-            draft.write_bytes(content)
+            with draft.open("wb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())  # a broken node is often switched off, not shut down
             draft.replace(self._path)
-        except OSError as error:
+        except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()  # a disk that is full needs the room
-            if not self._failing:
-                log.warning(
-                    "cannot write %s, so a restart would forget faults: %s", self._path, error.strerror
-                )
-            self._failing = True
-        else:
-            if self._failing:
-                log.info("%s can be written again", self._path)
-            self._written, self._failing = content, False
+            raise
+        self._written = content
 
-    def _set_aside(self) -> str:
+    def close(self) -> None:
+        if self._lock is not None:
+            os.close(self._lock)
+            self._lock = None
+
+    def _take_lock(self, wait: float) -> None:
+        """The lock is on a file, not on the folder, since only that works across the nodes of an NFS."""
+        path = self._path.with_suffix(".lock")
+        if self._lock is not None and path.exists():
+            return
+        self.close()
+        path.parent.mkdir(parents=True, exist_ok=True)
+        lock, deadline = os.open(path, os.O_RDWR | os.O_CREAT, 0o600), time.monotonic() + wait
+        while True:
+            try:
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                if time.monotonic() < deadline:
+                    time.sleep(LOCK_POLL)
+                    continue
+                os.close(lock)
+                raise StateInUseError(f"another agent is running with the state_dir {path.parent}") from None
+            except OSError as error:
+                log.warning("cannot lock %s, so give no other agent this folder: %s", path, error.strerror)
+            self._lock = lock
+            return
+
+    def _other_owner(self, memory: Memory) -> str:
+        """A cloned image or a moved disk brings a file along that says nothing of this machine."""
+        if memory.node and memory.node != self._node:
+            return f"that of the node {memory.node}"
+        is_elsewhere = memory.machine and self._machine and memory.machine != self._machine
+        return "from another machine" if is_elsewhere else ""
+
+    def _set_aside(self, suffix: str) -> str:
         try:
-            return f"; it is kept as {self._path.replace(self._path.with_suffix('.unreadable'))}"
+            return f"; it is kept as {self._path.replace(self._path.with_suffix(suffix))}"
         except OSError:
             return ""
 
@@ -83,34 +133,47 @@ class StateFile:
 class StateKeeper:
     """The same file, off the event loop: a disk that hangs must not stop the agent."""
 
-    def __init__(self, folder: Path) -> None:
-        self._file = StateFile(folder)
+    def __init__(self, folder: Path, node: str = "", sysfs: Path | None = None) -> None:
+        self._folder = folder
+        self._file = StateFile(folder, node, sysfs)
         self._offloader = Offloader()
         self._has_loaded = False
-        self._is_late = False
+        self.error = ""  # why the latest state is not on the disk
 
     async def load(self) -> Memory:
+        """Raises StateInUseError."""
         try:
             memory = await self._offloader.run("state file", self._file.load, LOAD_TIMEOUT)
         except OSError as error:
-            log.warning("starting without the state file: %s; restart to read it", _in_words(error))
+            self.error = f"cannot read {self._folder}: {_in_words(error)}; restart to read it"
+            log.warning("starting without the state file: %s", self.error)
             return Memory()
         self._has_loaded = True
         return memory
 
-    async def save(self, memory: Memory) -> None:
+    async def save(self, memory: Memory, timeout: float = SAVE_TIMEOUT) -> None:
         if not self._has_loaded:
             return  # the file may hold faults and holds that this run knows nothing of
-        content = msgspec.json.encode(replace(memory, boot_id=self._file.boot_id))
+        save = functools.partial(self._file.save, self._file.encode(memory))
         try:
-            await self._offloader.run("state file", functools.partial(self._file.save, content), SAVE_TIMEOUT)
+            await self._offloader.run("state file", save, timeout)
         except OSError as error:
-            if not self._is_late:
-                log.warning("a restart may forget the latest changes: %s", _in_words(error))
-            self._is_late = True
+            self.error = f"cannot write to {self._folder}: {_in_words(error)}"
+        except StateInUseError as error:
+            self.error = str(error)
         else:
-            self._is_late = False
+            self.error = ""
+
+    def findings(self) -> list[Finding]:
+        return [STATE_NOT_SAVED.found(self.error)] if self.error else []
+
+
+def _text(path: Path) -> str:
+    try:
+        return path.read_text(errors="replace").strip()
+    except OSError:
+        return ""
 
 
 def _in_words(error: OSError) -> str:
-    return error.strerror or "the disk under state_dir does not answer in time"
+    return error.strerror or "the disk does not answer in time"

@@ -14,6 +14,7 @@ from benchmarks.simulator.prober import Exchanges, ModelProber
 from ringwatch.model.faults import LaneMemory
 from ringwatch.model.place import EVERY, Place
 from ringwatch.model.rings import Member
+from ringwatch.rings.blame import reach
 from ringwatch.rings.service import RingService
 
 MAX_PROBE_BYTES = 512 << 20  # the default setting
@@ -47,6 +48,7 @@ class Agent:
             network=self.network,
             probers=[self.prober],
             health=self.health,
+            assess=self.health.assess,
             remembered=msgspec.json.decode(self._state_file, type=list[LaneMemory]),
             max_bytes=self.max_bytes,
             wall=lambda: clock.now() + self.clock_offset,
@@ -54,6 +56,15 @@ class Agent:
             changed=lambda: self.service and self.on_change(self),
         )
         self._task = asyncio.create_task(self.service.run()) if rounds else None
+
+    def remember_passes(self):
+        """Give it the state file of an agent that has run for long, in a cluster that was healthy."""
+        others = [name for name in self.members if name != self.me.name]
+        reached = random.Random(self.node).sample(others, min(reach.KEPT, len(others)))
+        lanes = self.prober.lanes().values()
+        self._state_file = msgspec.json.encode(
+            [LaneMemory(lane=lane, has_passed=True, reached=reached) for lane in lanes]
+        )
 
     async def stop(self):
         """It tells no peer, and its workers end with it."""

@@ -3,6 +3,7 @@
 import asyncio
 
 from ringwatch.model.findings import ranked
+from ringwatch.model.fitness import Fitness
 from ringwatch.model.preflight import LinkChanges
 
 READING_INTERVAL = 15
@@ -12,6 +13,10 @@ class ModelHealth:
     def __init__(self):
         self.changes = LinkChanges()
         self.latched = []
+        self.fitness = Fitness(fit=True)
+
+    async def assess(self):
+        return self.fitness
 
     def prepared(self, findings):
         return ranked(findings)

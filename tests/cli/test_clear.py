@@ -39,6 +39,7 @@ def test_a_port_that_was_unplugged_for_good_is_located_and_stays_cleared(node):
     result = clear(agent, "ib_port_down", "mlx5_0")
     assert (result.returncode, result.stdout[:22]) == (0, "cleared ib_port_down: ")
     agent.restart()
+    assert agent.metrics().labels("rail_info", "device") == {("mlx5_1",), ("mlx5_2",)}
     assert clear(agent, "ib_port_down").stdout == "the agent has no finding ib_port_down\n"
 
 
@@ -52,7 +53,9 @@ def test_what_still_holds_comes_straight_back_and_says_how_it_clears(node):
 
 def test_a_wrong_device_is_answered_with_the_right_ones(node):
     told = " ".join(clear(node[0], "version_differs", "1").stdout.split())
-    assert told.startswith("the agent has no finding version_differs on 1; it has one on mlx5_0, mlx5_1")
+    devices = ", ".join(finding["device"] for finding in node[0].findings("version_differs"))
+    assert "mlx5_1, mlx5_2" in devices
+    assert told == f"the agent has no finding version_differs on 1; it has one on {devices}"
 
 
 def test_a_prologs_token_clears_nothing(node):

@@ -9,6 +9,7 @@ from ringwatch.cluster.kubernetes.nodes import Condition
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.faults import Fault, Kind, Scope
 from ringwatch.model.findings import Component, Finding, Severity
+from ringwatch.model.fitness import Fitness
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.rings import Profile, Result, Ring
 from ringwatch.model.snapshot import LaneStatus, Probe, RailStatus, Readings, Snapshot, State
@@ -129,20 +130,32 @@ def test_a_device_on_no_rail_is_withheld_by_any_trouble_next_door():
 
 def test_each_condition_takes_its_own_critical_findings():
     mild = [replace(each, severity=Severity.WARNING) for each in (GPU_LOST, PORT_DOWN)]
-    assert gpu_verdict([PORT_DOWN, *mild], has_readings=True) == HEALTHY
-    assert gpu_verdict([GPU_LOST, PORT_DOWN], has_readings=False) == ("True", "GpuLost", "gpu_lost on GPU-1")
+    assert gpu_verdict([PORT_DOWN, *mild], Fitness(own=(PORT_DOWN,)), has_readings=True) == HEALTHY
+    both = GPU_LOST, PORT_DOWN
+    assert gpu_verdict(both, Fitness(own=both), has_readings=False) == (
+        "True",
+        "GpuLost",
+        "gpu_lost on GPU-1",
+    )
     assert Node().live(2 * DELAY, [GPU_LOST, *mild], [FINE]) == [HEALTHY.reason]
 
 
+def test_a_cause_that_most_peers_share_sets_no_condition():
+    assert gpu_verdict([GPU_LOST], Fitness(), has_readings=True)[:2] == ("False", "Waiting")
+    shared = Fitness(shared=(GPU_LOST, PORT_DOWN))
+    assert gpu_verdict([GPU_LOST], shared, has_readings=True)[:2] == ("False", "PeersFailToo")
+    assert Node().live(2 * DELAY, [PORT_DOWN], [FINE], fitness=shared) == ["NeighboursFailToo"]
+
+
 def test_no_readings_are_not_good_health():
-    assert gpu_verdict([], has_readings=False) == NO_READINGS
+    assert gpu_verdict([], Fitness(), has_readings=False) == NO_READINGS
     assert Node().live(STEP, [], [], readings=Readings()) == [NO_READINGS.reason]
 
 
 def test_with_the_gpu_collector_off_the_kernels_findings_still_count():
     xid = replace(GPU_LOST, cause="xid_fatal")
-    assert gpu_verdict([xid], has_readings=False, is_watched=False).status == "True"
-    assert gpu_verdict([], has_readings=False, is_watched=False) == NOT_WATCHED
+    assert gpu_verdict([xid], Fitness(own=(xid,)), has_readings=False, is_watched=False).status == "True"
+    assert gpu_verdict([], Fitness(), has_readings=False, is_watched=False) == NOT_WATCHED
 
 
 def test_what_a_node_tells_its_neighbours():

@@ -1,10 +1,10 @@
 """Readings of made-up nodes."""
 
+from ringwatch.config.settings import Settings
 from ringwatch.model.netdev import Interface, NetdevReading
 from ringwatch.model.rdma import RdmaPort, RdmaReading
 from ringwatch.model.snapshot import Readings
-from ringwatch.probes import inventory
-from ringwatch.probes.rails import find_rails
+from ringwatch.probes.rail_table import RailTable
 
 OWN_ADDRESS = "10.76.0.1"
 
@@ -35,7 +35,7 @@ def readings(*devices, stalled=()):
 
 def rails_after(*history, named=None, own_address=OWN_ADDRESS):
     """The rails, by name, of a node that has had these readings in turn."""
-    nics = ()
+    table = RailTable(Settings(rails=named or {}))
     for each in history:
-        nics = inventory.updated(nics, each, keep_virtual=bool(named))
-    return {rail.name: rail for rail in find_rails(named or {}, nics, history[-1], own_address)}
+        table.update(each, own_address)
+    return {rail.name: rail for rail in table.rails}

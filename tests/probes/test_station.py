@@ -6,6 +6,7 @@ from ringwatch.config.settings import Settings
 from ringwatch.config.values import PeerSource
 from ringwatch.model.rings import Obstacle, Skip
 from ringwatch.probes.holds import Holds
+from ringwatch.probes.rail_table import RailTable
 from ringwatch.probes.station import ProbeStation
 from tests.labs.support import until
 from tests.labs.sysfs import SysfsTree
@@ -15,19 +16,29 @@ from tests.probes.nodes import OWN_ADDRESS, infiniband, interface, readings
 def make_station(**settings):
     settings = Settings(peers=(PeerSource("127.0.0.2", None),), **settings)
     return ProbeStation(
-        settings, (), Holds({}, lambda: 0), read_gpu_use=None, read_owners=None, changed=lambda: None
+        settings,
+        RailTable(settings),
+        Holds({}, lambda: 0),
+        read_gpu_use=None,
+        read_owners=None,
+        changed=lambda: None,
     )
+
+
+def update(station, seen, address):
+    station.table.update(seen, address)
+    station.update(seen, address)
 
 
 def test_a_named_card_is_missing_when_it_dies_but_not_when_a_pod_has_it(tmp_path):
     tree = SysfsTree(tmp_path)
     folder = tree.add_rdma_device("mlx5_0", pci_address="0000:10:00.0")
     station = make_station(rails={"a": "mlx5_0"}, sysfs=tmp_path)
-    station.update(readings(infiniband("mlx5_0", 0x10)), OWN_ADDRESS)
+    update(station, readings(infiniband("mlx5_0", 0x10)), OWN_ADDRESS)
     assert station.backends() == ("rdma",)
 
     tree.remove_device("mlx5_0")
-    station.update(readings(), OWN_ADDRESS)
+    update(station, readings(), OWN_ADDRESS)
     assert station.findings() == []
 
     shutil.rmtree(folder.parent)
@@ -36,7 +47,7 @@ def test_a_named_card_is_missing_when_it_dies_but_not_when_a_pod_has_it(tmp_path
 
 async def test_no_probe_starts_behind_a_worker_that_cannot_be_killed(monkeypatch):
     station = make_station()
-    station.update(readings(interface("lo", "127.0.0.1/8")), "127.0.0.1")
+    update(station, readings(interface("lo", "127.0.0.1/8")), "127.0.0.1")
     (prober,) = (each for each in station.probers if each.lanes())
     probe = prober.open(["management"])
     await probe.offer()

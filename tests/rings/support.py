@@ -11,6 +11,7 @@ from benchmarks.simulator.agents import Site
 from benchmarks.simulator.fabric import Fabric
 from benchmarks.simulator.scenario import Layout
 from ringwatch.model.backends import RDMA
+from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.faults import LaneMemory
 from ringwatch.model.rings import Lane, LaneProfile, Ring
 from ringwatch.rings.blame.check import check
@@ -31,8 +32,15 @@ def on_virtual_clock(test):
     return run
 
 
-def site_of(nodes, rails=1, **layout):
-    return Site(Layout(nodes, rail_count=rails, **layout))
+def site_of(nodes, rails=1, *, first_install=False, **layout):
+    site = Site(Layout(nodes, rail_count=rails, **layout))
+    for agent in () if first_install else site.agents:
+        agent.remember_passes()
+    return site
+
+
+def clear(agent, cause, device="nic-rail0"):
+    agent.service.clear(CATALOGUE[cause].found("", device))
 
 
 def status_of(agent):

@@ -197,11 +197,12 @@ class TestUnresolved:
         assert suspect.standing.never_passed
         assert suspect.faults == []
 
-    def test_a_lane_that_never_passed_is_named_if_its_witnesses_pass(self):
-        suspect = Suspect(9, bad_ports([0]))
+    @pytest.mark.parametrize(("expected", "faults"), [(False, []), (True, [("node", "down")])])
+    def test_a_lane_that_never_passed_is_named_only_if_it_is_expected_to(self, expected, faults):
+        suspect = Suspect(9, bad_ports([0]), expected=expected)
         suspect.standing.memory.has_passed = False
         suspect.check()
-        assert suspect.faults == [("node", "down")]
+        assert (suspect.faults, bool(suspect.standing.never_passed)) == (faults, not expected)
 
 
 def test_a_retest_repeats_the_witnesses_and_the_flow_labels_that_failed():

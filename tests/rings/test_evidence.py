@@ -2,11 +2,13 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.simulator.defects import bad_ports
-from ringwatch.model.faults import Fault, Kind, Scope
+from ringwatch.model.faults import Fault, Kind, LaneMemory, Scope
 from ringwatch.model.rings import Hop, Lane, LaneProfile, Obstacle, Result, Ring, Skip
 from ringwatch.rings.blame.check import Conclusion
 from ringwatch.rings.blame.evidence import fault_of, finding_of
+from ringwatch.rings.blame.peers import Peers
 from ringwatch.rings.blame.trials import Answer, Outcome, Trial
+from ringwatch.rings.blame.witnesses import Topology
 from tests.rings.support import Suspect
 
 LANE = Lane(backend="rdma", rail="rail0", device="mlx5_0")
@@ -39,7 +41,9 @@ def test_an_mtu_is_told_only_if_it_is_unlike_the_peers():
 def test_a_failure_after_connecting_points_at_the_switchs_mtu():
     hop = Hop(sender="a", receiver="b", result=Result.DOWN, phase="hop", error="timed out")
     outcome = Outcome(Trial("a", "b"), Answer.FAILED, Ring(hops=(hop,)), (hop,))
-    fault = fault_of(Scope.NODE, Conclusion(Scope.NODE, [outcome]), "a", replace(LANE, mtu=9000), [9000])
+    peers = Peers("a", Topology({"a": "", "b": ""}), {"b": LaneProfile(mtu=9000)})
+    memory = LaneMemory(lane=replace(LANE, mtu=9000))
+    fault = fault_of(Scope.NODE, Conclusion(Scope.NODE, [outcome]), memory, peers)
     assert fault.evidence.startswith("small packets pass and full-sized ones do not")
 
 

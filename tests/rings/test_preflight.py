@@ -9,7 +9,9 @@ from benchmarks.simulator import clock, defects
 from benchmarks.simulator.scenario import JOB
 from ringwatch.cli.probe.results import status_of
 from ringwatch.model.backends import NCCL, RDMA, TCP
+from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.catalogue.network import PORT_ERRORS, PORT_FLAPPING
+from ringwatch.model.fitness import Fitness
 from ringwatch.model.preflight import Grade, LinkChanges, Order
 from ringwatch.model.rings import Obstacle, Result, Skip
 from ringwatch.rings import protocol
@@ -18,7 +20,7 @@ from ringwatch.rings.preflight.roll_call import UnknownNodeError
 from ringwatch.rings.surroundings import PeerError
 from ringwatch.web import probe_desk
 from ringwatch.web.probe_messages import ProbeId
-from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of
+from tests.rings.support import INTERVAL, RAIL, clear, on_virtual_clock, site_of
 
 FLAPPING = PORT_FLAPPING.found("it has dropped its link 5 times", "nic-rail0")
 
@@ -98,7 +100,7 @@ async def test_a_slow_witness_acquits_no_slow_port():
     async with site_of(5).running(rounds=False) as site:
         site.fabric.damage({RAIL: defects.bad_ports([1, 2], Result.SLOW)})
         for _ in range(5):
-            site.agents[1].service.clear("link_slow", "nic-rail0")
+            clear(site.agents[1], "link_slow", "nic-rail0")
             assert status_of(await probe(site, 1, 3, 4)) != 0
 
 
@@ -434,10 +436,10 @@ async def test_any_ring_fault_can_be_cleared_by_hand_and_stays_away_after_a_repa
         site.fabric.damage({RAIL: defect}, 2 * INTERVAL)
         await clock.sleep_until(repair + 0.95 * INTERVAL)
         site.fabric.damage({})
-        agent.service.clear(cause, "another device")
-        agent.service.clear("link_slow", "nic-rail0")
+        clear(agent, cause, "another device")
+        clear(agent, "link_slow", "nic-rail0")
         assert exported(agent) == [cause]
-        agent.service.clear(cause, "nic-rail0")
+        clear(agent, cause, "nic-rail0")
         for _ in range(10):
             assert exported(agent) == []
             await asyncio.sleep(INTERVAL)
@@ -448,7 +450,7 @@ async def test_a_fault_that_is_cleared_without_a_repair_comes_back():
     async with site_of(5).running() as site:
         site.fabric.damage({RAIL: defects.bad_ports([1])})
         await asyncio.sleep(3 * INTERVAL)
-        site.agents[1].service.clear("link_down", "nic-rail0")
+        clear(site.agents[1], "link_down", "nic-rail0")
         assert exported(site.agents[1]) == []
         await asyncio.sleep(2 * INTERVAL)
         assert exported(site.agents[1]) == ["link_down"]
@@ -456,9 +458,56 @@ async def test_a_fault_that_is_cleared_without_a_repair_comes_back():
 
 @on_virtual_clock
 async def test_the_warning_of_a_first_install_can_be_cleared():
-    async with site_of(4).running() as site:
+    async with site_of(4, first_install=True).running() as site:
         site.fabric.damage({RAIL: defects.dead_rail})
         await asyncio.sleep(6 * INTERVAL)
         assert exported(site.agents[1]) == ["rail_never_passed"]
-        site.agents[1].service.clear("rail_never_passed", "nic-rail0")
+        clear(site.agents[1], "rail_never_passed", "nic-rail0")
         assert exported(site.agents[1]) == []
+
+
+@pytest.mark.parametrize("defect", [defects.bad_ports([1]), defects.dead_rail], ids=["port", "rail"])
+@on_virtual_clock
+async def test_what_has_never_worked_does_not_pass_and_drains_nobody(defect):
+    async with site_of(8, first_install=True).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defect})
+        results = await probe(site)
+        assert (causes(results), status_of(results)) == ({("rail_never_passed", "info")}, 3)
+
+
+XID = CATALOGUE["xid_fatal"].found("Xid 79", "GPU-1")
+
+
+@pytest.mark.parametrize(
+    ("fitness", "status", "found"),
+    [
+        (Fitness(fit=False, own=(XID,)), 1, {("xid_fatal", "critical")}),
+        (Fitness(shared=(XID,)), 3, {("xid_fatal", "info")}),
+        (Fitness(doubts=("the gpu collector is failing",)), 3, set()),
+    ],
+    ids=["own", "shared", "blind"],
+)
+@pytest.mark.parametrize("order", [{}, {"soak_seconds": 30}], ids=["probe", "soak"])
+@on_virtual_clock
+async def test_a_node_whose_rings_pass_still_needs_its_own_verdict(fitness, status, found, order):
+    async with site_of(4).running(rounds=False) as site:
+        site.agents[1].health.fitness = fitness
+        results = await probe(site, 0, 1, **order)
+        assert ([status_of([node]) for node in results], causes(results)) == ([0, status], found)
+
+
+@pytest.mark.parametrize(("size", "timeout"), [(1, 900), (4, 0.01)], ids=["no peers", "out of time"])
+@on_virtual_clock
+async def test_a_broken_node_fails_even_if_no_ring_ran(size, timeout):
+    async with site_of(size).running(rounds=False) as site:
+        site.agents[0].health.fitness = Fitness(fit=False, own=(XID,))
+        assert status_of(await probe(site, 0, timeout_seconds=timeout)) == 1
+
+
+@on_virtual_clock
+async def test_a_dead_link_that_the_leaf_shares_drains_nobody():
+    async with site_of(8).running(rounds=False) as site:
+        site.fabric.damage({RAIL: defects.bad_ports([1])})
+        site.agents[1].health.fitness = Fitness(shared=(CATALOGUE["link_down"].found("", "nic-rail0"),))
+        results = await probe(site)
+        assert (flaws(results), status_of(results)) == ({(1, RAIL, Grade.FAILED)}, 3)

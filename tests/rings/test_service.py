@@ -181,7 +181,7 @@ async def test_a_port_that_drops_is_named_before_the_next_round():
 
 @on_virtual_clock
 async def test_a_first_install_on_a_dead_rail_has_one_warning_and_no_fault():
-    site = site_of(3)
+    site = site_of(3, first_install=True)
     site.fabric.damage({RAIL: defects.dead_rail}, until=5 * INTERVAL)
     async with site.running():
         await until_after_round(4)

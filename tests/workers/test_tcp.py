@@ -129,7 +129,24 @@ async def test_a_missing_sender_is_a_dead_link_unless_strays_may_have_crowded_it
     if count == 5:
         assert (outcome.received.phase, outcome.received.error) == ("connect", "timed out after 0.5 s")
     else:
-        assert outcome == Obstacle(Skip.WORKER_FAILED, "100 stray connections crowded the probe's port")
+        assert outcome == Obstacle(Skip.STRAYS, "connections from outside the ring held up its port")
+
+
+@pytest.mark.parametrize(
+    ("name", "address", "reason"),
+    [("lo", "192.0.2.1", Skip.NO_ADDRESS), ("gone0", "127.0.0.1", Skip.NO_DEVICE)],
+)
+async def test_what_has_gone_since_the_last_reading_is_no_failure_of_the_worker(
+    tmp_path, name, address, reason
+):
+    node = readings(interface(name, f"{address}/24"))
+    prober = WorkerProber(TcpDriver(Settings(sysfs=tmp_path)), Holds({}, lambda: 0))
+    rails = list(rails_after(node, own_address=address).values())
+    prober.update(Node(rails=rails, readings=node, address=address))
+    probe = prober.open([RAIL])
+    offered = await probe.offer()
+    await prober.close(probe)
+    assert offered.obstacles[RAIL].reason is reason
 
 
 @pytest.mark.parametrize("wrong_byte", [None, 0, 65488, TCP.payload_bytes - 1])

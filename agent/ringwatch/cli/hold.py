@@ -12,6 +12,7 @@ import click
 from ringwatch.cli.agent_calls import call_agent
 from ringwatch.cli.agent_options import agent_options, parsed
 from ringwatch.cli.exit_status import ExitStatus
+from ringwatch.cli.report import echo
 from ringwatch.config import values
 from ringwatch.config.values import Address
 from ringwatch.web.hold_messages import (
@@ -72,7 +73,8 @@ def hold(agent: Address, token_file: Path | None, name: str, seconds: float, kee
     _print_holds(reply)
     for worker in reply.stuck:
         click.echo(f"ringwatch: {worker} cannot be killed, and still has its device open", err=True)
-    sys.exit(ExitStatus.FINDING if reply.stuck else ExitStatus.NOTHING_WRONG)
+    _warn_if_unsaved(reply, "end the hold")
+    sys.exit(ExitStatus.FINDING if reply.stuck or reply.unsaved else ExitStatus.NOTHING_WRONG)
 
 
 @click.command(epilog=RELEASE_EXAMPLES)
@@ -80,7 +82,14 @@ def hold(agent: Address, token_file: Path | None, name: str, seconds: float, kee
 @agent_options
 def release(agent: Address, token_file: Path | None, name: str) -> None:
     """Lift a hold. It is no error if the hold has expired."""
-    _print_holds(call_agent(agent, token_file, RELEASE_PATH, ReleaseRequest(name), HoldReply))
+    reply = call_agent(agent, token_file, RELEASE_PATH, ReleaseRequest(name), HoldReply)
+    _print_holds(reply)
+    _warn_if_unsaved(reply, "bring a saved hold back")
+
+
+def _warn_if_unsaved(reply: HoldReply, harm: str) -> None:
+    if reply.unsaved:
+        echo(f"ringwatch: a restart of the agent would {harm}: {reply.unsaved}", err=True)
 
 
 def _print_holds(reply: HoldReply) -> None:

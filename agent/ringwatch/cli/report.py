@@ -21,7 +21,7 @@ INDENT = "  "
 json_option = click.option("--json", "as_json", is_flag=True, help="Print one JSON object, for programs.")
 
 
-class NodeFinding(Finding, frozen=True):
+class NodeFinding(Finding, frozen=True, kw_only=True):
     node: str
 
 

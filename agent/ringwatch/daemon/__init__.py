@@ -13,7 +13,7 @@ from ringwatch.config.tls import Tls
 from ringwatch.config.tokens import Tokens
 from ringwatch.daemon.agent import Agent
 from ringwatch.daemon.heap import keep_trimming
-from ringwatch.state import StateKeeper
+from ringwatch.state import StateInUseError, StateKeeper
 from ringwatch.web import server
 from ringwatch.web.client import AgentClient
 from ringwatch.web.signed_routes import signed_routes
@@ -53,8 +53,12 @@ async def _serve(
         asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
     async with contextlib.aclosing(Transport(tls.trust if tls else None)) as transport:
         client = AgentClient(transport, lambda: tokens.peer.current)
-        state = StateKeeper(settings.state_dir)
-        agent = Agent(settings, client, state, await state.load(), bound=listeners[0].getsockname()[0])
+        state = StateKeeper(settings.state_dir, settings.node, settings.sysfs)
+        try:
+            memory = await state.load()
+        except StateInUseError as error:
+            raise SettingsError(f"{error}: give each agent its own") from None
+        agent = Agent(settings, client, state, memory, bound=listeners[0].getsockname()[0])
         status = StatusRoutes(access, agent.pages.snapshot, agent.members, agent.rings.node_names)
         secrets = (*tokens, tls.identity, tls.trust.authorities) if tls else tokens
         jobs = (

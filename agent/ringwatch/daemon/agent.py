@@ -8,25 +8,31 @@ import random
 import time
 from collections.abc import Collection
 
+from msgspec.structs import replace
+
 from ringwatch import __version__
 from ringwatch.cluster.conditions.fabric import failing_rails
+from ringwatch.cluster.conditions.verdict import critical
 from ringwatch.cluster.discovery import is_loopback
 from ringwatch.cluster.parts import ClusterParts
 from ringwatch.config.settings import Settings
+from ringwatch.health.fitness import FitnessKeeper
 from ringwatch.health.journal import Journal
 from ringwatch.health.links import LinkHealth
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.health.stuck_workers import StuckWorkers
 from ringwatch.model.findings import Finding
+from ringwatch.model.fitness import Fitness
 from ringwatch.model.memory import Memory
 from ringwatch.model.rings import Member, Profile
 from ringwatch.model.snapshot import Platform, Readings, Snapshot
 from ringwatch.probes.holds import Holds
+from ringwatch.probes.rail_table import RailTable
 from ringwatch.probes.station import ProbeStation
 from ringwatch.rings.service import RingService
 from ringwatch.sensors.collector import STALE_INTERVALS
 from ringwatch.sensors.machine import Machine
-from ringwatch.state import StateKeeper
+from ringwatch.state import LAST_SAVE_TIMEOUT, StateKeeper
 from ringwatch.web.clear_desk import ClearDesk
 from ringwatch.web.client import AgentClient
 from ringwatch.web.hold_desk import HoldDesk
@@ -57,6 +63,7 @@ class Agent:
         self._holds = Holds(memory.holds, time.time, time.monotonic)
         loopback = ["lo"] if settings.peers and all(is_loopback(each.host) for each in settings.peers) else []
         self._machine = Machine(settings, [*settings.rails.values(), *loopback], changed)
+        self._machine.kernel_log.restore(memory.gpu_checkpoints)
         self._cluster = ClusterParts(
             settings,
             bound=bound,
@@ -66,14 +73,16 @@ class Agent:
             changed=changed,
         )
         self._discovery = self._cluster.discovery
+        self._rails = RailTable(settings, memory.nics, memory.layouts)
         self._station = ProbeStation(
             settings,
-            memory.nics,
+            self._rails,
             self._holds,
             self._machine.read_gpu_use,
             self._cluster.owners_sensor.read,
             changed,
             memory.local_ring,
+            self._cluster.scheduler,
         )
         self.rings = RingService(
             node=settings.node,
@@ -81,17 +90,22 @@ class Agent:
             network=client,
             probers=self._station.probers,
             health=LinkHealth(self._health, settings, self._commit),
+            assess=self._assess,
             remembered=memory.lanes,
             max_bytes=settings.max_probe_bytes,
             wall=time.time,
             rng=random.Random(),
             changed=changed,
+            peers_lag=2 * settings.collect_interval,
         )
-        keepers = self._health.engine.clear, self.rings.clear, self._station.local_ring.clear
+        self._fitness = FitnessKeeper(
+            self.rings.ask_sample, self.rings.ask_neighbours, 4 * settings.collect_interval, changed
+        )
+        keepers = self._health.clear, self._rails.clear, self.rings.clear, self._clear_local_ring
         self.desks = Desks(
             rings=self.rings,
             probes=ProbeDesk(self.rings.campaign),
-            holds=HoldDesk(self._holds, self._station, self._machine, self._commit),
+            holds=HoldDesk(self._holds, self._station, self._machine, self._commit, state),
             clearing=ClearDesk(keepers, self._findings, self._commit),
         )
         self.pages = Pages(
@@ -115,17 +129,25 @@ class Agent:
                     self._keep_publishing(),
                     self._keep_saving(),
                     self.rings.run(),
+                    self._fitness.run(),
                     self.desks.probes.run(),
                 ):
                     tasks.create_task(job)
         finally:
-            await self._save()
+            await self._state.save(self._memory(), LAST_SAVE_TIMEOUT)
 
     def members(self) -> Collection[Member]:
         return self._discovery.members.values()
 
     async def _ask_neighbours(self, rail: str) -> list[Profile | None]:
         return await self.rings.ask_neighbours(rail)
+
+    def _clear_local_ring(self, finding: Finding) -> None:
+        self._station.local_ring.clear(finding.cause, finding.device)
+
+    async def _assess(self) -> Fitness:
+        await self._publish()
+        return await self._fitness.ask_now()
 
     async def _commit(self) -> None:
         self._judged = None
@@ -139,16 +161,23 @@ class Agent:
             await self._save()
 
     async def _save(self) -> None:
-        await self._state.save(
-            Memory(
-                nics=self._station.nics,
-                lanes=self.rings.memories(),
-                holds=self._holds.active(),
-                parts=self._health.parts,
-                rules=self._health.engine.memories(),
-                place=self._discovery.place,
-                local_ring=self._station.local_ring.memory(),
-            )
+        error = self._state.error
+        await self._state.save(self._memory())
+        if self._state.error != error:
+            self._changed.set()
+
+    def _memory(self) -> Memory:
+        return Memory(
+            nics=self._rails.nics,
+            layouts=self._rails.layouts,
+            lanes=self.rings.memories(),
+            holds=self._holds.active(),
+            parts=self._health.parts,
+            equipment=self._health.equipment.items,
+            rules=self._health.engine.memories(),
+            place=self._discovery.place,
+            local_ring=self._station.local_ring.memory(),
+            gpu_checkpoints=self._machine.kernel_log.checkpoints(),
         )
 
     async def _keep_publishing(self) -> None:
@@ -167,12 +196,14 @@ class Agent:
         if not self._holds.stop_readings:
             self._machine.resume_gpus()
         readings = self._machine.readings()
-        owners, place = self._cluster.owners, self._discovery.place
-        self._station.allocations.observe(owners)
+        self._station.allocations.observe(self._cluster.owners)
+        peers_met = self.rings.peers_met()
+        self._rails.update(readings, self._discovery.me.address, peers_met, self.rings.slots_without_rdma())
         self._station.update(readings, self._discovery.me.address)
+        self.rings.describe_node(self._station.traits(readings), self._rails.leaves())
         self.rings.lanes_changed()
         self._judge(readings)
-        findings, traits = self._findings(), self.rings.traits
+        findings, traits, place = self._findings(), self.rings.traits, self.rings.place
         self._journal.note(findings)
         snapshot = Snapshot(
             findings=findings,
@@ -192,16 +223,18 @@ class Agent:
             readings=readings,
             parts=self._health.parts,
             cables=self._health.cables(),
-            owners=owners.owners if owners else (),
+            owners=self._cluster.all_owners(),
             known_gpus=self._machine.known_gpus(),
+            awaited=tuple(self._health.equipment.awaited()),
         )
+        snapshot = replace(snapshot, fitness=self._fitness.judge(snapshot, peers_met))
+        self.rings.critical = tuple({each.cause: None for each in critical(findings)})
         self.rings.failing = failing_rails(snapshot, traits)
         self._cluster.report(snapshot)
         await self.pages.publish(snapshot)
         self._published.set()
 
     def _judge(self, readings: Readings) -> None:
-        self.rings.traits = self._station.traits(readings)
         collectors = self._machine.statuses()
         # The rules are most of a snapshot's cost, and the end of a ring gives them nothing new.
         if (facts := (readings, collectors, self.rings.traits)) == self._judged:
@@ -210,13 +243,15 @@ class Agent:
         self._health.look(
             readings,
             collectors=collectors,
-            nics=self._station.nics,
-            rails=self._station.rails(self._discovery.place),
+            nics=self._rails.nics,
+            rails=self._station.rails(self.rings.place),
             traits=self.rings.traits,
             peers=self.rings.peers_traits(),
+            held=bool(self._holds.active()),
         )
 
     def _findings(self) -> tuple[Finding, ...]:
         survivors = self._machine.survivors() | self._station.survivors()
         stuck = self._stuck_workers.findings(survivors, time.monotonic())
-        return self._health.findings([*stuck, *self._station.findings(), *self.rings.findings()])
+        parts = (self._state, self._station, self.rings)
+        return self._health.findings([*stuck, *(finding for part in parts for finding in part.findings())])

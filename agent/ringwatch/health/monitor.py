@@ -8,6 +8,7 @@ from ringwatch.config.cabling import read_cabling
 from ringwatch.config.settings import Settings
 from ringwatch.health import parts
 from ringwatch.health.engine import Engine
+from ringwatch.health.equipment import Equipment
 from ringwatch.health.rule import Facts
 from ringwatch.health.rules import RULES
 from ringwatch.health.tickets import Locator
@@ -27,6 +28,7 @@ class HealthMonitor:
         self._locator = Locator((), (), (), self._cabling)
         self.engine = Engine(RULES, memory.rules)
         self.parts = memory.parts
+        self.equipment = Equipment(memory.items())
         self.facts = Facts(readings=Readings())
 
     def look(
@@ -38,6 +40,7 @@ class HealthMonitor:
         rails: Sequence[RailStatus],
         traits: Traits,
         peers: Mapping[str, Traits],
+        held: bool = False,
     ) -> None:
         self.parts = parts.updated(self.parts, readings)
         interfaces = readings.netdev.interfaces if readings.netdev else ()
@@ -55,10 +58,16 @@ class HealthMonitor:
             peers=peers,
         )
         self.engine.look(self.facts, time.monotonic())
+        self.equipment.look(self.facts, self.engine.findings(), time.monotonic(), held=held)
+
+    def clear(self, finding: Finding) -> None:
+        self.engine.clear(finding.cause, finding.device)
+        self.equipment.clear(finding)
 
     def findings(self, others: Iterable[Finding]) -> tuple[Finding, ...]:
         """The rules' findings with those from elsewhere, less what the operator has turned off."""
-        return self.prepared([*self.engine.findings(), *others])
+        of_rules = self.engine.findings()
+        return self.prepared([*of_rules, *self.equipment.findings(of_rules), *others])
 
     def symptoms(self) -> tuple[Finding, ...]:
         """What the rules see now, however briefly it has held."""

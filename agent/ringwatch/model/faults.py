@@ -29,6 +29,12 @@ class Fault(Struct, frozen=True, kw_only=True):
     peer: str = ""  # the node at the other end of a path
     since: float = 0
     witnesses: tuple[str, ...] = ()  # the members that it failed with, who retest it
+    never_worked: bool = False  # nothing shows that it ever could reach them, so the set-up may be the cause
+
+    @property
+    def is_own(self) -> bool:
+        """Whether this node is to blame."""
+        return self.scope is Scope.NODE and not self.never_worked
 
 
 class Verdict(Struct, kw_only=True, omit_defaults=True):
@@ -44,10 +50,11 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
 
 
 class LaneMemory(Struct, kw_only=True):
-    """What a lane keeps across a restart."""
+    """What a lane keeps across restarts and reboots."""
 
     lane: Lane
     has_passed: bool = False
+    reached: list[str] = []  # members that a hop has passed with, the latest last
     own: Verdict = field(default_factory=Verdict)
     flaky: Verdict = field(default_factory=Verdict)
     paths: dict[str, Verdict] = {}  # by member

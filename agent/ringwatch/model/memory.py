@@ -1,14 +1,21 @@
-"""What an agent keeps across its own restarts. docs/architecture.md describes the file."""
+"""What an agent keeps across restarts and reboots. docs/architecture.md describes the file."""
+
+from collections.abc import Iterator
 
 from msgspec import Struct
+from msgspec.structs import replace
 
+from ringwatch.model.equipment import Item, ItemKind
 from ringwatch.model.faults import LaneMemory
+from ringwatch.model.findings import Component
+from ringwatch.model.gpu import GpuCheckpoint
 from ringwatch.model.health import Part, RuleMemory
 from ringwatch.model.local_ring import LocalRingMemory
-from ringwatch.model.nics import Nic
+from ringwatch.model.nics import Layouts, Nic
 from ringwatch.model.place import Place
 
 FORMAT = 1
+LINKS = (ItemKind.PORT, ItemKind.INTERFACE)
 
 
 class Hold(Struct, frozen=True, kw_only=True):
@@ -19,10 +26,46 @@ class Hold(Struct, frozen=True, kw_only=True):
 class Memory(Struct, frozen=True, kw_only=True):
     format: int = FORMAT
     boot_id: str = ""
+    node: str = ""
+    machine: str = ""  # the firmware's UUID and product name, where they can be read
     nics: tuple[Nic, ...] = ()
+    layouts: Layouts = {}
     lanes: list[LaneMemory] = []
     holds: dict[str, Hold] = {}
     parts: tuple[Part, ...] = ()
+    equipment: tuple[Item, ...] | None = None  # None in a file from before it was kept
     rules: dict[str, RuleMemory] = {}  # by cause
     place: Place | None = None
     local_ring: LocalRingMemory | None = None
+    gpu_checkpoints: dict[str, GpuCheckpoint] = {}  # by PCI address
+
+    def items(self) -> tuple[Item, ...]:
+        return tuple(self._items_of_parts()) if self.equipment is None else self.equipment
+
+    def after_reboot(self) -> "Memory":
+        """Keep what the node has and what its rings have shown. The rest is what a reboot can cure."""
+        return Memory(
+            nics=tuple(replace(nic, awaited=True) for nic in self.nics),
+            layouts=self.layouts,
+            lanes=self.lanes,
+            # A link gets its time to train anew. It may also have gone down only with the shutdown.
+            equipment=tuple(
+                replace(item, from_earlier_boot=True, lost=item.lost and item.kind not in LINKS)
+                for item in self.items()
+            ),
+            place=self.place,
+            local_ring=self.local_ring.after_reboot() if self.local_ring else None,
+        )
+
+    def _items_of_parts(self) -> Iterator[Item]:
+        """Without the devices whose loss `ringwatch clear` has accepted."""
+        causes = ("gpu_lost", "nic_dead", "ib_port_down")
+        accepted = {device for cause in causes for device in self.rules.get(cause, RuleMemory()).dismissed}
+        kinds = {Component.GPU: ItemKind.GPU, Component.RDMA: ItemKind.CARD}
+        for part in self.parts:
+            if part.component in kinds and part.pci_address and part.device not in accepted:
+                kind = kinds[part.component]
+                yield Item(kind=kind, device=part.device, pci_address=part.pci_address, serial=part.serial)
+        for nic in self.nics:
+            if nic.port is not None and nic.seen_up and nic.device not in accepted:
+                yield Item(kind=ItemKind.PORT, device=nic.device, pci_address=nic.pci_address, port=nic.port)

@@ -1,6 +1,9 @@
-"""What identifies a network card, kept for as long as the node is up."""
+"""What the agent remembers of a network card, also across reboots."""
 
 from msgspec import Struct
+
+# The slots of one kind of RDMA port, in the order that gives each its rank. By kind, such as `ib-15b3:1021`.
+Layouts = dict[str, tuple[str, ...]]
 
 
 class Nic(Struct, frozen=True, kw_only=True):
@@ -11,8 +14,21 @@ class Nic(Struct, frozen=True, kw_only=True):
     netdev: str = ""
     link_layer: str = "Ethernet"
     model: str = ""
+    pci_id: str = ""
     pci_address: str = ""
     subnet: str = ""  # of its first IP address
     subnet_prefix: str = ""  # InfiniBand's
+    pkey: str = ""
     seen_up: bool = False
+    awaited: bool = False  # it was there before the last reboot, and has not been up since
     away: bool = False  # its interface left this namespace, and has not been switched on here since
+    incidental: bool = False  # an ordinary network card that happens to show an RDMA port
+    routed: bool = False  # its rail has several subnets, so the subnet cannot name the rail
+    subnet_is_leaf: bool = False  # so the nodes that share this card's subnet share its switch
+
+    @property
+    def slot(self) -> str:
+        """Where the card sits. udev can rename an RDMA device, but not move it on the bus."""
+        if self.port is None:
+            return self.device
+        return f"{self.pci_address or self.device}/{self.port}"

@@ -53,10 +53,12 @@ class NodeResult(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()  # those that do not single out this node are `info`
     obstacles: tuple[Obstacle, ...] = ()  # what kept the node, or all of a backend, from being probed
     cleared: tuple[Finding, ...] = ()  # by a soak
+    fit: bool | None = True  # the node's own verdict; None if its agent cannot tell
 
     @property
     def has_passed(self) -> bool:
-        return bool(self.lanes) and not self.obstacles and all(x.grade is Grade.PASSED for x in self.lanes)
+        lanes_passed = bool(self.lanes) and all(lane.grade is Grade.PASSED for lane in self.lanes)
+        return lanes_passed and not self.obstacles and self.fit is True
 
 
 class Progress(Struct, frozen=True):

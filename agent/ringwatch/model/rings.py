@@ -1,5 +1,6 @@
 """The vocabulary of rings: who takes part, on what, and with which result."""
 
+import re
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
@@ -10,6 +11,8 @@ from ringwatch.model.traits import Traits
 Offer = dict[str, Any]  # how to reach one member's worker; only workers look inside
 JobName = Annotated[str, Meta(max_length=320)]  # a Slurm job's ID, or a pod's NAMESPACE/NAME
 Duration = Annotated[float, Meta(ge=0)]  # beside a negative one, every sound hop would be slow
+# A missed deadline, as this end or its partner sees it.
+OUT_OF_TIME = re.compile("[Tt]imed out|(reset|closed) by peer|Broken pipe|closed the connection")
 
 
 class Result(StrEnum):
@@ -66,6 +69,14 @@ class Skip(StrEnum):
         return cls("other")
 
 
+class Mismatch(StrEnum):
+    """Why two agents that reach each other cannot talk."""
+
+    TOKEN = "token"
+    CLOCK = "clock"
+    TLS = "tls"
+
+
 class Obstacle(Struct, frozen=True):
     reason: Skip
     detail: str = ""
@@ -91,13 +102,18 @@ class Lane(Struct, frozen=True, kw_only=True):
     backend: str
     rail: str
     device: str
+    port: int | None = None
+    slot: str = ""  # the card, which stays the same when its rail or device is renamed
+    optional: bool = False  # if it has passed for no node, the port is taken not to be meant for RDMA
+    expected: bool = False  # the `expect` setting counts it, so it must work even if it never has
     fabric: str = ""  # lanes share a ring only when this is equal
     obstacle: Obstacle | None = None
     mtu: int | None = None
     caveat: str = ""  # a local condition that could explain a failure
 
     def __str__(self) -> str:
-        return f"{self.backend} on rail {self.rail} ({self.device})"
+        device = "" if self.device == self.rail else f" ({self.device})"
+        return f"{self.backend} on rail {self.rail}{device}"
 
 
 class Plan(Struct, frozen=True, kw_only=True):
@@ -118,6 +134,11 @@ class End(Struct, frozen=True, omit_defaults=True, kw_only=True):
     seconds: Duration | None = None  # the best try, on the end that times it
     latency: Duration | None = None
     cpu_wait: float = 0  # seconds in a try that the worker waited for a CPU
+
+    @property
+    def ran_out_of_time(self) -> bool:
+        """A job's traffic can cause that. Any other error is the card's own, and counts under any load."""
+        return bool(OUT_OF_TIME.search(self.error))
 
 
 class Report(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -143,6 +164,7 @@ class Offers(Struct, frozen=True):
 class Reports(Struct, frozen=True):
     reports: dict[str, Report] = {}
     obstacles: dict[str, Obstacle] = {}
+    sent_under_load: dict[str, End] = {}  # for each rail whose obstacle is `loaded`, the hop that it sent
 
 
 class Hop(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -192,6 +214,9 @@ class LaneProfile(Struct, frozen=True, omit_defaults=True, kw_only=True):
     faulted: bool = False
     sidelined: bool = False  # it stays out of scheduled rings
     loss_rate: float | None = None  # failed hops in a scheduled ring, lately
+    has_passed: bool = False
+    cut_off: bool = False  # it has a `domain` fault
+    unused: bool = False  # it is optional, and has passed for no node
 
 
 class Profile(Struct, frozen=True, kw_only=True):
@@ -204,6 +229,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     traits: Traits = Traits()
     group: str | None = ""  # None until its label has been read
     failing: dict[str, bool] = {}  # by rail, and under "" for any device; empty if it cannot tell
+    critical: tuple[str, ...] = ()  # the causes of its critical findings
     runs_errands: bool = False  # an older release does not
 
     def lane(self, backend: str, rail: str) -> LaneProfile | None:

@@ -1,11 +1,13 @@
 """Everything that the agent knows at one moment. Metrics and the status API are views of it."""
 
+from collections.abc import Iterator
 from enum import StrEnum
 
 from msgspec import Struct
 
 from ringwatch.model.faults import Fault
 from ringwatch.model.findings import Finding
+from ringwatch.model.fitness import Fitness
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.health import Cable, Part
 from ringwatch.model.kernel import KernelReading
@@ -15,6 +17,9 @@ from ringwatch.model.owners import Owner
 from ringwatch.model.pci import PciReading
 from ringwatch.model.rdma import RdmaReading
 from ringwatch.model.rings import Obstacle, Report, Result, Ring, Skip
+from ringwatch.model.wording import counted, first_few
+
+DEVICES_SHOWN = 3
 
 
 class Readings(Struct, frozen=True, kw_only=True):
@@ -56,6 +61,8 @@ class LaneStatus(Struct, frozen=True, kw_only=True):
     backend: str
     rail: str
     device: str
+    port: int | None = None
+    has_passed: bool = False  # in this boot or an earlier one
     state: State
     why_unknown: Obstacle | None
     faults: tuple[Fault, ...]
@@ -115,3 +122,31 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     cables: tuple[Cable, ...] = ()
     owners: tuple[Owner, ...] = ()  # none while the `owners` collector fails
     known_gpus: GpuReading  # the last good reading, which still names the GPUs while NVML hangs
+    awaited: tuple[str, ...] = ()  # devices that are missing, and still have time to come back
+    fitness: Fitness = Fitness()
+
+    def blind_spots(self) -> Iterator[str]:
+        """What keeps the agent from seeing a fault of the node's devices."""
+        failing = (each.name for each in self.collectors if not each.success)
+        yield from (
+            f"the {name} collector is failing" for name in failing if name in Readings.__struct_fields__
+        )
+        if self.holds:
+            yield "the node is on hold"
+        if (gpu := self.readings.gpu) and gpu.unreadable:
+            yield f"{counted(len(gpu.unreadable), 'GPU')} cannot be read"
+        if (rdma := self.readings.rdma) and rdma.stalled:
+            yield f"{counted(len(rdma.stalled), 'RDMA device')} cannot be read"
+        if self.awaited:
+            yield f"waiting for {first_few(self.awaited, DEVICES_SHOWN)} to come back"
+
+    def rails_of(self, finding: Finding) -> list[str]:
+        """The rails that the finding's port, or its interface, is on."""
+        ports = self.readings.rdma.ports if self.readings.rdma else ()
+        behind = {(port.device, port.port) for port in ports if port.netdev and port.netdev == finding.device}
+        return [
+            rail.name
+            for rail in self.rails
+            if (rail.device == finding.device and finding.port in (None, rail.port))
+            or (rail.device, rail.port) in behind
+        ]

@@ -2,6 +2,8 @@
 
 from msgspec import Struct
 
+from ringwatch.model.nics import Layouts
+
 
 class RailTraits(Struct, frozen=True, omit_defaults=True, kw_only=True):
     up: bool | None = None
@@ -9,6 +11,12 @@ class RailTraits(Struct, frozen=True, omit_defaults=True, kw_only=True):
     pci_address: str = ""
     model: str = ""
     firmware: str = ""
+    position: str = ""  # which of the node's cards it is, whatever the rail is called
+    subnet: str = ""
+    by_subnet: bool = False  # the rail is named after that subnet
+    fabric: str = ""  # nodes share a ring only if this is equal
+    qos: str = ""  # PFC and trust
+    extra: bool = False  # the node may well do without it, so it is not counted
 
 
 class Traits(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -20,3 +28,4 @@ class Traits(Struct, frozen=True, omit_defaults=True, kw_only=True):
     driver: str = ""
     nccl: str = ""
     rails: dict[str, RailTraits] | None = None
+    layouts: Layouts = {}

@@ -87,7 +87,7 @@ def interface_obstacle(rail: Rail, own_address: str) -> Obstacle | None:
     if rail.nic.away:
         return _back_from_pod(rail)
     if not rail.interface.up:
-        return Obstacle(Skip.PORT_DOWN, f"{rail.interface.name} is down")
+        return _down(rail, f"{rail.interface.name} is down")
     if rail.address(own_address) is None:
         return Obstacle(Skip.NO_ADDRESS, f"{rail.interface.name} has no IP address to probe from")
     return None
@@ -98,6 +98,8 @@ def port_obstacle(rail: Rail) -> Obstacle | None:
     port = rail.port
     if port is None:
         return _absent(rail, f"an RDMA port for {rail.nic.device}")
+    if port.switchdev:
+        return Obstacle(Skip.UNSUPPORTED, f"{port.device} is in switchdev mode, so only its VFs have RoCE")
     # A pod that takes a card's interface also brings it down and up as it pleases.
     if port.roce_v2_gid is False and rail.interface is None and (port.up or not rail.nic.netdev):
         return Obstacle(Skip.NO_DEVICE, f"{port.device} has no interface on the host; a pod may have it")
@@ -106,10 +108,8 @@ def port_obstacle(rail: Rail) -> Obstacle | None:
     if port.up is None:
         return Obstacle(Skip.NO_READINGS, f"the state of {port.device} cannot be read")
     if not port.up:
-        return Obstacle(
-            Skip.PORT_DOWN, f"{port.device} port {port.port} is {port.state} ({port.physical_state})"
-        )
-    if port.roce_v2_gid is False:
+        return _down(rail, f"{port.device} port {port.port} is {port.state} ({port.physical_state})")
+    if port.roce_v2_gid is False and not rail.is_link_local:
         return Obstacle(
             Skip.NO_GID, f"{port.device} has no RoCE v2 GID, as {port.netdev} has no routable address"
         )
@@ -119,6 +119,13 @@ def port_obstacle(rail: Rail) -> Obstacle | None:
 def roce_mtu(rail: Rail) -> int | None:
     """On RoCE the interface's MTU sets the port's. IPoIB's MTU has no bearing on RDMA."""
     return rail.interface.mtu_bytes if rail.interface and rail.nic.link_layer == "Ethernet" else None
+
+
+def _down(rail: Rail, state: str) -> Obstacle:
+    """After a reboot a port needs time to train. The health rules decide when it has had enough."""
+    if rail.nic.awaited:
+        return Obstacle(Skip.NO_DEVICE, f"{state}, and has not been up since the node booted")
+    return Obstacle(Skip.PORT_DOWN, state)
 
 
 def _back_from_pod(rail: Rail) -> Obstacle:

@@ -1,19 +1,29 @@
 """Remembers the node's cards, so that one that dies or moves into a pod does not rename the other rails."""
 
-from collections.abc import Iterable, Iterator
+from collections import Counter
+from collections.abc import Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
+from ringwatch.model.incidental_rdma import incidental_cards
 from ringwatch.model.netdev import Interface
 from ringwatch.model.nics import Nic
+from ringwatch.model.rdma import RdmaPort
 from ringwatch.model.snapshot import Readings
 from ringwatch.probes.addresses import parse
+
+Key = tuple[str, int]  # a slot, and a count for the rare function that has several RDMA devices
 
 
 def updated(known: Iterable[Nic], readings: Readings, *, keep_virtual: bool) -> tuple[Nic, ...]:
     """The cards in the readings, and those known from before. What a card has lost keeps its last value."""
-    nics = {_key(nic): nic for nic in known}
-    present = {_key(nic): nic for nic in _present(readings)}
+    present = _by_key(_present(readings))
+    nics = _without_moved(_by_key(nic for nic in known if not _is_no_card(nic, readings)), present)
+    names = {nic.device for nic in present.values()}
+    for key, nic in nics.items():
+        # Linux numbers the cards that it finds, so a missing card's name passes to the next one.
+        if key not in present and nic.port and nic.pci_address and nic.device in names:
+            nics[key] = replace(nic, device=nic.pci_address)
     for key, nic in present.items():
         nics[key] = _merged(nics.get(key, nic), nic)
     if readings.netdev:
@@ -28,6 +38,47 @@ def updated(known: Iterable[Nic], readings: Readings, *, keep_virtual: bool) -> 
     return tuple(sorted(nics.values(), key=lambda nic: (nic.pci_address, nic.device, nic.port or 0)))
 
 
+def _is_no_card(nic: Nic, readings: Readings) -> bool:
+    """Whether a card that was known is absent from the readings by design, and not because it is lost."""
+    rdma, interfaces = readings.rdma, readings.netdev.interfaces if readings.netdev else None
+    if nic.port is None:
+        return nic.awaited and interfaces is not None and all(each.name != nic.device for each in interfaces)
+    if rdma is None or any(_slot_of(port) == nic.slot for port in rdma.ports):
+        return False
+    return (
+        nic.device in rdma.skipped
+        or (nic.awaited and not nic.pci_address)  # a software device
+        # Its function has other ports, so this one is a representor's or a management device's.
+        or any(port.pci_address == nic.pci_address for port in rdma.ports if port.pci_address)
+        # A bond has one RDMA device for all of its members.
+        or any(each.name == nic.netdev and each.bond_state for each in interfaces or ())
+    )
+
+
+def _slot_of(port: RdmaPort) -> str:
+    return Nic(device=port.device, port=port.port, pci_address=port.pci_address).slot
+
+
+def _by_key(nics: Iterable[Nic]) -> dict[Key, Nic]:
+    keyed, count = {}, Counter[str]()
+    for nic in sorted(nics, key=lambda nic: nic.device):
+        keyed[nic.slot, count[nic.slot]] = nic
+        count[nic.slot] += 1
+    return keyed
+
+
+def _without_moved(known: Mapping[Key, Nic], present: Mapping[Key, Nic]) -> dict[Key, Nic]:
+    """Forget an earlier boot's card for each one in a new slot: it has moved, or been replaced."""
+    gone = {key: nic for key, nic in known.items() if nic.awaited and key not in present}
+    kept = dict(known)
+    for new in (nic for key, nic in present.items() if key not in known):
+        alike = [key for key, old in gone.items() if (old.port, old.link_layer) == (new.port, new.link_layer)]
+        if alike and new.pci_address:
+            moved = max(alike, key=lambda key: (gone[key].device == new.device, gone[key].model == new.model))
+            del gone[moved], kept[moved]
+    return kept
+
+
 def _noting_absence(nic: Nic, enabled: bool | None) -> Nic:
     """The kernel hands a card back from a pod switched off, which is no dead link. None is "not here"."""
     if enabled is None:
@@ -36,26 +87,29 @@ def _noting_absence(nic: Nic, enabled: bool | None) -> Nic:
     return replace(nic, away=nic.away and not enabled)
 
 
-def _key(nic: Nic) -> tuple[str, int | None]:
-    # udev can rename an RDMA device, but not move it on the bus.
-    return (nic.pci_address if nic.port and nic.pci_address else nic.device, nic.port)
-
-
 def _merged(before: Nic, now: Nic) -> Nic:
+    subnet = now.subnet or before.subnet
     return replace(
         now,
         netdev=now.netdev or before.netdev,
         link_layer=now.link_layer or before.link_layer,
         model=now.model or before.model,
-        subnet=now.subnet or before.subnet,
+        pci_id=now.pci_id or before.pci_id,
+        subnet=subnet,
         subnet_prefix=now.subnet_prefix or before.subnet_prefix,
+        pkey=now.pkey or before.pkey,
         seen_up=now.seen_up or before.seen_up,
+        awaited=before.awaited and not now.seen_up,
         away=before.away,
+        incidental=now.incidental or before.incidental,
+        routed=before.routed,
+        subnet_is_leaf=before.subnet_is_leaf and subnet == before.subnet,
     )
 
 
 def _present(readings: Readings) -> Iterator[Nic]:
     interfaces = {each.name: each for each in readings.netdev.interfaces} if readings.netdev else {}
+    incidental = incidental_cards(readings)
     for port in readings.rdma.ports if readings.rdma else ():
         yield Nic(
             device=port.device,
@@ -63,10 +117,14 @@ def _present(readings: Readings) -> Iterator[Nic]:
             netdev=port.netdev,
             link_layer=port.link_layer,
             model=port.model,
+            pci_id=port.pci_id,
             pci_address=port.pci_address,
             subnet=_subnet(interfaces.get(port.netdev)),
-            subnet_prefix=port.subnet_prefix if port.up else "",  # a down port shows the default
+            # A port that is down shows the defaults.
+            subnet_prefix=port.subnet_prefix if port.up else "",
+            pkey=port.pkey if port.up else "",
             seen_up=bool(port.up),
+            incidental=port.pci_address in incidental,
         )
     for interface in interfaces.values():
         yield Nic(

@@ -20,6 +20,7 @@ from ringwatch.probes.memlock import memlock_caveat
 from ringwatch.probes.nccl_environment import probe_environment
 from ringwatch.probes.nccl_library import NcclLibrary
 from ringwatch.probes.rails import Rail, management_interface
+from ringwatch.probes.rdma import gid_family, port_settings
 from ringwatch.sensors.pci_place import place_of
 
 LOG_TAIL_CHARACTERS = 2000
@@ -42,11 +43,11 @@ class NcclDriver(Driver):
         self._admission.observe(node.readings.gpu)
 
     def suits(self, rail: Rail) -> bool:
-        return bool(self._gpus)
+        return bool(self._gpus) and not (rail.is_tcp_only or (rail.optional and rail.without_rdma))
 
     def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
         self._library.wanted.set()
-        network = rail.nic.link_layer if rail.is_rdma else "sockets"
+        network = f"{rail.nic.link_layer} {gid_family(rail)}".strip() if rail.is_rdma else "sockets"
         return Lane(
             backend=NCCL.name,
             rail=rail.name,
@@ -63,7 +64,7 @@ class NcclDriver(Driver):
         management = management_interface(self.node.readings, self.node.address)
         return Launch(
             argv=isolation.command("nccl", python=self.settings.python, site_packages=True),
-            lanes={rail.name: {"roce_port": self._roce_port(rail), "subnet": rail.subnet}},
+            lanes={rail.name: self._card_settings(rail)},
             gpu_uuid=gpu_uuid,
             pinned=probe_environment(
                 rail,
@@ -118,17 +119,15 @@ class NcclDriver(Driver):
         from_settings = {
             "NCCL_IB_TC": settings.traffic_class,
             "NCCL_IB_SL": settings.service_level,
-            "NCCL_IB_ADDR_RANGE": rail.subnet,
         }
         return settings.nccl_env | {
             name: str(value) for name, value in from_settings.items() if value is not None
         }
 
-    def _roce_port(self, rail: Rail) -> str | None:
-        """The port's folder, for an NCCL that would take GID 0, which does not route."""
-        if not rail.is_rdma or rail.nic.link_layer != "Ethernet" or self._library.picks_its_gid:
-            return None
-        return self.port_folder(rail)
+    def _card_settings(self, rail: Rail) -> dict[str, object]:
+        if rail.is_rdma:
+            return port_settings(self, rail)
+        return {"interface": rail.nic.netdev, "address": rail.address(self.node.address)}
 
     def _nearest_gpu(self, rail: Rail) -> Gpu:
         card = place_of(self.settings.sysfs, rail.nic.pci_address)

@@ -59,10 +59,6 @@ class NcclLibrary:
     def description(self) -> str:
         return f"NCCL {self.version}" if self.version else ""
 
-    @property
-    def picks_its_gid(self) -> bool:
-        return tuple(map(int, self.version.split("."))) >= (2, 21)
-
     async def run(self) -> None:
         await self.wanted.wait()
         while True:

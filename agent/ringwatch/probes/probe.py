@@ -1,7 +1,6 @@
 """One worker's life, from its offers to its reports."""
 
 import asyncio
-import re
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
@@ -20,14 +19,13 @@ CALLED_OFF = Obstacle(Skip.PARTNER_LEFT, "the ring was called off")
 CLOSING_TIME = 2  # aborting a communicator alone takes longer than a worker has when it must give way
 DYING_TIME = 5
 LOADED_PROBES = 6  # a port that carries this many probes' bytes during one is busy with a job
-# A missed deadline, as this end or its partner sees it. A card's own error is a failure under any load.
-OUT_OF_TIME = re.compile("[Tt]imed out|(reset|closed) by peer|Broken pipe|closed the connection")
 STARVED_SHARE = 0.25  # of a deadline, spent waiting for a CPU
 
 
 class _Offered(Struct):
     offers: dict[str, Offer]
     errors: dict[str, str]
+    skips: dict[str, Obstacle] = {}  # for those errors that are not the worker's
 
 
 class _LaneReport(Struct):
@@ -38,6 +36,7 @@ class _LaneReport(Struct):
     lost: float  # seconds for which the worker was kept off the CPU
     port_bytes: int | None
     log: str
+    skip: Obstacle | None = None
 
 
 class _Reported(Struct):
@@ -72,7 +71,7 @@ class WorkerProbe:
         errors = {
             rail: Obstacle(Skip.WORKER_FAILED, explained(error)) for rail, error in offered.errors.items()
         }
-        return Offers(offered.offers, errors)
+        return Offers(offered.offers, errors | offered.skips)
 
     async def run(self, plans: Mapping[str, Plan]) -> Reports:
         assert self.worker, "offers come first"
@@ -83,9 +82,14 @@ class WorkerProbe:
             return Reports(obstacles=dict.fromkeys(plans, ended.obstacle))
         self._reported = True
         reviewed = {rail: self._review(self._rails[rail], raw) for rail, raw in reported.reports.items()}
+        obstacles = {rail: each for rail, each in reviewed.items() if isinstance(each, Obstacle)}
+        loaded = {
+            rail: reported.reports[rail] for rail, why in obstacles.items() if why.reason is Skip.LOADED
+        }
         return Reports(
             {rail: each for rail, each in reviewed.items() if isinstance(each, Report)},
-            {rail: each for rail, each in reviewed.items() if isinstance(each, Obstacle)},
+            obstacles,
+            {rail: raw.sent for rail, raw in loaded.items() if not self._was_starved(raw)},
         )
 
     async def finish(self) -> None:
@@ -146,20 +150,23 @@ class WorkerProbe:
         return message
 
     def _review(self, rail: Rail, raw: _LaneReport) -> Report | Obstacle:
+        if raw.skip:
+            return raw.skip
         if raw.local_error:
             return Obstacle(Skip.WORKER_FAILED, explained(raw.local_error, raw.log))
         own_bytes = 2 * self._driver.backend.bytes_per_probe  # in and out
-        ran_out_of_time = any(
-            end.phase == "hop" and OUT_OF_TIME.search(end.error) for end in (raw.sent, raw.received)
-        )
+        ran_out_of_time = any(end.phase == "hop" and end.ran_out_of_time for end in (raw.sent, raw.received))
         if ran_out_of_time and (raw.port_bytes or 0) > LOADED_PROBES * own_bytes:
             return Obstacle(Skip.LOADED, f"a hop timed out while {rail.nic.device} carried a job's traffic")
         report = Report(
             sent=raw.sent,
             received=raw.received,
             elapsed=raw.elapsed,
-            starved=raw.lost > self._timing.timeout * STARVED_SHARE,
+            starved=self._was_starved(raw),
             # To slow a probe several times, other traffic must be several times the probe's.
             quiet=raw.port_bytes is not None and raw.port_bytes <= 2 * own_bytes,
         )
         return self._driver.review(rail, report, raw.log)
+
+    def _was_starved(self, raw: _LaneReport) -> bool:
+        return raw.lost > self._timing.timeout * STARVED_SHARE

@@ -71,7 +71,18 @@ class WorkerProber:
         return sorted(worker.pid for worker in self._stuck)
 
     def _list_lanes(self, waiver: Waiver | None) -> dict[str, Lane]:
-        return {name: self._driver.lane(rail, waiver) for name, rail in self._rails.items()}
+        return {name: self._lane(rail, waiver) for name, rail in self._rails.items()}
+
+    def _lane(self, rail: Rail, waiver: Waiver | None) -> Lane:
+        lane = self._driver.lane(rail, waiver)
+        on_port = rail.is_rdma and lane.device == rail.nic.device  # a `tcp` lane goes by the interface
+        return replace(
+            lane,
+            slot=rail.nic.slot,
+            port=rail.nic.port if on_port else None,
+            optional=rail.optional and on_port,
+            expected=self._driver.settings.expect.rails is not None,
+        )
 
     def _note_survivor(self, probe: WorkerProbe) -> None:
         if probe.worker and probe.worker.alive:

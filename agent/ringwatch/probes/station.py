@@ -10,14 +10,12 @@ from ringwatch.model.catalogue import ring as causes
 from ringwatch.model.findings import Finding
 from ringwatch.model.gpu import GpuUse
 from ringwatch.model.local_ring import LocalRingMemory
-from ringwatch.model.nics import Nic
 from ringwatch.model.place import Place
 from ringwatch.model.rings import Obstacle, Skip
 from ringwatch.model.snapshot import RailStatus, Readings
 from ringwatch.model.traits import Traits
-from ringwatch.probes import inventory
 from ringwatch.probes.admission import GpuAdmission
-from ringwatch.probes.allocations import ReadOwners
+from ringwatch.probes.allocations import ReadOwners, SchedulerView
 from ringwatch.probes.driver import Node
 from ringwatch.probes.holds import Holds
 from ringwatch.probes.local_ring_schedule import LocalRingSchedule, agents_runner
@@ -26,7 +24,7 @@ from ringwatch.probes.nccl_library import NcclLibrary
 from ringwatch.probes.paddle import PaddleDriver
 from ringwatch.probes.paddle_library import PaddleLibrary
 from ringwatch.probes.prober import WorkerProber
-from ringwatch.probes.rails import Rail, find_rails
+from ringwatch.probes.rail_table import RailTable
 from ringwatch.probes.rdma import RdmaDriver
 from ringwatch.probes.tcp import TcpDriver
 from ringwatch.probes.traits import traits_of
@@ -41,21 +39,21 @@ class ProbeStation:
     def __init__(
         self,
         settings: Settings,
-        nics: tuple[Nic, ...],
+        table: RailTable,
         holds: Holds,
         read_gpu_use: Callable[[], Awaitable[Mapping[str, GpuUse]]],
         read_owners: ReadOwners,
         changed: Callable[[], None],
         local_ring: LocalRingMemory | None = None,
+        scheduler: SchedulerView | None = None,
     ) -> None:
         self._named_rails = settings.rails
         self._sysfs = settings.sysfs
-        self._rails: list[Rail] = []
         self._announced: dict[str, list[str]] = {}
-        self.nics = nics
+        self.table = table
         interval = max(settings.timing(NCCL).interval, LEAST_LIBRARY_INTERVAL)
         self._library = NcclLibrary(settings.python, interval, changed)
-        admission = GpuAdmission(read_gpu_use, read_owners, settings.gpu_idle_time)
+        admission = GpuAdmission(read_gpu_use, read_owners, settings.gpu_idle_time, scheduler=scheduler)
         self._admission = admission
         self.allocations = admission.allocations
         self.local_ring = LocalRingSchedule(
@@ -80,11 +78,10 @@ class ProbeStation:
             await self.interrupt(Obstacle(Skip.PARTNER_LEFT, "the agent is stopping"))
 
     def update(self, readings: Readings, own_address: str) -> None:
-        self.nics = inventory.updated(self.nics, readings, keep_virtual=bool(self._named_rails))
-        self._rails = find_rails(self._named_rails, self.nics, readings, own_address)
-        node = Node(rails=self._rails, readings=readings, address=own_address)
+        """Call this after the table has been updated."""
+        node = Node(rails=self.table.rails, readings=readings, address=own_address)
         self._admission.observe(readings.gpu)
-        self.local_ring.update(readings.gpu)
+        self.local_ring.update(readings.gpu, readings.kmsg)
         for prober in self.probers:
             prober.update(node)
             self._announce(prober)
@@ -112,11 +109,11 @@ class ProbeStation:
                 port=rail.nic.port,
                 domain=place.domain(rail.name),
             )
-            for rail in self._rails
+            for rail in self.table.rails
         )
 
     def traits(self, readings: Readings) -> Traits:
-        return traits_of(readings, self._rails, self._library.version)
+        return traits_of(readings, self.table.rails, self._library.version, self.table.layouts)
 
     def findings(self) -> list[Finding]:
         missing = [
@@ -124,7 +121,7 @@ class ProbeStation:
                 f"rail {rail.name} is set to {self._named_rails[rail.name]}, which this node does not have",
                 rail.nic.device,
             )
-            for rail in self._rails
+            for rail in self.table.rails
             if rail.name in self._named_rails
             and rail.is_missing
             and not is_in_a_pod(self._sysfs, rail.nic.pci_address)

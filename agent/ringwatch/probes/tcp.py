@@ -16,8 +16,12 @@ class TcpDriver(Driver):
     backend = TCP
 
     def suits(self, rail: Rail) -> bool:
+        if rail.is_tcp_only:
+            return True
+        if rail.is_rdma:
+            return rail.without_rdma and rail.nic.link_layer == "Ethernet" and bool(rail.nic.subnet)
         # Until the RDMA sensor has answered, any interface could have a port behind it.
-        return not rail.is_rdma and bool(rail.nic.netdev) and self.node.readings.rdma is not None
+        return bool(rail.nic.netdev) and self.node.readings.rdma is not None
 
     def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
         address = rail.address(self.node.address) or ""

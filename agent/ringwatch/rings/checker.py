@@ -24,7 +24,7 @@ class Checker:
         self._lanes = lanes
         self._investigator = investigator
         self._changed = changed
-        self._checking: set[str] = set()
+        self._checking: set[LaneRecord] = set()
         self._wakened = asyncio.Event()
 
     def wake(self) -> None:
@@ -35,9 +35,9 @@ class Checker:
         async with asyncio.TaskGroup() as tasks:
             while True:
                 self._wakened.clear()
-                for rail, record in self._lanes.records().items():
-                    if rail not in self._checking and _is_due(record):
-                        self._checking.add(rail)
+                for record in self._lanes.records().values():
+                    if record not in self._checking and _is_due(record):
+                        self._checking.add(record)
                         tasks.create_task(self._check_and_pause(record))
                 await self._wakened.wait()
 
@@ -55,7 +55,7 @@ class Checker:
         if verdict is Scope.NODE and self._lanes.backend.max_workers == 1:
             start = loop.time()  # suspects that still wait for a verdict need the workers more
         await asyncio.sleep(start + pause * self._lanes.timing.interval - loop.time())
-        self._checking.remove(record.lane.rail)
+        self._checking.remove(record)
         self.wake()
 
     async def _check(self, record: LaneRecord) -> Conclusion:

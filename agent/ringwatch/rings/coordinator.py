@@ -8,7 +8,19 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
-from ringwatch.model.rings import Member, Obstacle, Offer, Offers, Plan, Profile, Report, Reports, Ring, Skip
+from ringwatch.model.rings import (
+    End,
+    Member,
+    Obstacle,
+    Offer,
+    Offers,
+    Plan,
+    Profile,
+    Report,
+    Reports,
+    Ring,
+    Skip,
+)
 from ringwatch.rings import protocol
 from ringwatch.rings.judge import judge
 from ringwatch.rings.protocol import Answer, Finish, Invite, Prepare, Request, Run
@@ -62,6 +74,7 @@ class _Lane:
         self.left_out: dict[str, Obstacle] = {}
         self.offers: dict[str, Offer] = {}
         self.reports: dict[str, Report] = {}
+        self.sent_under_load: dict[str, End] = {}
 
     def keep(self, names: Sequence[str]) -> None:
         self.seated = list(names) if len(names) >= protocol.SMALLEST_RING else []
@@ -171,6 +184,8 @@ class _Meeting:
         report = reply.reports.get(rail) if isinstance(reply, Reports) else None
         if report is None:
             lane.left_out[name] = _obstacle(reply, rail)
+            if isinstance(reply, Reports) and rail in reply.sent_under_load:
+                lane.sent_under_load[name] = reply.sent_under_load[rail]
             return
         # Durations need no common clock: what the worker did not spend, it lost before it began.
         if report.starved or waited - report.elapsed > self._timing.timeout * LATE_SHARE:
@@ -179,7 +194,8 @@ class _Meeting:
         lane.reports[name] = report
 
     def _outcome(self, lane: _Lane) -> Ring:
-        hops = judge(lane.seated, lane.reports, self._coordinator.backend) if lane.seated else ()
+        backend = self._coordinator.backend
+        hops = judge(lane.seated, lane.reports, backend, lane.sent_under_load) if lane.seated else ()
         faulted = tuple(name for name in lane.faulted if name in lane.seated)
         return Ring(
             hops=hops, nodes=self._nodes, left_out=lane.left_out, faulted=faulted, flow_label=lane.flow_label

@@ -2,7 +2,9 @@
 
 import itertools
 
-from ringwatch.model.place import Place
+from msgspec.structs import replace
+
+from ringwatch.model.place import EVERY, Place
 from ringwatch.model.rings import Member, Profile
 from ringwatch.rings.surroundings import Cluster
 
@@ -14,6 +16,7 @@ class Group:
         self._cluster = cluster
         self._listed = self._members = cluster.members
         self._name = cluster.place.group
+        self.leaves: dict[str, str] = {}  # by rail
         self._outsiders: dict[str, None] = {}  # the one that has not been asked for longest comes first
 
     @property
@@ -22,7 +25,13 @@ class Group:
 
     @property
     def place(self) -> Place:
-        return self._cluster.place
+        """A `domain` that the operator has set wins over a leaf that a subnet shows."""
+        place = self._cluster.place
+        if not self.leaves or place.domains.get(EVERY):
+            return place
+        return replace(
+            place, domains=self.leaves | {rail: each for rail, each in place.domains.items() if each}
+        )
 
     @property
     def members(self) -> dict[str, Member]:

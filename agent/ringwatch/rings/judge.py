@@ -5,20 +5,36 @@ from collections.abc import Iterable, Mapping, Sequence
 from msgspec.structs import replace
 
 from ringwatch.model.backends import Backend
-from ringwatch.model.rings import Hop, Report, Result
+from ringwatch.model.rings import End, Hop, Report, Result
 
 SLOW_FACTOR = 5  # a 25G card among 100G ones is not slow
 
 
-def judge(members: Sequence[str], reports: Mapping[str, Report], backend: Backend) -> tuple[Hop, ...]:
-    """A failure counts only if every member reported and none was starved: any of them can cause one."""
+def judge(
+    members: Sequence[str],
+    reports: Mapping[str, Report],
+    backend: Backend,
+    sent_under_load: Mapping[str, End] | None = None,
+) -> tuple[Hop, ...]:
+    """A failure counts only if every member reported and none was starved: any of them can cause one.
+
+    A member whose port a job was loading gives only the hop that it sent.
+    """
     trusted = all(name in reports and not reports[name].starved for name in members)
+    sent = {name: each.sent for name, each in reports.items() if not each.starved} | dict(
+        sent_under_load or {}
+    )
+    # Where the ring fails as one, a member that gives up causes its partners' errors.
+    only_loaded = not trusted and not backend.fails_as_one and all(name in sent for name in members)
     # Members that got past the setup wait in vain for one that did not.
     setup_failed = any(each.sent.error and each.sent.phase == "setup" for each in reports.values())
     hops = []
     for sender, receiver in zip(members, [*members[1:], members[0]], strict=True):
         hop = _hop(sender, receiver, reports)
-        if hop.result.failed and not trusted:
+        if only_loaded and (end := sent[sender]).error and not end.ran_out_of_time:
+            # Only the sender sees a send that its card gave up on. The receiver just waits in vain.
+            hop = Hop(sender=sender, receiver=receiver, result=Result.DOWN, phase=end.phase, error=end.error)
+        elif hop.result.failed and not trusted:
             hop = Hop(sender=sender, receiver=receiver, result=Result.SKIPPED)
         elif hop.result is Result.DOWN and setup_failed:
             hop = replace(hop, result=Result.SETUP)

@@ -19,6 +19,7 @@ from typing import Annotated
 
 from msgspec import Meta, Struct
 
+from ringwatch.model.fitness import Fitness
 from ringwatch.model.preflight import NodeResult, SoakSeconds
 from ringwatch.model.rings import Obstacle, Plan, Profile, Ring, Waiver
 
@@ -98,7 +99,11 @@ class Soak(Struct, frozen=True, tag="soak", kw_only=True):
     seconds: SoakSeconds
 
 
-Errand = Lead | Settle | Soak
+class Assess(Struct, frozen=True, tag="assess"):
+    """Say whether you are fit for a job."""
+
+
+Errand = Lead | Settle | Soak | Assess
 
 
 class Begin(Struct, frozen=True, tag="begin"):
@@ -119,6 +124,7 @@ class Tidings(Struct, frozen=True, kw_only=True):
     done: bool = True
     rings: dict[str, Ring] = {}  # of Lead
     result: NodeResult | None = None  # of Settle and Soak
+    fitness: Fitness | None = None  # of Assess
 
 
 RingRequest = Hello | Invite | Prepare | Run | Finish

@@ -1,7 +1,9 @@
 """One lane of this node, as operators and peers get to see it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import NamedTuple
+
+from msgspec.structs import replace
 
 from ringwatch.model.backends import Backend, Timing
 from ringwatch.model.catalogue import ring as causes
@@ -9,12 +11,14 @@ from ringwatch.model.faults import Fault, LaneMemory
 from ringwatch.model.findings import Finding
 from ringwatch.model.rings import Hop, Lane, LaneProfile, Obstacle, Report, Result, Ring, Skip
 from ringwatch.model.snapshot import LaneStatus, Probe, State
-from ringwatch.rings.blame import losses
+from ringwatch.model.wording import first_few
+from ringwatch.rings.blame import losses, reach
 from ringwatch.rings.blame.evidence import finding_of
 from ringwatch.rings.blame.standing import Standing
 from ringwatch.rings.judge import bandwidth
 from ringwatch.rings.tally import Tally
 
+RAILS_SHOWN = 8
 NOT_PROBED = Obstacle(Skip.NO_PARTNER, "no ring has reached this lane lately")
 TROUBLE_CAUSES = {
     Skip.WORKER_FAILED: causes.PROBE_WORKER_FAILED,
@@ -67,6 +71,11 @@ class LaneRecord:
     def lane(self, lane: Lane) -> None:
         self.standing.memory.lane = lane
 
+    @property
+    def is_unused(self) -> bool:
+        """Whether the port is taken not to be meant for this. Its checks go on, in case that changes."""
+        return self.lane.optional and self.standing.passes_nowhere
+
     def add_scheduled(self, ring: Ring, me: str, report: Report | None) -> None:
         self.count(ring, me, report)
         self.standing.note_ring(ring, me, self._wall())
@@ -75,7 +84,6 @@ class LaneRecord:
         """It makes no suspect: whoever asked for it has a failure checked."""
         if (own := OwnRing(ring, me)).result is not Result.SKIPPED:
             self.requested = own
-            self.standing.memory.has_passed |= own.result is Result.OK
             self.count(ring, me, report)
 
     def add_obstacle(self, obstacle: Obstacle, me: str) -> None:
@@ -90,6 +98,7 @@ class LaneRecord:
         """Count a ring that this node was in, scheduled or part of its own check."""
         probe = Probe(time=self._wall(), result=ring.result_of(me), ring=ring, report=report)
         self._tally.add_probe(self.lane, probe, me)
+        reach.note(self.standing.memory, ring, me)
         if probe.result.failed and set(ring.faulted) <= {me}:
             self.failure = OwnRing(ring, me)
 
@@ -107,18 +116,22 @@ class LaneRecord:
             faulted=standing.faulted,
             sidelined=standing.sidelined,
             loss_rate=losses.rate(standing.memory, cluster_size),
+            has_passed=standing.memory.has_passed,
+            cut_off=standing.is_cut_off,
+            unused=self.is_unused,
         )
 
     def findings(self) -> list[Finding]:
+        """Without `rail_never_passed`, of which a node has one for all of its lanes."""
         lane, standing = self.lane, self.standing
         found = [finding_of(fault, lane) for fault in standing.faults]
         if trouble := self._tally.lasting_trouble:
-            found.append(TROUBLE_CAUSES[trouble.reason].found(f"{lane}: {trouble.detail}", lane.device))
-        if fault := standing.never_passed:
-            found.append(causes.RAIL_NEVER_PASSED.found(f"{lane}: {fault.evidence}", lane.device))
+            cause = TROUBLE_CAUSES[trouble.reason]
+            found.append(cause.found(f"{lane}: {trouble.detail}", lane.device, port=lane.port))
         # A port that never had a GID is unused, or is given its addresses inside pods.
         if lane.obstacle and lane.obstacle.reason is Skip.NO_GID and standing.memory.has_passed:
-            found.append(causes.ROCE_GID_LOST.found(f"{lane}: {lane.obstacle.detail}", lane.device))
+            evidence = f"{lane}: {lane.obstacle.detail}"
+            found.append(causes.ROCE_GID_LOST.found(evidence, lane.device, port=lane.port))
         return found
 
     def clear(self, cause: str) -> None:
@@ -126,14 +139,14 @@ class LaneRecord:
         lane, standing, trouble = self.lane, self.standing, self._tally.trouble
 
         def cause_of(fault: Fault) -> str:
-            is_first_install = fault is standing.never_passed
-            return causes.RAIL_NEVER_PASSED.name if is_first_install else finding_of(fault, lane).cause
+            is_set_up = fault is standing.never_passed
+            return causes.RAIL_NEVER_PASSED.name if is_set_up else finding_of(fault, lane).cause
 
         standing.forget(lambda fault: cause_of(fault) == cause)
         if trouble and TROUBLE_CAUSES[trouble.reason].name == cause:
             self._tally.forget_troubles()
         if cause == causes.ROCE_GID_LOST.name:
-            standing.memory.has_passed = False
+            standing.memory.has_passed, standing.memory.reached = False, []
 
     def status(self) -> LaneStatus:
         tally = self._tally
@@ -145,6 +158,8 @@ class LaneRecord:
             backend=self.lane.backend,
             rail=self.lane.rail,
             device=self.lane.device,
+            port=self.lane.port,
+            has_passed=self.standing.memory.has_passed,
             state=state,
             why_unknown=why_unknown,
             faults=tuple(self.standing.faults),
@@ -178,3 +193,20 @@ class LaneRecord:
 
     def _is_fresh(self, time: float | None) -> bool:
         return time is not None and abs(self._wall() - time) <= self._timing.stale
+
+
+def never_passed(records: Sequence[LaneRecord]) -> list[Finding]:
+    """One warning for all of a node's lanes that fail with members that they have never reached."""
+    broken = {record.lane.rail for record in records if record.standing.faults}
+    told = [
+        (record.lane, fault)
+        for record in records
+        if (fault := record.standing.never_passed) and record.lane.rail not in broken
+    ]
+    if not told:
+        return []
+    lane, fault = told[0]
+    rails = list(dict.fromkeys(each.rail for each, _ in told if each.rail != lane.rail))
+    found = finding_of(replace(fault, never_worked=True), lane)
+    likewise = f"{found.evidence}; likewise on {first_few(rails, RAILS_SHOWN)}"
+    return [causes.RAIL_NEVER_PASSED.found(likewise) if rails else found]

@@ -2,14 +2,17 @@
 
 import asyncio
 import random
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import TypeVar, cast
 
 from msgspec.structs import replace
 
 from ringwatch import __version__
+from ringwatch.model.backends import RDMA
 from ringwatch.model.faults import LaneMemory
 from ringwatch.model.findings import Finding
+from ringwatch.model.fitness import Fitness
+from ringwatch.model.place import Place
 from ringwatch.model.preflight import Order
 from ringwatch.model.rings import Member, Profile, Waiver
 from ringwatch.model.snapshot import LaneStatus
@@ -26,15 +29,17 @@ from ringwatch.rings.preflight.campaign import Campaign
 from ringwatch.rings.preflight.courier import Courier
 from ringwatch.rings.preflight.runner import ErrandRunner
 from ringwatch.rings.protocol import Answer, ErrandRequest, Finish, Request
-from ringwatch.rings.record import LaneRecord
+from ringwatch.rings.record import LaneRecord, never_passed
+from ringwatch.rings.refusals import Refusals
 from ringwatch.rings.rounds import Rounds
-from ringwatch.rings.surroundings import Cluster, Health, Network, Prober
-from ringwatch.rings.survey import Survey, Surveyor
+from ringwatch.rings.surroundings import Cluster, Health, Network, PeerError, Prober
+from ringwatch.rings.survey import ASKED_AT_ONCE, Survey, Surveyor
 from ringwatch.rings.trial_runner import TrialRunner
 
 Reply = TypeVar("Reply")
 
 NEIGHBOUR_TIMEOUT = 2
+SAMPLE = 32
 
 
 class RingService:
@@ -46,22 +51,28 @@ class RingService:
         network: Network,
         probers: Sequence[Prober],
         health: Health,
+        assess: Callable[[], Awaitable[Fitness]],
         remembered: Sequence[LaneMemory],
         max_bytes: int,
         wall: Callable[[], float],
         rng: random.Random,
         changed: Callable[[], None],
+        peers_lag: float = 0,
     ) -> None:
+        """`peers_lag` is how many seconds a peer can take to notice a change on its own node."""
         self._node = node
         self._all_groups = cluster
         self._cluster = cluster = Group(cluster)
         self._network = network
         self._changed = changed
         self._lanes = {prober.backend.name: Lanes(prober, remembered, wall) for prober in probers}
-        self._directory = Directory(self._cluster, network)
-        self._acquaintances = Acquaintances(node, cluster, wall)
+        self._rng = rng
+        self._directory = Directory(self._cluster, self)
+        self._acquaintances = Acquaintances(node, cluster, wall, peers_lag)
+        self._refusals = Refusals(self._all_groups)
         self.traits = Traits()
         self.failing: dict[str, bool] = {}
+        self.critical: tuple[str, ...] = ()
         self.participant = Participant(
             self._lanes, self.profile, self._acquaintances.meet, max_bytes, self._ring_ended
         )
@@ -74,6 +85,7 @@ class RingService:
             network=self,
             profile=self.profile,
             health=health,
+            assess=assess,
             rng=rng,
             changed=self._ring_ended,
         )
@@ -94,7 +106,7 @@ class RingService:
                 for rounds, checker in zip(self._rounds, self._checkers, strict=True):
                     tasks.create_task(rounds.run())
                     tasks.create_task(checker.run())
-                await asyncio.Future()
+                await self._keep_asking_refusers()
         finally:
             await self.close()
 
@@ -115,10 +127,16 @@ class RingService:
             order = replace(order, nodes=(self._cluster.me.name,))
         return Campaign(order, self._all_groups.members, self._nodes, self._courier)
 
-    def clear(self, cause: str, device: str) -> None:
+    def clear(self, finding: Finding) -> None:
         for record in self._records():
-            if record.lane.device == device:
-                record.clear(cause)
+            if finding.device in ("", record.lane.device) and finding.port in (None, record.lane.port):
+                record.clear(finding.cause)
+
+    def describe_node(self, traits: Traits, leaves: Mapping[str, str]) -> None:
+        """Take in what peers are to be told of this node. `leaves` has those that subnets show, by rail."""
+        if traits != self.traits:
+            self._acquaintances.note_own(traits)
+        self.traits, self._cluster.leaves = traits, dict(leaves)
 
     def lanes_changed(self) -> None:
         for checker in self._checkers:
@@ -128,11 +146,16 @@ class RingService:
         """The network as coordinators see it, with a short cut to this agent itself."""
         if member.name == self._cluster.me.name:
             return cast(Reply, await self.answer(request))
-        answer = await self._network.call(member, request, reply, timeout)
-        if isinstance(answer, Answer):
-            self._learn_names({member.name: answer.profile.node})
-            self._directory.learn(member.name, answer.profile)
-            self._acquaintances.meet(answer.profile)
+        try:
+            answer = await self._network.call(member, request, reply, timeout)
+        except PeerError as error:
+            self._refusals.note(member.name, error)
+            raise
+        self._refusals.note(member.name, None)
+        if isinstance(profile := answer.profile if isinstance(answer, Answer) else answer, Profile):
+            self._learn_names({member.name: profile.node})
+            self._directory.learn(member.name, profile)
+            self._acquaintances.meet(profile)
         return answer
 
     def profile(self, waiver: Waiver | None = None) -> Profile:
@@ -150,6 +173,7 @@ class RingService:
             traits=self.traits,
             group=self._cluster.place.group,
             failing=self.failing,
+            critical=self.critical,
             runs_errands=True,
         )
 
@@ -162,6 +186,16 @@ class RingService:
             return []  # the true ones may be among those that have never answered
         return await asyncio.gather(*(self._directory.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
 
+    async def ask_sample(self, size: int = SAMPLE) -> list[Profile | None]:
+        """The profiles of members of its group, drawn by lot."""
+        others = [name for name in self._cluster.members if name != self._cluster.me.name]
+        names = self._rng.sample(others, min(size, len(others)))
+        return await asyncio.gather(*(self._directory.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
+
+    @property
+    def place(self) -> Place:
+        return self._cluster.place
+
     @property
     def members(self) -> int:
         return len(self._cluster.members)
@@ -173,14 +207,35 @@ class RingService:
     def peers_traits(self) -> dict[str, Traits]:
         return self._acquaintances.sample()
 
+    def peers_met(self) -> list[Traits]:
+        """Unlike `peers_traits`, however few they are."""
+        return list(self._acquaintances.recent().values())
+
+    def slots_without_rdma(self) -> set[str]:
+        """The ports on which RDMA has been tried, and has passed for no node."""
+        records = self._lanes[RDMA.name].records().values() if RDMA.name in self._lanes else ()
+        return {record.lane.slot for record in records if record.standing.passes_nowhere}
+
     def statuses(self) -> tuple[LaneStatus, ...]:
         return tuple(record.status() for record in self._records())
 
     def findings(self) -> list[Finding]:
-        return [finding for record in self._records() for finding in record.findings()]
+        records = self._records()
+        of_lanes = [finding for record in records for finding in record.findings()]
+        return [*of_lanes, *never_passed(records), *self._refusals.findings()]
 
     def memories(self) -> list[LaneMemory]:
         return [memory for lanes in self._lanes.values() for memory in lanes.memories()]
+
+    async def _keep_asking_refusers(self) -> None:
+        """Find out soon how many peers refuse this agent, and when they stop."""
+        intervals = [each.timing.interval for each in self._lanes.values()]
+        while True:
+            await asyncio.sleep(min(intervals, default=RDMA.default_interval))
+            if refusers := self._refusals.refusers():
+                asks = (self._directory.ask(name, NEIGHBOUR_TIMEOUT) for name in refusers[:ASKED_AT_ONCE])
+                await asyncio.gather(self.ask_sample(ASKED_AT_ONCE), *asks)
+                self._changed()
 
     def _learn_names(self, nodes: Mapping[str, str]) -> None:
         members = self._all_groups.members
@@ -193,4 +248,4 @@ class RingService:
         self._changed()
 
     def _records(self) -> list[LaneRecord]:
-        return [record for lanes in self._lanes.values() for record in lanes.records().values()]
+        return [record for lanes in self._lanes.values() for record in lanes.in_use().values()]

@@ -7,7 +7,7 @@ from ringwatch.model.backends import Backend, Timing
 from ringwatch.model.findings import Finding
 from ringwatch.model.place import Place
 from ringwatch.model.preflight import LinkChanges
-from ringwatch.model.rings import Lane, Member, Offers, Plan, Reports, Waiver
+from ringwatch.model.rings import Lane, Member, Mismatch, Offers, Plan, Reports, Waiver
 from ringwatch.rings.protocol import Request
 
 Reply = TypeVar("Reply")
@@ -15,6 +15,8 @@ Reply = TypeVar("Reply")
 
 class PeerError(Exception):
     """A peer did not answer, or not in a way that can be used. It says nothing about any rail."""
+
+    mismatch: Mismatch | None = None
 
 
 class Network(Protocol):

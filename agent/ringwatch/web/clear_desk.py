@@ -12,11 +12,11 @@ log = logging.getLogger(__name__)
 class ClearDesk:
     def __init__(
         self,
-        keepers: Sequence[Callable[[str, str], None]],
+        keepers: Sequence[Callable[[Finding], None]],
         findings: Callable[[], Sequence[Finding]],
         commit: Callable[[], Awaitable[None]],
     ) -> None:
-        """Each of the `keepers` forgets a cause on a device. `commit` judges the node, and saves it."""
+        """Each of the `keepers` forgets a finding. `commit` judges the node, and saves it."""
         self._keepers = keepers
         self._findings = findings
         self._commit = commit
@@ -26,13 +26,13 @@ class ClearDesk:
         for finding in before:
             log.info("asked to clear %s: %s", finding.cause, finding.evidence)
             for forget in self._keepers:
-                forget(finding.cause, finding.device)
+                forget(finding)
         await self._commit()
         alike = [finding for finding in self._findings() if finding.cause == request.cause]
         remaining = list(filter(request.matches, alike))
-        still_ill = {finding.device for finding in remaining}
+        still_ill = {finding.place for finding in remaining}
         return ClearReply(
-            cleared=[finding for finding in before if finding.device not in still_ill],
+            cleared=[finding for finding in before if finding.place not in still_ill],
             remaining=remaining,
             elsewhere=[each.device or "the node" for each in alike if not request.matches(each)],
         )

@@ -12,7 +12,7 @@ class ClearRequest(Struct, frozen=True):
     device: str | None = None  # None is every device
 
     def matches(self, finding: Finding) -> bool:
-        return finding.cause == self.cause and self.device in (None, finding.device)
+        return finding.cause == self.cause and self.device in (None, finding.device, finding.place)
 
 
 class ClearReply(Struct, frozen=True):

@@ -1,5 +1,6 @@
 """Calls an agent's signed routes."""
 
+import email.utils
 import logging
 import time
 from collections.abc import Callable, Sequence
@@ -13,7 +14,15 @@ from ringwatch.model.rings import Member
 from ringwatch.rings.protocol import Request
 from ringwatch.web import signing
 from ringwatch.web.throttle import ThrottledWarning
-from ringwatch.web.transport import RefusedError, Response, TlsError, Transport, address_of, deadline
+from ringwatch.web.transport import (
+    ClockError,
+    RefusedError,
+    Response,
+    TlsError,
+    Transport,
+    address_of,
+    deadline,
+)
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +59,11 @@ class AgentClient:
                     response = await self._exchange(agent, path, body, token, told)
                 if response.status != HTTPStatus.UNAUTHORIZED:
                     break
+        if response.status == HTTPStatus.UNAUTHORIZED and abs(ahead := _lead(response)) >= signing.MAX_SKEW:
+            raise ClockError(
+                f"the clock here is {abs(ahead):.0f} s {'behind' if ahead > 0 else 'ahead of'} that of the "
+                f"agent at {response.agent}, which allows {signing.MAX_SKEW} s"
+            )
         return response.decoded(reply)
 
     async def _exchange(
@@ -73,3 +87,9 @@ class AgentClient:
             self._targets.clear()
         self._targets[refusal.agent] = told[:64] if told.isascii() and told.isalnum() else "unknown"
         return self._targets[refusal.agent]
+
+
+def _lead(response: Response) -> float:
+    """By how many seconds the agent's clock is ahead of this one, or 0 if it does not say."""
+    date = email.utils.parsedate_tz(response.headers.get("Date", ""))
+    return email.utils.mktime_tz(date) - time.time() if date else 0

@@ -11,6 +11,7 @@ from ringwatch.probes.holds import Holds
 from ringwatch.probes.station import ProbeStation
 from ringwatch.rings.surroundings import PeerError
 from ringwatch.sensors.machine import Machine
+from ringwatch.state import StateKeeper
 from ringwatch.web.hold_messages import HoldReply, HoldRequest, ReleaseRequest
 
 log = logging.getLogger(__name__)
@@ -21,13 +22,19 @@ POLL_INTERVAL = 0.05
 
 class HoldDesk:
     def __init__(
-        self, holds: Holds, station: ProbeStation, machine: Machine, commit: Callable[[], Awaitable[None]]
+        self,
+        holds: Holds,
+        station: ProbeStation,
+        machine: Machine,
+        commit: Callable[[], Awaitable[None]],
+        state: StateKeeper,
     ) -> None:
         """`commit` publishes and saves the agent's state."""
         self._holds = holds
         self._station = station
         self._machine = machine
         self._commit = commit
+        self._state = state
 
     async def hold(self, request: HoldRequest) -> HoldReply:
         if len(self._holds.active().keys() | {request.name}) > MOST_HOLDS:
@@ -44,13 +51,13 @@ class HoldDesk:
                 while self._survivors():  # noqa: ASYNC110 - rare, and they have no common event
                     await asyncio.sleep(POLL_INTERVAL)
         stuck = [f"the {what} worker, process {pid}" for pid, what in self._survivors().items()]
-        return HoldReply(self._holds.active(), stuck)
+        return HoldReply(self._holds.active(), stuck, self._state.error)
 
     async def release(self, request: ReleaseRequest) -> HoldReply:
         self._holds.release(request.name)
         log.info("the hold %s is released", request.name)
         await self._commit()
-        return HoldReply(self._holds.active())
+        return HoldReply(self._holds.active(), unsaved=self._state.error)
 
     def _survivors(self) -> dict[int, str]:
         return self._station.survivors() | (self._machine.survivors() if self._holds.stop_readings else {})

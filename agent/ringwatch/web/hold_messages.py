@@ -26,3 +26,4 @@ class ReleaseRequest(Struct, frozen=True):
 class HoldReply(Struct, frozen=True):
     holds: dict[str, Hold]  # those in force now
     stuck: list[str] = []  # workers that still hold a device, because they cannot be killed
+    unsaved: str = ""  # why a restart of the agent would undo this

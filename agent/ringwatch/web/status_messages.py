@@ -27,6 +27,7 @@ class Summary(Struct, frozen=True, kw_only=True):
     version: str
     level: Level
     verdict: str
+    fit: bool | None = None
 
 
 def summarise(snapshot: Snapshot) -> Summary:
@@ -37,4 +38,5 @@ def summarise(snapshot: Snapshot) -> Summary:
         version=snapshot.version,
         level=judged.level,
         verdict=str(judged),
+        fit=snapshot.fitness.fit,
     )

@@ -13,7 +13,7 @@ import msgspec
 
 from ringwatch.config.tls import Trust
 from ringwatch.config.values import Address
-from ringwatch.model.rings import Member
+from ringwatch.model.rings import Member, Mismatch
 from ringwatch.rings.surroundings import PeerError
 
 Reply = TypeVar("Reply")
@@ -24,6 +24,14 @@ MAX_BODY_BYTES = 256 << 10
 class RefusedError(PeerError):
     """The agent is there, and does not accept this caller's token."""
 
+    mismatch = Mismatch.TOKEN
+
+
+class ClockError(RefusedError):
+    """The agent refuses a request whose time is far from its own."""
+
+    mismatch = Mismatch.CLOCK
+
 
 class UnreachableError(PeerError):
     """Nothing that the agent said has arrived."""
@@ -31,6 +39,8 @@ class UnreachableError(PeerError):
 
 class TlsError(UnreachableError):
     """Something is there, but the two ends differ on TLS."""
+
+    mismatch = Mismatch.TLS
 
 
 class Response(NamedTuple):

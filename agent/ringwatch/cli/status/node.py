@@ -15,6 +15,7 @@ from ringwatch.model.snapshot import Snapshot
 from ringwatch.web.overview import Overview, overview
 from ringwatch.web.overview.status import Level, Status
 from ringwatch.web.overview.units import ABSENT
+from ringwatch.web.overview.verdict import fitness_in_words
 from ringwatch.web.status_messages import STATUS_PATH
 
 COLOURS = {Level.CRITICAL: "red", Level.WARNING: "yellow", Level.UNKNOWN: "cyan"}
@@ -41,6 +42,7 @@ def node_lines(snapshot: Snapshot) -> list[Line]:
     ]
     first, *others = [
         wrapped("", f"{snapshot.node}: {view.verdict}", COLOURS.get(view.verdict.level, "green")),
+        wrapped("", fitness) if (fitness := fitness_in_words(snapshot)) else [],
         *map(finding_lines, snapshot.findings),
         [line for notice in notices for line in wrapped("", notice)],
         _gpus(view),

@@ -34,13 +34,10 @@ class Withheld(StrEnum):
 
 def findings_by_rail(snapshot: Snapshot) -> dict[str, list[Finding]]:
     """The critical findings about the fabric."""
-    ports = snapshot.readings.rdma.ports if snapshot.readings.rdma else ()
-    cards = {port.netdev: port.device for port in ports if port.netdev}
     by_rail = defaultdict(list)
     for finding in critical(snapshot.findings):
         if finding.component in FABRIC_COMPONENTS:
-            names = finding.device, cards.get(finding.device)
-            for rail in [rail.name for rail in snapshot.rails if rail.device in names] or [NO_RAIL]:
+            for rail in snapshot.rails_of(finding) or [NO_RAIL]:
                 by_rail[rail].append(finding)
     return dict(by_rail)
 
@@ -108,8 +105,10 @@ class FabricJudge:
         now: float,
     ) -> Withheld | None:
         trouble = self._troubles[rail]
-        is_domains = any(finding.cause == DOMAIN_FAULT.name for finding in findings)
-        if reason := Withheld.FAIL_TOO if is_domains else doubt(rail, neighbours):
+        is_shared = any(
+            each.cause == DOMAIN_FAULT.name or each in snapshot.fitness.shared for each in findings
+        )
+        if reason := Withheld.FAIL_TOO if is_shared else doubt(rail, neighbours):
             # The wait starts over, or the last node to recover from a long outage would be blamed for it.
             trouble.alone_since = math.inf
             if reason is Withheld.FAIL_TOO:

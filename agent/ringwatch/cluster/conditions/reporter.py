@@ -60,7 +60,10 @@ class ConditionReporter:
         await self._writer.write(
             {
                 GPU_FAULT: gpu_verdict(
-                    snapshot.findings, has_readings=has_readings, is_watched=self._watches_gpus
+                    snapshot.findings,
+                    snapshot.fitness,
+                    has_readings=has_readings,
+                    is_watched=self._watches_gpus,
                 ),
                 FABRIC_FAULT: self._fabric.verdict(snapshot, neighbours, time.monotonic()),
             }
@@ -72,5 +75,5 @@ class ConditionReporter:
         """The conditions stay: a fault does not end with the agent."""
 
 
-def _urgent(snapshot: Snapshot) -> set[tuple[str, str]]:
-    return {(each.cause, each.device) for each in critical(snapshot.findings)}
+def _urgent(snapshot: Snapshot) -> set[tuple[str, str, bool]]:
+    return {(each.cause, each.place, each in snapshot.fitness.own) for each in critical(snapshot.findings)}

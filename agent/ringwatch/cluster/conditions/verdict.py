@@ -5,6 +5,7 @@ from typing import NamedTuple, Self
 
 from ringwatch.cluster.kubernetes.nodes import MOST_MESSAGE, Condition, reason_for
 from ringwatch.model.findings import Component, Finding, Severity
+from ringwatch.model.fitness import Fitness
 
 GPU_FAULT, FABRIC_FAULT = TYPES = "RingwatchGpuFault", "RingwatchFabricFault"
 TRUE, FALSE, UNKNOWN = "True", "False", "Unknown"
@@ -50,10 +51,16 @@ def critical(findings: Sequence[Finding]) -> list[Finding]:
     return [each for each in findings if each.severity is Severity.CRITICAL]
 
 
-def gpu_verdict(findings: Sequence[Finding], *, has_readings: bool, is_watched: bool = True) -> Verdict:
+def gpu_verdict(
+    findings: Sequence[Finding], fitness: Fitness, *, has_readings: bool, is_watched: bool = True
+) -> Verdict:
     """It also takes what concerns the node as a whole: no switch can be behind that either."""
-    if found := [each for each in critical(findings) if each.component not in FABRIC_COMPONENTS]:
-        return Verdict.faulty(found)
+    found = [each for each in critical(findings) if each.component not in FABRIC_COMPONENTS]
+    if own := [each for each in found if each in fitness.own]:
+        return Verdict.faulty(own)
+    if found:  # until the peers have answered, they are neither its own nor shared
+        is_shared = any(each in fitness.shared for each in found)
+        return Verdict(FALSE, "PeersFailToo" if is_shared else "Waiting", summary(found))
     if not is_watched:
         return NOT_WATCHED
     return HEALTHY if has_readings else NO_READINGS

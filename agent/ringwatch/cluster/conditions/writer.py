@@ -57,7 +57,7 @@ class NodeWriter:
 
     async def announce(self, findings: Sequence[Finding]) -> None:
         """File an event for each finding that is new."""
-        current = {(each.cause, each.device): each for each in findings}
+        current = {(each.cause, each.place): each for each in findings}
         self._announced &= current.keys()
         for key, finding in current.items():
             if key not in self._announced and self._node and self._now() >= self._silent_until:

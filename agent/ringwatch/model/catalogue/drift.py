@@ -24,6 +24,26 @@ RAIL_DIFFERS = Cause(
     "If the node was cabled so, set `expect` to its number of rails.",
     clears=MATCHES,
 )
+RAIL_SPLIT = Cause(
+    "rail_split",
+    Severity.WARNING,
+    Component.RING,
+    meaning="Half or more of this node's like peers have a rail on another network: another partition, "
+    "subnet prefix, kind of address or set of cards. No ring tests the way to them.",
+    fix="If the nodes are on separate fabrics, give each fabric its own `group`, or set `group_label`. "
+    "Otherwise set the port up like the peers', or name the rails in `rails`.",
+    clears="When most peers are on the same network, or in another group.",
+    patience=60,  # agents that start together take a few rounds to agree on their rails' names
+)
+QOS_DIFFERS = Cause(
+    "qos_differs",
+    Severity.WARNING,
+    Component.RDMA,
+    meaning="A RoCE port has other PFC priorities, or another trust mode, than on most like peers.",
+    fix="Compare `mlnx_qos -i INTERFACE` with a peer's. Correct it there, and in whatever sets it at boot.",
+    clears=MATCHES,
+    patience=120,  # many sites set it from a boot script
+)
 MTU_DIFFERS = Cause(
     "mtu_differs",
     Severity.WARNING,

@@ -10,3 +10,12 @@ WORKER_STUCK = Cause(
     fix="Read `/proc/PID/stack` and the kernel log to see which driver. Drain the node and reboot it.",
     clears="When the process is gone.",
 )
+STATE_NOT_SAVED = Cause(
+    "state_not_saved",
+    Severity.WARNING,
+    Component.NODE,
+    meaning="The agent cannot keep its state in `state_dir`. A restart would lose its holds, its faults and "
+    "what it knows of the node's parts.",
+    fix="Free some space, make the folder writable for the agent, or set `state_dir` to a local disk.",
+    clears="When the state has been written. If it could not be read at the start, after a restart.",
+)

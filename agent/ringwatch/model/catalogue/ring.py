@@ -76,10 +76,12 @@ RAIL_NEVER_PASSED = Cause(
     "rail_never_passed",
     Severity.WARNING,
     Component.RING,
-    meaning="A lane has not passed since this node booted, and its peers do not pass with each other either.",
-    fix="Check that cards of one rail name can reach each other, and that no firewall is between them. "
-    "If the names are wrong, set `rails`.",
-    clears="When the lane passes.",
+    meaning="Rings fail with nodes that this one has never reached on that rail. That points to the set-up, "
+    "not to a part that broke.",
+    fix="If the nodes are on separate fabrics, give each fabric its own `group`, or set `group_label`. "
+    "If jobs do not use the port, leave it out with `NCCL_IB_HCA` or `exclude_devices`. Otherwise check its "
+    "cable, the routes and the firewalls. With `expect: {rails: N}`, such a failure is a fault.",
+    clears="When the lane passes with those nodes, or they are in another group.",
 )
 ROCE_GID_LOST = Cause(
     "roce_gid_lost",

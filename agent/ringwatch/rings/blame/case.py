@@ -1,12 +1,12 @@
 """What a check sets out from: whom the suspect tries, and what it looks for."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 
 from ringwatch.model.backends import Backend
 from ringwatch.model.faults import Fault, Kind, LaneMemory, Scope
 from ringwatch.model.rings import Skip
-from ringwatch.rings.blame import paths
+from ringwatch.rings.blame import paths, reach
 from ringwatch.rings.blame.peers import Peers
 from ringwatch.rings.blame.suspicion import MOST_PARTNERS, Suspicion
 from ringwatch.rings.blame.witnesses import Pair, witness_pairs
@@ -17,6 +17,8 @@ class Case:
     me: str
     backend: Backend
     pairs: Sequence[Pair]
+    reached: Collection[str] = ()  # the members that it has passed with
+    stranger_pairs: Sequence[Pair] = ()  # of members that it has never passed with
     lone_witness: str | None = None  # when only one member is free
     neighbours: Sequence[str] = ()  # those that are free
     partners: Sequence[str] = ()  # those that it failed with, and that are free
@@ -25,6 +27,8 @@ class Case:
     port_down: bool = False
     domain_dark: bool = False  # the ports of all neighbours in its domain are down
     fault: Fault | None = None  # that it has already
+    is_apart: bool = False  # its last checks found members that it has never been able to reach
+    met_stranger: bool = False  # a hop has failed with a member that it has never passed with
 
 
 def case_of(memory: LaneMemory, suspicion: Suspicion, peers: Peers, backend: Backend) -> Case:
@@ -40,10 +44,14 @@ def case_of(memory: LaneMemory, suspicion: Suspicion, peers: Peers, backend: Bac
     # A ring that fails as one hardly points at a partner, who needs its worker for its own check.
     if backend.fails_as_one:
         spared |= set(partners) - {*suspicion.repeaters, *paths.open_ones(memory)}
+    doubted = {*partners, *peers.faulted}
+    strangers = reach.strangers(memory, peers)
     return Case(
         me=me,
         backend=backend,
-        pairs=witness_pairs(me, peers.free, {*partners, *peers.faulted}, topology, retest),
+        pairs=reach.witness_pairs(memory, peers, doubted, retest),
+        reached=frozenset(memory.reached),
+        stranger_pairs=witness_pairs(me, strangers, (), topology, retest),
         lone_witness=next(iter(peers.free), None),
         neighbours=neighbours,
         partners=[name for name in partners if name not in spared],
@@ -52,12 +60,14 @@ def case_of(memory: LaneMemory, suspicion: Suspicion, peers: Peers, backend: Bac
         port_down=port_down,
         domain_dark=port_down and peers.domain_dark,
         fault=fault,
+        is_apart=reach.is_apart(memory),
+        met_stranger=any(name in strangers for name in partners),
     )
 
 
 def acquaintances(memory: LaneMemory, suspicion: Suspicion) -> list[str]:
-    """The members that it failed with, whom its next check should include if they are free."""
-    return [*_last_witnesses(memory), *_partners(memory, suspicion)]
+    """The members that it failed or passed with, whom its next check should include if they are free."""
+    return [*_last_witnesses(memory), *_partners(memory, suspicion), *memory.reached[-reach.ASKED :]]
 
 
 def _last_witnesses(memory: LaneMemory) -> Sequence[str]:

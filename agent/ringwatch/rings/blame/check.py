@@ -4,8 +4,8 @@ A check is a generator. It yields the trials to run side by side and is sent the
 drive it over the network and the simulator by calling a function.
 """
 
-from collections.abc import Generator, Iterable, Sequence
-from dataclasses import dataclass, field
+from collections.abc import Collection, Generator, Iterable, Sequence
+from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TypeVar
 
@@ -37,6 +37,7 @@ class Conclusion:
     outcomes: Sequence[Outcome] = ()
     witnesses: Sequence[str] = ()
     paths: dict[str, "Conclusion"] = field(default_factory=dict)  # by partner
+    failed_with: Collection[str] = ()  # every member that the check failed with, also off its main line
 
 
 def check(case: Case) -> Steps[Conclusion]:
@@ -63,8 +64,37 @@ class _Check:
         self._flow_labels = dict(case.flow_labels)
         self._side_by_side = case.backend.max_workers > 1
         self._reference: float | None = None
+        self._own: list[Outcome] = []  # the trials that it was in
 
     def run(self) -> Steps[Conclusion]:
+        conclusion = yield from self._with_witnesses()
+        if conclusion.verdict in (NoFault.CLEAN, NoFault.MIXED) and self._may_be_apart():
+            conclusion = (yield from self._with_strangers()) or conclusion
+        return replace(conclusion, failed_with=self._others(Answer.FAILED))
+
+    def _others(self, answer: Answer) -> set[str]:
+        return {each.trial.other for each in self._own if each.answer is answer}
+
+    def _may_be_apart(self) -> bool:
+        """It passes with members that it knows. Can it reach the others, or are they on another fabric?"""
+        case = self._case
+        failed, passed = (self._others(each) - set(case.reached) for each in (Answer.FAILED, Answer.PASSED))
+        return not case.timed and (case.is_apart or ((case.met_stranger or bool(failed)) and not passed))
+
+    def _with_strangers(self) -> Steps[Conclusion | None]:
+        """None unless it fails with two of them that pass with each other."""
+        for pair in self._case.stranger_pairs:
+            outcomes = yield from self._try(self._with_each(pair))
+            if _any(Answer.PASSED, outcomes):
+                return None
+            if _all(Answer.FAILED, outcomes):
+                control = yield from self._try([Trial(*pair)])
+                if _all(Answer.PASSED, control):
+                    friends = [each for each in self._own if each.answer is Answer.PASSED]
+                    return Conclusion(Scope.DOMAIN, [*outcomes, *control, *friends], pair)
+        return None
+
+    def _with_witnesses(self) -> Steps[Conclusion]:
         if not self._case.pairs:
             return (yield from self._without_witnesses())
         isolated: list[Outcome] = []
@@ -190,7 +220,9 @@ class _Check:
         for batch in [[trial] for trial in wanted] if self._case.timed else [wanted]:
             rings += yield batch
         backend = self._case.backend
-        return [
+        outcomes = [
             trials.read(trial, ring, backend, self._reference)
             for trial, ring in zip(wanted, rings, strict=True)
         ]
+        self._own += [each for each in outcomes if each.trial.one == self._me]
+        return outcomes

@@ -6,10 +6,12 @@ from collections import Counter
 from collections.abc import Iterator, Sequence
 
 from ringwatch.model.catalogue import ring as causes
-from ringwatch.model.faults import Fault, Kind, Scope
+from ringwatch.model.faults import Fault, Kind, LaneMemory, Scope
 from ringwatch.model.findings import Finding
 from ringwatch.model.rings import Hop, Lane, Result
+from ringwatch.rings.blame import reach
 from ringwatch.rings.blame.check import Conclusion
+from ringwatch.rings.blame.peers import Peers
 from ringwatch.rings.blame.trials import Answer, Outcome
 
 CAUSES_BY_SCOPE = {
@@ -30,26 +32,32 @@ def own_failed_hops(conclusion: Conclusion, me: str) -> list[Hop]:
     return [hop for each in conclusion.outcomes if each.trial.one == me for hop in each.failed_hops]
 
 
-def fault_of(scope: Scope, conclusion: Conclusion, me: str, lane: Lane, peers_mtus: Sequence[int]) -> Fault:
-    hops = own_failed_hops(conclusion, me)
+def fault_of(scope: Scope, conclusion: Conclusion, memory: LaneMemory, peers: Peers) -> Fault:
+    hops = own_failed_hops(conclusion, peers.me)
     results = Counter(hop.result for hop in hops)
     # Result lists the worst first, which settles a tie. With no hop at all, the port is down.
     result = max(Result, key=lambda each: results[each]) if hops else Result.DOWN
-    sentences = [*_local_readings(lane, hops, peers_mtus), *_story(conclusion.outcomes)]
+    sentences = [*_local_readings(memory.lane, hops, peers.mtus), *_story(conclusion.outcomes)]
     first = conclusion.outcomes[0] if scope is Scope.PATH else None
+    # Beside a leaf that is cut off, a mate may fail for reasons of its own.
+    failed_with = conclusion.witnesses if scope is Scope.DOMAIN else conclusion.failed_with
     return Fault(
         scope=scope,
         kind=Kind(result),
         evidence="; ".join(sentences),
         peer=first.ring.node(first.trial.other) if first else "",
         witnesses=tuple(conclusion.witnesses),
+        never_worked=not reach.is_proven(scope, Kind(result), failed_with, memory, peers),
     )
 
 
 def finding_of(fault: Fault, lane: Lane) -> Finding:
+    if fault.never_worked:
+        evidence = f"{lane} has never passed with these nodes: {fault.evidence}"
+        return causes.RAIL_NEVER_PASSED.found(evidence, lane.device, port=lane.port)
     by_kind = fault.scope is Scope.NODE or fault.kind is Kind.SETUP
     cause = CAUSES_BY_KIND[fault.kind] if by_kind else CAUSES_BY_SCOPE[fault.scope]
-    return cause.found(f"{lane} is {fault.kind}: {fault.evidence}", lane.device)
+    return cause.found(f"{lane} is {fault.kind}: {fault.evidence}", lane.device, port=lane.port)
 
 
 def _local_readings(lane: Lane, hops: Sequence[Hop], peers_mtus: Sequence[int]) -> Iterator[str]:

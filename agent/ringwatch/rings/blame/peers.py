@@ -17,6 +17,13 @@ class Peers:
         self.mtus = [lane.mtu for lane in self.free.values() if lane.mtu]
 
     @property
+    def leaf_mates(self) -> list[LaneProfile]:
+        """The neighbours that are known to share its switch."""
+        me, topology = self.me, self.topology
+        mates = [lane for name, lane in self.neighbours.items() if topology.share_domain(me, name)]
+        return mates if topology.has_domain(me) else []
+
+    @property
     def domain_dark(self) -> bool:
         """Whether the ports of all neighbours in its domain are down, as when their switch has no power."""
         mates = [

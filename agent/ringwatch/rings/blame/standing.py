@@ -35,9 +35,20 @@ class Standing:
 
     @property
     def never_passed(self) -> Fault | None:
-        """What a first install on rails that do not match looks like. It must page nobody."""
+        """A failure with members that it has never reached. That is the set-up's, and must page nobody."""
         fault = self.memory.own.fault
-        return fault if fault and fault.scope is Scope.UNRESOLVED and not self.memory.has_passed else None
+        return fault if fault and (fault.never_worked or self.passes_nowhere) else None
+
+    @property
+    def passes_nowhere(self) -> bool:
+        """Whether it has never passed, and its peers fail with each other too."""
+        fault = self.memory.own.fault
+        return fault is not None and fault.scope is Scope.UNRESOLVED and not self.memory.has_passed
+
+    @property
+    def is_cut_off(self) -> bool:
+        fault = self.memory.own.fault
+        return fault is not None and fault.scope is Scope.DOMAIN and not fault.never_worked
 
     @property
     def sidelined(self) -> bool:
@@ -72,7 +83,6 @@ class Standing:
             losses.drop_those_with(self.memory, faulted)
         if (result := ring.result_of(me)) is Result.SKIPPED:
             return
-        self.memory.has_passed |= result in (Result.OK, Result.SLOW)
         lost_with, failed_before = [], set(self._past_partners)
         for hop in ring.hops_of(me):
             peer = hop.receiver if hop.sender == me else hop.sender
@@ -96,7 +106,6 @@ class Standing:
         # A hop that failed while the check ran needs a check of its own.
         if self._suspicion is self._under_check:
             self._suspicion = self._suspicion.after_unsure_check() if unsure else Suspicion()
-        memory.has_passed |= conclusion.verdict in (NoFault.CLEAN, NoFault.MIXED, Scope.DOMAIN)
         self._apply(memory.own, conclusion, peers, now)
         if self.sidelined:
             losses.drop_latest_run(memory)
@@ -141,7 +150,7 @@ class Standing:
 
     def _apply(self, verdict: Verdict, conclusion: Conclusion, peers: Peers, now: float) -> None:
         if isinstance(conclusion.verdict, Scope):
-            fault = evidence.fault_of(conclusion.verdict, conclusion, peers.me, self.memory.lane, peers.mtus)
+            fault = evidence.fault_of(conclusion.verdict, conclusion, self.memory, peers)
             verdicts.accuse(verdict, fault, now, self._interval)
             for each in conclusion.outcomes:
                 if each.trial.one == peers.me and each.failed_hops:

@@ -24,7 +24,8 @@ def accuse(verdict: Verdict, fault: Fault, now: float, interval: float) -> None:
     same_scope = verdict.pending is not None and verdict.pending.scope is fault.scope
     verdict.pending, verdict.sightings = fault, verdict.sightings + 1 if same_scope else 1
     standing = verdict.fault
-    if standing and fault.scope is Scope.UNRESOLVED and standing.scope is not Scope.UNRESOLVED:
+    is_located = standing and standing.scope is not Scope.UNRESOLVED and not standing.never_worked
+    if is_located and fault.scope is Scope.UNRESOLVED:
         return  # losing the witnesses takes nothing from what they showed
     if fault.scope is not Scope.NODE and fault.kind is not Kind.FLAKY and verdict.sightings < SIGHTINGS:
         return

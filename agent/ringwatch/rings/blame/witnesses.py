@@ -3,7 +3,7 @@
 import itertools
 import re
 from collections import Counter, defaultdict
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 
 Pair = tuple[str, str]
 
@@ -74,6 +74,7 @@ def witness_pairs(
     doubted: Collection[str],
     topology: Topology,
     retest: Sequence[str] = (),
+    suits: Callable[[Pair], bool] = bool,
 ) -> list[Pair]:
     """The best few pairs: of members not in doubt, far from the suspect and from each other.
 
@@ -88,6 +89,7 @@ def witness_pairs(
             near[one] + near[other] + topology.closeness(one, other),
         )
         for one, other in itertools.combinations(members, 2)
+        if suits((one, other))
     }
     pairs = [pair for pair in flaws if set(pair) == set(retest)]
     while len(pairs) < min(WITNESS_PAIRS, len(flaws)):

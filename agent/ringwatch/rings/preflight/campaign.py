@@ -6,15 +6,18 @@ import math
 from collections import Counter, defaultdict
 from collections.abc import Coroutine, Iterator, Mapping, Sequence
 
+from ringwatch.model.fitness import Fitness
 from ringwatch.model.preflight import LaneResult, NodeResult, Order, Progress
 from ringwatch.model.rings import Member, Obstacle, Profile, Ring, Skip, Waiver
 from ringwatch.rings.blame.witnesses import natural_key
 from ringwatch.rings.preflight.comparison import UsualLanes, with_unexplained_failures
 from ringwatch.rings.preflight.courier import Courier
 from ringwatch.rings.preflight.roll_call import RollCall
-from ringwatch.rings.protocol import LARGEST_RING, Lead, Settle, Soak
+from ringwatch.rings.preflight.verdict import with_fitness
+from ringwatch.rings.protocol import LARGEST_RING, Assess, Lead, Settle, Soak
 from ringwatch.rings.surroundings import PeerError
 
+ASSESS_TIMEOUT = 10
 NO_LANES = Obstacle(Skip.NO_DEVICE, "it runs no rings; see its `backend`, `peers` and `rails` settings")
 
 
@@ -50,9 +53,21 @@ class Campaign:
                 for job in self._jobs():
                     tasks.create_task(job)
         usual = UsualLanes(() if order.soak_seconds else self._profiles.values())
-        results = [self._result(name, usual.lacked_by(each)) for name, each in self._profiles.items()]
-        results += [NodeResult(node=node, obstacles=(why,)) for node, why in absent]
+        # Last, so that it covers what the rings have found, and also if they have run out of time.
+        verdicts = await asyncio.gather(*map(self._assess, self._profiles))
+        results = [
+            with_fitness(self._result(name, usual.lacked_by(profile)), verdict)
+            for (name, profile), verdict in zip(self._profiles.items(), verdicts, strict=True)
+        ]
+        results += [NodeResult(node=node, obstacles=(why,), fit=None) for node, why in absent]
         return sorted(results, key=lambda result: natural_key(result.node))
+
+    async def _assess(self, name: str) -> Fitness:
+        try:
+            async with asyncio.timeout(ASSESS_TIMEOUT):
+                return (await self._courier.send(self._members[name], Assess())).fitness or Fitness()
+        except (PeerError, TimeoutError) as error:
+            return Fitness(doubts=(f"its agent did not say if the node is fit: {str(error) or 'timed out'}",))
 
     def _backends_of(self, name: str) -> list[str]:
         if self._order.soak_seconds and self._lacking(name):

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ringwatch.model.faults import Fault, Kind, Scope
+from ringwatch.model.faults import Fault, Kind
 from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.preflight import Grade, LaneResult
 from ringwatch.model.rings import Lane, Obstacle, Result, Ring, Skip, Waiver
@@ -38,12 +38,13 @@ class Examiner:
 
     def is_blocked(self) -> bool:
         """Whether any lane cannot ring now, with whomever."""
-        return any(lane.obstacle for lane in self.lanes.shown(self._waiver).values())
+        shown = self.lanes.shown(self._waiver)
+        return any(shown[rail].obstacle for rail in self.lanes.in_use())
 
     async def examine(self, rings: Mapping[str, Ring], me: str) -> list[Graded]:
         """By what the lanes do now. Those that `rings` have not reached get one."""
-        records = self.lanes.records()
-        given = {rail: OwnRing(ring, me) for rail, ring in rings.items()}
+        records = self.lanes.in_use()
+        given = {rail: OwnRing(ring, me) for rail, ring in rings.items() if rail in records}
         met = {rail: own for rail, own in given.items() if own.result is not Result.SKIPPED}
         met = await self._partners.enlarge(met)
         meetings = met | await self._partners.meet([rail for rail in records if rail not in met])
@@ -82,7 +83,7 @@ class Examiner:
         faults, acquittal = await inquire(self._investigator, self.lanes, record, self._waiver, failed)
         if acquittal:
             return Graded(self._passed(blank, acquittal))
-        grade = Grade.FAULTY if any(fault.scope is Scope.NODE for fault in faults) else Grade.FAILED
+        grade = Grade.FAULTY if any(fault.is_own for fault in faults) else Grade.FAILED
         return Graded(replace(blank, grade=grade), tuple(_finding(fault, lane) for fault in faults))
 
     def _passed(self, blank: LaneResult, own: OwnRing) -> LaneResult:
@@ -95,10 +96,10 @@ def _is_slow(record: LaneRecord) -> bool:
 
 
 def _grade_of_standing(fault: Fault) -> Grade:
-    return Grade.FAULTY if fault.scope is Scope.NODE else Grade.FAILED
+    return Grade.FAULTY if fault.is_own else Grade.FAILED
 
 
 def _finding(fault: Fault, lane: Lane) -> Finding:
     """A warning gives exit status 1, on which prologs drain. So only the node's own fault may be one."""
     finding = finding_of(fault, lane)
-    return finding if fault.scope is Scope.NODE else replace(finding, severity=Severity.INFO)
+    return finding if fault.is_own else replace(finding, severity=Severity.INFO)

@@ -6,8 +6,8 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ringwatch.model.backends import Backend
-from ringwatch.model.faults import Fault, Scope
-from ringwatch.model.rings import Lane, Result, Ring, Waiver
+from ringwatch.model.faults import Fault, LaneMemory, Scope
+from ringwatch.model.rings import Result, Ring, Waiver
 from ringwatch.rings.blame.case import acquaintances, case_of
 from ringwatch.rings.blame.check import Conclusion, NoFault
 from ringwatch.rings.blame.evidence import fault_of
@@ -46,7 +46,7 @@ async def inquire(
             continue  # a card goes down on its way into a pod, too
         if conclusion.verdict is Scope.NODE:
             record.standing.convict(conclusion, peers, lanes.wall())
-        if faults := _faults(conclusion, peers, lane):
+        if faults := _faults(conclusion, memory, peers):
             return Answer(faults)
         trials = [OwnRing(_timed_against(failed, ring, lanes.backend), peers.me) for ring in rings]
         spoilers = [name for trial in trials for name in _failed_with(trial)]
@@ -80,9 +80,9 @@ def _failed_with(own: OwnRing) -> list[str]:
     return [hop.receiver if hop.sender == own.me else hop.sender for hop in own.hops if hop.result.failed]
 
 
-def _faults(conclusion: Conclusion, peers: Peers, lane: Lane) -> tuple[Fault, ...]:
+def _faults(conclusion: Conclusion, memory: LaneMemory, peers: Peers) -> tuple[Fault, ...]:
     return tuple(
-        fault_of(each.verdict, each, peers.me, lane, peers.mtus)
+        fault_of(each.verdict, each, memory, peers)
         for each in (conclusion, *conclusion.paths.values())
         if isinstance(each.verdict, Scope)
     )

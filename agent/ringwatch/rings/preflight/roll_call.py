@@ -4,6 +4,8 @@ import asyncio
 from collections.abc import Iterable, Mapping, Sequence
 from typing import NamedTuple
 
+from msgspec.structs import replace
+
 from ringwatch.model.rings import Member, Obstacle, Profile, Skip, Waiver
 from ringwatch.model.wording import first_few
 from ringwatch.rings.preflight.courier import Courier
@@ -86,4 +88,9 @@ class RollCall:
             return
         self._nodes[name] = self._known[name] = profile.node
         too_old = f"its agent (release {profile.version}) cannot probe on request; upgrade it"
+        in_use = {
+            backend: {rail: lane for rail, lane in lanes.items() if not lane.unused}
+            for backend, lanes in profile.lanes.items()
+        }
+        profile = replace(profile, lanes=in_use)
         self._answers[name] = profile if profile.runs_errands else Obstacle(Skip.PROTOCOL, too_old)

@@ -4,10 +4,11 @@ import asyncio
 import functools
 import logging
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping
 
 import msgspec
 
+from ringwatch.model.fitness import Fitness
 from ringwatch.model.preflight import NodeResult
 from ringwatch.model.rings import Profile, Waiver
 from ringwatch.rings.coordinator import Coordinator
@@ -21,6 +22,7 @@ from ringwatch.rings.preflight.partners import PartnerSearch
 from ringwatch.rings.preflight.soak import Soaker
 from ringwatch.rings.preflight.waived_network import WaivedNetwork
 from ringwatch.rings.protocol import (
+    Assess,
     Begin,
     Dismiss,
     Errand,
@@ -52,6 +54,7 @@ class ErrandRunner:
         network: Network,
         profile: Callable[[], Profile],
         health: Health,
+        assess: Callable[[], Awaitable[Fitness]],
         rng: random.Random,
         changed: Callable[[], None],
     ) -> None:
@@ -61,6 +64,7 @@ class ErrandRunner:
         self._network = network
         self._profile = profile
         self._health = health
+        self._assess = assess
         self._rng = rng
         self._changed = changed
         self._errands = Errands[Tidings](LEASE_SECONDS)
@@ -68,8 +72,7 @@ class ErrandRunner:
     async def answer(self, request: ErrandRequest) -> Tidings | None:
         match request:
             case Begin(ticket, errand):
-                backends = errand.backends if isinstance(errand, Soak) else [errand.backend]
-                if not backends or not self._lanes.keys() >= set(backends):
+                if not self._can_run(errand):
                     raise PeerError("it does not run these rings")
                 # Whoever joined a soak would get a shorter one than was asked for.
                 what = ticket if isinstance(errand, Soak) else msgspec.json.encode(errand)
@@ -84,7 +87,15 @@ class ErrandRunner:
     async def close(self) -> None:
         await self._errands.close()
 
+    def _can_run(self, errand: Errand) -> bool:
+        if isinstance(errand, Assess):
+            return True
+        backends = errand.backends if isinstance(errand, Soak) else [errand.backend]
+        return bool(backends) and self._lanes.keys() >= set(backends)
+
     async def _run(self, errand: Errand) -> Tidings:
+        if isinstance(errand, Assess):
+            return Tidings(fitness=await self._assess())
         network = WaivedNetwork(self._network, errand.waiver)
         try:
             match errand:

@@ -97,7 +97,7 @@ class Soaker:
     async def _keep_ringing(self, examiner: Examiner, end: float) -> None:
         loop, pause = asyncio.get_running_loop(), examiner.lanes.timing.interval / RINGS_PER_INTERVAL
         while True:
-            fresh = {rail: _LaneSoak(record) for rail, record in examiner.lanes.records().items()}
+            fresh = {rail: _LaneSoak(record) for rail, record in examiner.lanes.in_use().items()}
             for result, findings in await examiner.examine({}, ""):
                 lane = self._lanes.setdefault((result.backend, result.rail), fresh[result.rail])
                 lane.add(result)

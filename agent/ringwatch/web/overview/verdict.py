@@ -33,16 +33,20 @@ def verdict(snapshot: Snapshot) -> Verdict:
     return Verdict(Level.OK, "No fault found", caveats)
 
 
+def fitness_in_words(snapshot: Snapshot) -> str:
+    """Whether the critical findings are the node's own. Empty if it has none."""
+    fitness = snapshot.fitness
+    if causes := dict.fromkeys(each.cause for each in fitness.own):
+        return f"This node is unfit for jobs: {', '.join(causes)}."
+    if causes := dict.fromkeys(each.cause for each in fitness.shared):
+        return f"Do not drain this node: its leaf or most of its peers share {', '.join(causes)}."
+    return ""
+
+
 def _doubts(snapshot: Snapshot) -> Iterator[str]:
     """Each could hide a fault that the agent is there to find."""
-    gpu, rdma = snapshot.readings.gpu, snapshot.readings.rdma
-    yield from (f"the {each.name} collector is failing" for each in snapshot.collectors if not each.success)
-    if snapshot.holds:
-        yield "the node is on hold"
-    if gpu and gpu.unreadable:
-        yield f"{counted(len(gpu.unreadable), 'GPU')} cannot be read"
-    if rdma and rdma.stalled:
-        yield f"{counted(len(rdma.stalled), 'RDMA device')} cannot be read"
+    failing = (f"the {each.name} collector is failing" for each in snapshot.collectors if not each.success)
+    yield from dict.fromkeys([*failing, *snapshot.blind_spots()])
     if suspects := sum(lane.state is State.SUSPECT for lane in snapshot.lanes):
         yield f"{counted(suspects, 'suspect lane')} being checked"
     if snapshot.members > 1 and (rails := _unprobed_rails(snapshot)):

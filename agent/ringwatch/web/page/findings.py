@@ -6,6 +6,7 @@ from ringwatch.model.snapshot import Snapshot
 from ringwatch.web.overview import Overview
 from ringwatch.web.overview.notices import Notice
 from ringwatch.web.overview.status import Level, Status
+from ringwatch.web.overview.verdict import fitness_in_words
 from ringwatch.web.page.markup import Content, Html, tag
 from ringwatch.web.page.parts import badge, section, sign
 
@@ -15,7 +16,8 @@ def findings_section(snapshot: Snapshot, view: Overview) -> Html | None:
         return None
     gpus = {gpu.uuid: f"GPU {gpu.number}" for gpu in view.gpus if gpu.uuid}
     cards = (_card(finding, gpus.get(finding.device)) for finding in snapshot.findings)
-    return section("findings", "Findings", tag("div", cards, class_="cards"))
+    fitness = tag("p", words, id="fitness") if (words := fitness_in_words(snapshot)) else None
+    return section("findings", "Findings", (fitness, tag("div", cards, class_="cards")))
 
 
 def blind_spots_section(view: Overview) -> Html | None:
@@ -39,7 +41,7 @@ def _card(finding: Finding, gpu: str | None) -> Html:
         _terms(facts),
         tag("details", tag("summary", "What it means, and when it clears"), _terms(more)) if cause else None,
         class_=f"card finding {level}",
-        data_key=f"{finding.cause} {finding.device}",
+        data_key=f"{finding.cause} {finding.place}",
     )
 
 

@@ -3,10 +3,10 @@
 from ringwatch.health.rule import Facts, Past, Undecided, Verdicts
 from ringwatch.model.catalogue import bus as causes
 from ringwatch.model.findings import Component
+from ringwatch.model.incidental_rdma import ETHERNET_DRIVERS as ETHERNET_DRIVERS  # noqa: PLC0414
+from ringwatch.model.incidental_rdma import incidental_cards
 
 CONSUMER_BRANDS = ("GeForce", "TITAN")  # which have no GPUDirect RDMA
-# Intel's and Azure's Ethernet cards show an RDMA port whether or not anyone wants one.
-ETHERNET_DRIVERS = ("ice", "i40e", "mana")
 
 
 def gpudirect_missing(facts: Facts, _past: Past) -> Verdicts:
@@ -43,13 +43,5 @@ def _could_use_gpudirect(facts: Facts) -> bool:
 def _active_cards(facts: Facts) -> set[str]:
     pci, rdma = facts.readings.pci, facts.readings.rdma
     ports = rdma.ports if rdma else ()
-    active = {port.pci_address for port in ports if port.up and port.driver not in ETHERNET_DRIVERS}
-    return (active - {""} - _accelerators(facts)) | (pci.cards_in_pods if pci else set())
-
-
-def _accelerators(facts: Facts) -> set[str]:
-    """A cloud puts a virtual function beneath a guest's ordinary interface, only to make that faster."""
-    pci, netdev = facts.readings.pci, facts.readings.netdev
-    virtual = {card.address for card in pci.cards if card.virtual_function} if pci else set()
-    interfaces = netdev.interfaces if netdev else ()
-    return virtual & {each.pci_address for each in interfaces if each.master and not each.bond_state}
+    active = {port.pci_address for port in ports if port.up}
+    return (active - {""} - incidental_cards(facts.readings)) | (pci.cards_in_pods if pci else set())

@@ -8,6 +8,8 @@ from ringwatch.model.catalogue import drift as causes
 RULES = [
     Rule(causes.GPU_COUNT_DIFFERS, gpu_count_differs),
     Rule(causes.RAIL_DIFFERS, rails.rail_differs),
+    Rule(causes.RAIL_SPLIT, rails.rail_split),
+    Rule(causes.QOS_DIFFERS, rails.qos_differs),
     Rule(causes.MTU_DIFFERS, rails.mtu_differs),
     Rule(causes.VERSION_DIFFERS, versions.version_differs),
 ]

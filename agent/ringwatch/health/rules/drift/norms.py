@@ -52,5 +52,9 @@ def on_rail(peers: Iterable[Traits], rail: str) -> list[RailTraits]:
     return [peer.rails[rail] for peer in peers if peer.rails and rail in peer.rails]
 
 
+def port_of(facts: Facts, rail: str) -> int | None:
+    return next((each.port for each in facts.rails if each.name == rail), None)
+
+
 def device_of(facts: Facts, rail: str) -> str:
     return next((each.device for each in facts.rails if each.name == rail), "")

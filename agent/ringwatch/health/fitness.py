@@ -1,0 +1,144 @@
+"""Decides whether the node is fit for a job.
+
+It is unfit while it has a critical finding of its own. To tell its own findings from those of a dead leaf
+or a hot room, it asks its neighbours and a sample of its peers what they have.
+"""
+
+import asyncio
+import contextlib
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+
+from ringwatch.model.catalogue import drift, peers, ring
+from ringwatch.model.findings import Component, Finding, Severity
+from ringwatch.model.fitness import Fitness
+from ringwatch.model.rings import Profile
+from ringwatch.model.snapshot import Snapshot
+from ringwatch.model.traits import Traits
+from ringwatch.model.wording import counted
+
+Key = tuple[str, str]  # a finding's cause and place
+Profiles = Sequence[Profile | None]  # None is a member that does not answer
+
+# While one of these holds, links that a job would use are untested.
+UNTESTED = {
+    ring.RAIL_NEVER_PASSED.name,
+    drift.RAIL_SPLIT.name,
+    drift.RAIL_DIFFERS.name,
+    *(cause.name for cause in peers.BY_MISMATCH.values()),
+}
+
+
+def fitness(snapshot: Snapshot, shared: Mapping[Key, bool], peers_met: Sequence[Traits]) -> Fitness:
+    """`shared` says for each critical finding whether others have it too, once they have been asked."""
+    critical = _critical(snapshot)
+    own = tuple(each for each in critical if shared.get(_key(each)) is False)
+    doubts = (*snapshot.blind_spots(), *_untested(snapshot, peers_met))
+    return Fitness(
+        fit=False if own else None if critical or doubts else True,
+        own=own,
+        shared=tuple(each for each in critical if shared.get(_key(each))),
+        doubts=doubts,
+    )
+
+
+def is_shared(
+    finding: Finding, rails: Sequence[str], sample: Profiles, neighbours: Mapping[str, Profiles]
+) -> bool:
+    """`rails` are those of the finding's port, and `neighbours` has the nearest members on each."""
+    if finding.cause == ring.DOMAIN_FAULT.name:
+        return True
+    if rails:
+        return all(_fails_on_leaf(rail, neighbours[rail]) or _most(_votes(rail, sample)) for rail in rails)
+    answers = [each for each in sample if each]
+    if finding.component is Component.GPU:  # a node without GPUs has no say
+        answers = [each for each in answers if each.traits.gpus != 0 or finding.cause in each.critical]
+    return _most([finding.cause in each.critical for each in answers])
+
+
+class FitnessKeeper:
+    """Keeps the peers' answers fresh for as long as the node has a critical finding."""
+
+    def __init__(
+        self,
+        ask_sample: Callable[[], Awaitable[Profiles]],
+        ask_neighbours: Callable[[str], Awaitable[Profiles]],
+        interval: float,
+        changed: Callable[[], None],
+    ) -> None:
+        self._ask_sample = ask_sample
+        self._ask_neighbours = ask_neighbours
+        self._interval = interval
+        self._changed = changed
+        self._snapshot: Snapshot | None = None
+        self._peers_met: Sequence[Traits] = ()
+        self._shared: dict[Key, bool] = {}
+        self._is_due = asyncio.Event()
+
+    def judge(self, snapshot: Snapshot, peers_met: Sequence[Traits]) -> Fitness:
+        """Give the verdict by the latest answers. A new finding has the peers asked at once."""
+        self._snapshot, self._peers_met = snapshot, peers_met
+        keys = set(map(_key, _critical(snapshot)))
+        self._shared = {key: each for key, each in self._shared.items() if key in keys}
+        if keys - self._shared.keys():
+            self._is_due.set()
+        return fitness(snapshot, self._shared, peers_met)
+
+    async def run(self) -> None:
+        while True:
+            with contextlib.suppress(TimeoutError):
+                await asyncio.wait_for(self._is_due.wait(), self._interval)
+            await self.ask_now()
+            self._is_due.clear()
+
+    async def ask_now(self) -> Fitness:
+        """Give the verdict on the latest snapshot, by what the peers say now."""
+        if (snapshot := self._snapshot) is None:
+            return Fitness(doubts=("its agent has only just started",))
+        shared = await self._compare(snapshot) if _critical(snapshot) else {}
+        if not shared.items() <= self._shared.items():
+            self._shared |= shared
+            self._changed()
+        return fitness(snapshot, shared, self._peers_met)
+
+    async def _compare(self, snapshot: Snapshot) -> dict[Key, bool]:
+        rails = {each: snapshot.rails_of(each) for each in _critical(snapshot)}
+        names = sorted({name for each in rails.values() for name in each})
+        sample, *nearest = await asyncio.gather(self._ask_sample(), *map(self._ask_neighbours, names))
+        neighbours = dict(zip(names, nearest, strict=True))
+        return {_key(each): is_shared(each, rails[each], sample, neighbours) for each in rails}
+
+
+def _key(finding: Finding) -> Key:
+    return finding.cause, finding.place
+
+
+def _critical(snapshot: Snapshot) -> list[Finding]:
+    return [
+        each
+        for each in snapshot.findings
+        if each.severity is Severity.CRITICAL and each.component is not Component.JOB
+    ]
+
+
+def _untested(snapshot: Snapshot, peers_met: Sequence[Traits]) -> Iterator[str]:
+    causes = dict.fromkeys(each.cause for each in snapshot.findings if each.cause in UNTESTED)
+    yield from (f"it has {cause}" for cause in causes)
+    never = {lane.rail for lane in snapshot.lanes} - {lane.rail for lane in snapshot.lanes if lane.has_passed}
+    if peers_met:
+        never = {rail for rail in never if any(rail in (peer.rails or ()) for peer in peers_met)}
+    if never and snapshot.members > 1:
+        yield f"no ring has passed yet on {counted(len(never), 'rail')}"
+
+
+def _votes(rail: str, profiles: Profiles) -> list[bool]:
+    return [each.failing[rail] for each in profiles if each and rail in each.failing]
+
+
+def _most(votes: Sequence[bool]) -> bool:
+    return 2 * sum(votes) > len(votes)
+
+
+def _fails_on_leaf(rail: str, neighbours: Profiles) -> bool:
+    """Half is enough: where neighbours go by name, a leaf's first and last node have two of four on it."""
+    votes = _votes(rail, neighbours)
+    return _most(votes) or (sum(votes) > 1 and 2 * sum(votes) == len(votes))
