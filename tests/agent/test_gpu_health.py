@@ -9,6 +9,7 @@ import pytest
 
 from tests.labs import support
 from tests.labs.agent import Agent
+from tests.labs.kmsg import KernelLog, xid
 from tests.labs.nvml import EVERY_CALL, NvmlLab, h100_busy, h100_node, links
 from tests.labs.prometheus import prometheus
 from tests.labs.support import wait_for
@@ -123,3 +124,18 @@ def test_every_query_of_the_dcgm_dashboard_returns_data(node, query):
         results = wait_for(partial(query, expression), expression)
         assert len(results) == (1 if template.startswith(("sum", "avg")) else 2)
         assert all(value > 0 for _, value in results)
+
+
+def test_a_reset_while_the_agent_was_stopped_clears_that_gpus_xid(tmp_path):
+    nvml, log = NvmlLab(tmp_path / "nvml"), KernelLog(tmp_path / "kmsg")
+    nvml.set_gpus(GPUS[:2])
+    environment = nvml.environment | {"LD_LIBRARY_PATH": nvml.library_dir}
+    fatal = [("xid_fatal", "critical", gpu.uuid) for gpu in GPUS[:2]]
+    with Agent(tmp_path, environment=environment, backend="none") as agent:
+        agent.wait_for(lambda metrics: metrics.value("gpu_readable") == 2, "the GPUs")
+        log.print(*(xid(gpu.pci_address, 48) for gpu in GPUS[:2]))
+        agent.wait_for(lambda metrics: gpu_findings(metrics) == set(fatal), "the Xids")
+        agent.stop()
+        nvml.change(0, energy_millijoules=5000)
+        agent.start()
+        agent.wait_for(lambda metrics: gpu_findings(metrics) == {fatal[1]}, "the reset to be seen")
