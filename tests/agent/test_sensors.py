@@ -86,7 +86,8 @@ def test_rdma_ports(node):
     }
     assert set(errors.values()) == {0}  # so no traffic counter is among them
 
-    info = table(metrics, "rdma_port_info", "device", "port", "netdev", "link_layer", "rail")
+    of_probes = "traffic_class", "service_level", "pkey"
+    info = table(metrics, "rdma_port_info", "device", "port", "netdev", "link_layer", *of_probes, "rail")
     assert {labels[:4] for labels in info} == {
         *((device, "1", f"ib{n}", "InfiniBand") for n, device in enumerate(H100_INFINIBAND)),
         ("mlx5_bond_0", "1", "bond0", "Ethernet"),

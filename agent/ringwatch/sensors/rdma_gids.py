@@ -1,6 +1,7 @@
 """Finds the host's own entries in a RoCE port's GID table, which also lists the addresses of pods."""
 
 import socket
+from collections.abc import Iterable
 from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +17,7 @@ IPV6_ADDRESSES = Path("/proc/net/if_inet6")
 
 # A table has 255 slots, nearly all empty. The kernel fills the lowest free one, so between walks of
 # the whole table it is enough to look a little beyond the last slot in use.
-SPARE_SLOTS = 16
+SPARE_SLOTS = 6
 SHORT_WALKS = 20
 
 
@@ -41,14 +42,13 @@ class GidTable:
 
     def read(self) -> GidSummary:
         errors_before = self._files.errors
-        slots = self._files.numbered(f"{self._folder}/gids")
-        if not slots:
-            return GidSummary()
-        found = self._walk(slots[: self._short_walk_slots]) if self._short_walks_left else set()
-        if self._short_walks_left and found >= {gid for gid, is_own in self._on_host.items() if is_own}:
+        found = self._walk(range(self._short_walk_slots)) if self._short_walks_left else set()
+        if found and found >= {gid for gid, is_own in self._on_host.items() if is_own}:
             self._short_walks_left -= 1
-        else:  # A GID that has gone may have moved to any slot.
+        elif slots := self._files.numbered(f"{self._folder}/gids"):  # A GID may have moved to any slot.
             found, self._short_walks_left = self._walk(slots), SHORT_WALKS
+        else:
+            return GidSummary()
         self._short_walk_slots = max((gid.index for gid in found), default=0) + SPARE_SLOTS
         known = self._on_host
         if not any(known.get(gid) for gid in found if not gid.is_link_local):
@@ -65,7 +65,7 @@ class GidTable:
             has_link_local=any(gid.is_link_local for gid in own) or absent,
         )
 
-    def _walk(self, slots: list[int]) -> set[Gid]:
+    def _walk(self, slots: Iterable[int]) -> set[Gid]:
         return {
             Gid(index=slot, address=address, netdev=self._attribute("ndevs", slot))
             for slot in slots
