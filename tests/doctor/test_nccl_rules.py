@@ -5,12 +5,13 @@ from ipaddress import ip_interface
 import pytest
 
 from ringwatch.config import nccl_variables
+from ringwatch.config.nccl_variables import NEWEST
 from ringwatch.doctor.check import Status
 from ringwatch.doctor.endpoints import endpoints_of, is_multi_node
 from ringwatch.doctor.libraries import NetworkLibraries
 from ringwatch.doctor.nccl.interfaces import Address
 from ringwatch.doctor.nccl.ports import read_ports
-from ringwatch.doctor.nccl.variables import NEWEST, Variables
+from ringwatch.doctor.nccl.variables import Variables
 from ringwatch.doctor.network import Network, network_checks
 from tests.labs.sysfs import H100_INFINIBAND, SysfsTree
 

@@ -55,10 +55,12 @@ class GuestAgent(Agent):
 
 
 @contextlib.contextmanager
-def roce_cluster(folder, nodes, **settings):
+def roce_cluster(folder, nodes, *, addresses=True, **settings):
     """Yields a running cluster whose `network` is the guest. Node n has rxe<n-1>, and the last one a bond."""
     with roce.boot(folder, devices=nodes - 1) as guest:
         guest.add_bonded_device()
+        for device in () if addresses else range(nodes):
+            guest.remove_address(device)
         hosts = {number: f"127.0.0.{number}" for number in range(1, nodes + 1)}
         shared = {
             "peers": ",".join(hosts.values()),

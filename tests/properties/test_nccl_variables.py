@@ -7,7 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from ringwatch.config.nccl_names import Entry, NameList, is_garbled, tidied
-from ringwatch.doctor.nccl.variables import NEWEST, Variables
+from ringwatch.config.nccl_variables import NEWEST
+from ringwatch.doctor.nccl.variables import Variables
 
 LIBC = ctypes.CDLL(None, use_errno=True)
 LIBC.strtoll.restype = ctypes.c_longlong

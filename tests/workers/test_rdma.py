@@ -243,6 +243,9 @@ class TestLocalProblems:
         reasons = {rail: skip["reason"] for rail, skip in opened["skips"].items()}
         assert reasons == {"no address": "no_gid", "no device": "no_device"}
 
+    def test_a_rail_on_which_the_host_has_no_gid_is_a_skip(self, guest):
+        assert Node(guest, 0, gid=None).opened()["skips"][RAIL]["reason"] == "no_gid"
+
     def test_an_address_that_goes_after_the_offer_makes_the_ring_a_skip(self, guest):
         nodes = [Node(guest, device, timeout=SHORT_TIMEOUT) for device in (0, 1)]
         plans = plans_for(nodes)

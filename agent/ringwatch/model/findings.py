@@ -25,19 +25,14 @@ class Component(StrEnum):
     JOB = "job"
 
 
-class _OnPort(Struct, frozen=True, kw_only=True, omit_defaults=True):
-    """A base of its own makes this one field keyword-only, so that subclasses can add required ones."""
-
-    port: int | None = None  # the RDMA port's number, if the finding is about one port
-
-
-class Finding(_OnPort, frozen=True):
+class Finding(Struct, frozen=True, omit_defaults=True):
     cause: str
     severity: Severity
     component: Component
     device: str
     evidence: str
     fix: str
+    port: int | None = None  # the RDMA port's number, if the finding is about one port
 
     @property
     def place(self) -> str:

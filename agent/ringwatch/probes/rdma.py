@@ -19,7 +19,7 @@ class RdmaDriver(Driver):
     backend = RDMA
 
     def suits(self, rail: Rail) -> bool:
-        return rail.is_rdma
+        return rail.is_rdma and not rail.is_tcp_only
 
     def lane(self, rail: Rail, waiver: Waiver | None = None) -> Lane:
         is_efa = rail.port is not None and rail.port.driver == "efa"
@@ -67,8 +67,8 @@ def gid_family(rail: Rail) -> str:
 
 def port_settings(driver: Driver, rail: Rail) -> dict[str, object]:
     """What every worker that uses verbs is told of its port."""
-    gid = probe_gid(rail)
-    return {
-        "port_folder": driver.port_folder(rail),
-        "gid": {"address": gid.address, "netdev": gid.netdev} if gid else None,
-    }
+    settings: dict[str, object] = {"port_folder": driver.port_folder(rail)}
+    if rail.nic.link_layer == "Ethernet":
+        gid = probe_gid(rail)
+        settings["gid"] = {"address": gid.address, "netdev": gid.netdev} if gid else None
+    return settings

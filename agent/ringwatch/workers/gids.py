@@ -24,7 +24,7 @@ def roce_v2_gid(port: str, wanted: dict[str, str] | None) -> tuple[int, IPv6Addr
     The table also lists the addresses of pods, which only the agent can tell from the host's.
     """
     if not wanted:
-        raise ring.LocalError(f"no RoCE v2 GID of this host is known in {port}/gids")
+        raise ring.LocalError(f"no RoCE v2 GID of this host's on the rail is in {port}/gids")
     address, netdev = ipaddress.ip_address(wanted["address"]), wanted["netdev"]
     for index, text in _table(f"{port}/gids"):
         gid = IPv6Address(text)

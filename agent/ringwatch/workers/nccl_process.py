@@ -26,6 +26,6 @@ class Log:
 
 def choose_gid(settings: dict[str, Any]) -> None:
     """By itself NCCL would take a pod's GID as readily as the host's, or GID 0, which does not route."""
-    if gid := settings.get("gid"):
-        index, _ = gids.roce_v2_gid(settings["port_folder"], gid)
+    if "gid" in settings:
+        index, _ = gids.roce_v2_gid(settings["port_folder"], settings["gid"])
         os.environ["NCCL_IB_GID_INDEX"] = str(index)

@@ -19,12 +19,12 @@ if TYPE_CHECKING:
 
 def what_has_gone(settings: dict[str, Any]) -> dict[str, str] | None:
     """A lane's settings may name a `port_folder` with a `gid`, or an `interface` with an `address`."""
-    port, gid = settings.get("port_folder"), settings.get("gid")
+    port = settings.get("port_folder")
     if port and not os.path.exists(port):
         return {"reason": "no_device", "detail": f"{port} has gone"}
-    if port and gid:
+    if port and "gid" in settings:
         try:
-            gids.roce_v2_gid(port, gid)
+            gids.roce_v2_gid(port, settings["gid"])
         except ring.LocalError as error:
             return {"reason": "no_gid", "detail": str(error)}
     if interface := settings.get("interface"):

@@ -85,7 +85,7 @@ class RdmaEndpoint(ring.Endpoint):
         self._is_roce: bool = self._port.link_layer == libverbs.IBV_LINK_LAYER_ETHERNET
         folder = settings["port_folder"]
         self._gid_index, self._gid = (
-            gids.roce_v2_gid(folder, settings["gid"]) if self._is_roce else gids.infiniband_gid(folder)
+            gids.roce_v2_gid(folder, settings.get("gid")) if self._is_roce else gids.infiniband_gid(folder)
         )
         self._pkey_index = gids.pkey_index(folder, settings["pkey"], settings["pkey_index"])
 

@@ -10,11 +10,11 @@ from ringwatch.doctor.libraries import NetworkLibraries
 from ringwatch.doctor.nccl.plan import IB, PLUGIN, SOCKET, Plan, is_ib_disabled, wanted_transport
 from ringwatch.doctor.nccl.ports import Port, exactly, selected_ports
 from ringwatch.doctor.nccl.variables import Variables
-from ringwatch.health.rules.bus.gpudirect import ETHERNET_DRIVERS
 from ringwatch.model.catalogue.doctor import NCCL_SETTING_WRONG
 from ringwatch.model.catalogue.network import IB_PORT_DOWN
 from ringwatch.model.catalogue.ring import SOCKET_FALLBACK
 from ringwatch.model.findings import Component, Finding, Severity
+from ringwatch.model.incidental_rdma import ETHERNET_DRIVERS
 
 TRANSPORT, ACCESS = "NCCL transport", "RDMA access"
 DEVICE_NODES = Path("/dev/infiniband")
