@@ -107,6 +107,12 @@ def test_memory_is_no_job_where_every_process_is_listed(see_host_processes, memo
     assert "process 4242" in owner_of(replace(TAKEN, memory_used_bytes=memory))
 
 
+def test_a_graphics_job_is_an_owner_and_an_idle_x_server_is_not(see_host_processes):
+    see_host_processes()
+    assert owner_of(replace(IDLE, graphics_memory_bytes=4 * MIB)) is None
+    assert "graphics" in owner_of(replace(IDLE, graphics_memory_bytes=900 * MIB))
+
+
 @pytest.mark.lab
 def test_another_pid_namespace_is_not_taken_for_the_hosts():
     require_root()

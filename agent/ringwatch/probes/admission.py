@@ -61,6 +61,8 @@ def owner_of(use: GpuUse, probe_pids: Collection[int] = ()) -> str | None:
         return "its compute mode is exclusive or prohibited"
     if others := [process.pid for process in use.processes if process.pid not in probe_pids]:
         return f"process {others[0]} uses it"
+    if (graphics := use.graphics_memory_bytes or 0) > IDLE_MEMORY:  # an idle X server takes a few MiB
+        return f"graphics processes use {graphics // MIB} MiB of its memory"
     # Utilisation alone shows no job: it can stay at 100% for days after a process was killed in a kernel.
     if not sees_host_processes():
         return _unlisted_owner(use, has_probe=bool(probe_pids))
