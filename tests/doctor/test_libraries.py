@@ -1,10 +1,13 @@
 """The driver, the frameworks and NCCL, as the job's interpreter would load them."""
 
+import os
+
 import pytest
 
 from tests.doctor.support import nccl_that_says, node_in
 from tests.labs.nccl import NCCL_VERSION, NcclLab, install_libnccl
 from tests.labs.paddle import cpu_python, gpu_python
+from tests.labs.support import shell_script
 
 pytestmark = pytest.mark.lab
 
@@ -65,8 +68,24 @@ def test_wheels_for_two_cudas_overwrite_each_other(node, driver_only, job):
     assert node.doctor("--python", job.python, "--no-ring").causes == {"nccl_version_mismatch"}
 
 
-def test_a_host_needs_no_nccl_but_a_jobs_interpreter_does(node, driver_only, job):
-    assert node.doctor().status == 0
+def test_the_python_on_the_path_is_taken_for_the_jobs(node, driver_only, job):
+    node.environment["PATH"] = f"{job.python.parent}:{os.environ['PATH']}"
+    job.add_nccl_wheel(driver_only)
+    verdict = node.doctor()
+    assert (verdict.status, verdict.checks["GPU ring"]["status"]) == (0, "passed"), verdict
+    assert str(job.site) in verdict.checks["NCCL library"]["detail"]
+    job.add_paddle()
+    assert node.doctor("--no-ring").causes == {"nccl_library_missing"}
+
+
+def test_a_python_on_the_path_that_cannot_run_the_check_is_passed_over(node, gpus, tmp_path):
+    shell_script(tmp_path / "python", "echo SyntaxError >&2; exit 1")
+    assert node.doctor("--no-ring", PATH=f"{tmp_path}:{os.environ['PATH']}").status == 0
+
+
+def test_with_no_nccl_a_gpu_host_cannot_be_judged_and_a_jobs_interpreter_fails(node, driver_only, job):
+    verdict = node.doctor()
+    assert (verdict.status, verdict.checks["NCCL library"]["status"]) == (3, "no_answer")
     assert "pip install nvidia-nccl" in node.doctor("--python", job.python).commands("nccl_library_missing")
 
 

@@ -19,6 +19,8 @@ from tests.labs.support import require_programs, require_root, wait_for
 
 # When the first process of a PID namespace ends, so do all the others: slurmstepd, and the jobs.
 WITH_ITS_CHILDREN = ("unshare", "--pid", "--mount-proc", "--kill-child")
+# slurmd wants to find cgroups even if it uses none. This keeps it away from the machine's.
+WITHOUT_CGROUPS = ("sh", "-ec", 'mount -t tmpfs none /sys/fs/cgroup; exec "$@"', "sh")
 CONFIGURATION = """
 ClusterName=lab
 SlurmctldHost={host}({address})
@@ -78,6 +80,7 @@ class Slurm:
         for minor in range(gpus):
             os.mknod(self.folder / f"nvidia{minor}", stat.S_IFCHR | 0o600, os.makedev(195, minor))
         (self.folder / "gres.conf").write_text(f"Name=gpu File={self.folder}/nvidia[0-{gpus - 1}]\n")
+        (self.folder / "cgroup.conf").write_text("CgroupPlugin=cgroup/v1\n")
         key = self.folder / "munge.key"
         key.touch(mode=0o600)
         key.write_bytes(secrets.token_bytes(128))
@@ -91,7 +94,16 @@ class Slurm:
         for name, (_, wrapper) in nodes.items():
             slurmd = self._prefix / "sbin/slurmd"
             self.slurmds[name] = self._spawn(
-                name, *wrapper, *WITH_ITS_CHILDREN, slurmd, "-D", "-N", name, "-f", self.conf
+                name,
+                *wrapper,
+                *WITH_ITS_CHILDREN,
+                *WITHOUT_CGROUPS,
+                slurmd,
+                "-D",
+                "-N",
+                name,
+                "-f",
+                self.conf,
             )
         for name in nodes:
             self.wait_for_state(name, "idle")
@@ -107,7 +119,11 @@ class Slurm:
         return self.run("sinfo", "--noheader", "--partition=main", f"--nodes={node}", "--format=%T").strip()
 
     def wait_for_state(self, node, state):
-        wait_for(lambda: self.state(node) == state, lambda: f"{node} to be {state}{self.logs()}", 120, 0.2)
+        def is_so():
+            self.slurmds[node].assert_running()
+            return self.state(node) == state
+
+        wait_for(is_so, lambda: f"{node} to be {state}{self.logs()}", 120, 0.2)
 
     def run(self, *command):
         return run(*command, environment={"PATH": os.environ["PATH"], **self.environment})

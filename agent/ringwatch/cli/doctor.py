@@ -20,7 +20,7 @@ Examples:
 
 
 @click.command(epilog=EXAMPLES)
-@click.option("--python", metavar="FILE", help="The job's interpreter.  [default: ringwatch's own]")
+@click.option("--python", metavar="FILE", help="The job's interpreter.  [default: python on the PATH]")
 @click.option("--sysfs", metavar="DIR", help="Where the host's sysfs is mounted.  [default: /sys]")
 @click.option("--kmsg", metavar="FILE", help="The kernel log.  [default: /dev/kmsg]")
 @click.option("--no-ring", is_flag=True, help="Leave out the NCCL ring among the visible idle GPUs.")

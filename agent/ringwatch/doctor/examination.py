@@ -3,18 +3,18 @@
 import asyncio
 import contextlib
 import dataclasses
-import sys
 from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
+from ringwatch.config.nccl_variables import NEWEST
 from ringwatch.config.settings import Settings
 from ringwatch.doctor import cuda, software
+from ringwatch.doctor.allocation import permit_for_ring
 from ringwatch.doctor.check import Check, Status, judged, no_answer, not_checked
 from ringwatch.doctor.endpoints import is_multi_node
-from ringwatch.doctor.libraries import Inspector, Nccl, Software
+from ringwatch.doctor.libraries import Inspector, Nccl, Software, find_software
 from ringwatch.doctor.limits import shm_check
 from ringwatch.doctor.nccl.plan import Plan
-from ringwatch.doctor.nccl.variables import NEWEST
 from ringwatch.doctor.network import Network, network_checks, read_network
 from ringwatch.doctor.node import node_checks
 from ringwatch.doctor.rendezvous import ports_check, try_endpoints
@@ -23,8 +23,9 @@ from ringwatch.isolation import WorkerError
 from ringwatch.model.findings import Finding, ranked
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.memory import Memory
-from ringwatch.model.rings import Skip
-from ringwatch.probes.local_ring import check_local_ring
+from ringwatch.model.rings import Obstacle, Skip
+from ringwatch.probes.local_ring import check_local_ring, too_few
+from ringwatch.probes.local_ring_gpus import visible_gpus
 from ringwatch.sensors.machine import Machine
 
 RING = "GPU ring"
@@ -51,23 +52,24 @@ async def examine(
     # A sensor's deadline follows its interval. One that hangs must have time left to say so.
     settings = dataclasses.replace(settings, collect_interval=timeout / 2)
     monitor = HealthMonitor(settings, Memory())
-    inspector = Inspector(settings.python, timeout)
+    finding_software = asyncio.create_task(find_software(settings.python, environment, timeout))
 
-    async def read_software() -> tuple[Software | WorkerError, Network | Check]:
-        found = await inspector.software()
+    async def read_jobs_network() -> Network | Check:
+        python, found = await finding_software
         nccl = found.jobs_nccl if isinstance(found, Software) else None
         version = nccl.version if nccl else NEWEST
-        return found, await read_network(environment, version, settings.sysfs, inspector, timeout)
+        return await read_network(environment, version, settings.sysfs, Inspector(python, timeout), timeout)
 
     async with _running(Machine(settings, (), changed=lambda: None)) as machine:
-        reading_software = asyncio.create_task(read_software())
+        reading_network = asyncio.create_task(read_jobs_network())
         dialling = asyncio.create_task(try_endpoints(environment, timeout))
         with contextlib.suppress(TimeoutError):
             await asyncio.wait_for(machine.first_readings(), timeout)
         readings, statuses = machine.readings(), machine.statuses()
         gpus = readings.gpu.gpus if readings.gpu else ()
-        driver = await inspector.cuda(cuda.first_gpu(gpus, environment))
-        (answer, network), attempts = await reading_software, await dialling
+        python, answer = await finding_software
+        driver = await Inspector(python, timeout).cuda(cuda.first_gpu(gpus, environment))
+        network, attempts = await reading_network, await dialling
 
         found = answer if isinstance(answer, Software) else Software()
         nccl = found.jobs_nccl
@@ -76,7 +78,9 @@ async def examine(
         checks = list(node_checks(settings, monitor, readings, statuses, nccl.release if nccl else ""))
         checks += [cuda.visible_check(gpus, environment)] if gpus else []
         checks.append(cuda.driver_check(driver, found.gpu_frameworks, gpu_job=gpu_job))
-        checks += _software_checks(answer, settings, environment, gpu_job=gpu_job)
+        checks += _software_checks(
+            answer, python, environment, gpu_job=gpu_job, python_given=bool(settings.python)
+        )
         if isinstance(network, Network):
             checks += network_checks(network, environment, attempts, gpus=len(gpus), gpu_job=gpu_job)
         else:
@@ -88,7 +92,9 @@ async def examine(
         elif readings.gpu is None or isinstance(driver, WorkerError):
             checks.append(not_checked(RING, "the driver does not work"))
         else:
-            checks.append(await _ring_check(settings.python, _with(nccl, environment), readings.gpu, machine))
+            checks.append(
+                await _ring_check(settings, python, _with(nccl, environment), readings.gpu, machine, timeout)
+            )
     wanted = [_without_turned_off(check, monitor) for check in checks]
     return Examination(wanted, network.plan if isinstance(network, Network) else None)
 
@@ -104,16 +110,18 @@ async def _running(machine: Machine) -> AsyncIterator[Machine]:
 
 
 def _software_checks(
-    answer: Software | WorkerError, settings: Settings, environment: Mapping[str, str], *, gpu_job: bool
+    answer: Software | WorkerError,
+    python: str,
+    environment: Mapping[str, str],
+    *,
+    gpu_job: bool,
+    python_given: bool,
 ) -> list[Check]:
-    python = settings.python or sys.executable
     if isinstance(answer, WorkerError):
         return [no_answer(software.LIBRARY, f"{python} must be Python 3.9 or later, and answer; {answer}")]
     return [
         software.framework_check(answer, python),
-        software.library_check(
-            answer, python, environment, gpu_job=gpu_job, python_given=bool(settings.python)
-        ),
+        software.library_check(answer, python, environment, gpu_job=gpu_job, python_given=python_given),
     ]
 
 
@@ -126,9 +134,23 @@ def _with(nccl: Nccl | None, environment: Mapping[str, str]) -> Mapping[str, str
 
 
 async def _ring_check(
-    python: str | None, environment: Mapping[str, str], reading: GpuReading, machine: Machine
+    settings: Settings,
+    python: str,
+    environment: Mapping[str, str],
+    reading: GpuReading,
+    machine: Machine,
+    timeout: float,
 ) -> Check:
-    outcome = await check_local_ring(python, environment, reading, machine.read_gpu_use)
+    visible = visible_gpus(reading.gpus, environment)
+    if isinstance(visible, Obstacle):
+        return not_checked(RING, visible.detail)
+    permit = too_few(visible) or await permit_for_ring(settings, environment, reading, visible, timeout)
+    if isinstance(permit, Obstacle):
+        return (no_answer if permit.reason is Skip.NO_READINGS else not_checked)(RING, permit.detail)
+    permitted = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in permit.gpus)}
+    outcome = await check_local_ring(
+        python, permitted, reading, machine.read_gpu_use, read_owners=permit.read_owners
+    )
     if outcome.obstacle:
         return (no_answer if outcome.obstacle.reason in RING_SHOULD_HAVE_RUN else not_checked)(
             RING, outcome.summary

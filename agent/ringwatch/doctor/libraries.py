@@ -1,12 +1,14 @@
 """Puts questions about libraries to a child of the job's interpreter."""
 
+import shutil
+import sys
 from collections.abc import Mapping, Sequence
 from typing import TypeVar
 
 from msgspec import Struct
 
 from ringwatch import isolation
-from ringwatch.isolation import Worker, WorkerError
+from ringwatch.isolation import Worker, WorkerError, WorkerTimeoutError
 
 Answer = TypeVar("Answer")
 Version = tuple[int, ...]
@@ -106,3 +108,23 @@ class Inspector:
                 await worker.stop()
         except WorkerError as error:
             return error
+
+
+async def find_software(
+    named: str | None, environment: Mapping[str, str], timeout: float
+) -> tuple[str, Software | WorkerError]:
+    """Returns the job's interpreter, and what it has.
+
+    Unless one is named, that is the first that has NCCL or a CUDA framework: `python` and `python3` on the
+    PATH, and then ringwatch's own.
+    """
+    on_path = (shutil.which(name, path=environment.get("PATH")) for name in ("python", "python3"))
+    answers = []
+    for python in [named] if named else dict.fromkeys(filter(None, [*on_path, sys.executable])):
+        found = await Inspector(python, timeout).software()
+        is_for_gpus = isinstance(found, Software) and (found.gpu_frameworks or found.jobs_nccl)
+        if is_for_gpus or isinstance(found, WorkerTimeoutError):  # what hangs here would hang the job
+            return python, found
+        answers.append((python, found))
+    # An old system Python cannot run the worker, and runs no job either.
+    return next((each for each in answers if isinstance(each[1], Software)), answers[0])

@@ -6,7 +6,7 @@ import shlex
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 
-from ringwatch.doctor.check import Check, as_note, judged, not_checked, with_commands
+from ringwatch.doctor.check import Check, as_note, judged, no_answer, not_checked, with_commands
 from ringwatch.doctor.libraries import Framework, Nccl, Software
 from ringwatch.model.catalogue.job import NCCL_VERSION_MISMATCH
 from ringwatch.model.catalogue.ring import NCCL_LIBRARY_MISSING
@@ -41,12 +41,16 @@ def library_check(
             findings.append(_missing(framework, nccl.error, software, python, environment))
     if not users:
         if software.gpu_frameworks:
-            return not_checked(LIBRARY, f"{software.gpu_frameworks[0]} has NCCL compiled in, or has none")
+            unchecked = no_answer if gpu_job and not software.nccl.path else not_checked
+            return unchecked(LIBRARY, f"{software.gpu_frameworks[0]} has NCCL compiled in, or has none")
         if software.nccl.path:
             seen.append(str(software.nccl))
-        elif gpu_job and python_given:  # a host whose jobs bring their own NCCL needs none
+        elif gpu_job and python_given:
             seen.append("none loads")
             findings.append(_missing(None, software.nccl.error, software, python, environment))
+        elif gpu_job:  # no fault, since the jobs may bring their own in a container
+            advice = "name the job's interpreter with --python, or run doctor in the job's container"
+            return no_answer(LIBRARY, f"none loads in {python}; {advice}")
         else:
             return not_checked(LIBRARY, f"none loads here: {software.nccl.error}")
     used = {os.path.realpath(nccl.path) for nccl in [each for _, each in users] or [software.nccl]}

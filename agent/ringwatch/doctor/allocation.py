@@ -1,0 +1,109 @@
+"""Decides which GPUs doctor's ring may use: the caller's own, or those of a node with no other job."""
+
+import os
+import re
+import socket
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
+
+from ringwatch.cluster.kubernetes.api import KubernetesApi
+from ringwatch.cluster.owners.scheduler import Sources
+from ringwatch.cluster.owners.sensor import OwnersSensor
+from ringwatch.cluster.owners.squeue import SlurmController
+from ringwatch.cluster.parts import api_in_pod, is_in_pod, kubelet_socket
+from ringwatch.config.settings import Settings
+from ringwatch.model.gpu import Gpu, GpuReading
+from ringwatch.model.owners import OwnersReading, SchedulerAnswer
+from ringwatch.model.rings import Obstacle, Skip
+from ringwatch.probes.allocations import ReadOwners
+from ringwatch.sensors.base import SensorError
+
+GKE_DRIVER = Path("/usr/local/nvidia/lib64/libcuda.so.1")  # mounted only into a container that has GPUs
+NOT_THE_PODS_OWN = Obstacle(
+    Skip.GPU_OWNED,
+    "this pod sees all GPUs of the node (NVIDIA_VISIBLE_DEVICES=all), and cannot tell which are other pods'; "
+    "give it a limit on nvidia.com/gpu",
+)
+
+
+class Permit(NamedTuple):
+    gpus: Sequence[Gpu]
+    read_owners: ReadOwners  # lists the other allocations, to which the ring gives way
+
+
+async def permit_for_ring(
+    settings: Settings,
+    environment: Mapping[str, str],
+    reading: GpuReading,
+    visible: Sequence[Gpu],
+    timeout: float,
+) -> Permit | Obstacle:
+    """The obstacle's reason is `no_readings` if a scheduler should have answered, and did not."""
+    if _slurm_gave_all_of(visible, reading, environment):
+        return Permit(visible, _no_owners)
+    kubelet = kubelet_socket(settings, environment)
+    if kubelet and not settings.pod_resources and not os.access(kubelet, os.W_OK):
+        if not is_in_pod(environment):
+            return Obstacle(Skip.GPU_OWNED, "a kubelet runs here, and only root may ask it who has the GPUs")
+        if (own := _given_to_pod(visible, reading, environment)) is None:
+            return NOT_THE_PODS_OWN
+        visible, kubelet = own, None
+
+    api = api_in_pod(settings, environment) if kubelet else None
+    own_names = {_own_job(environment)}
+    try:
+        sources = Sources(SlurmController(settings.node, environment), api, settings.node_name)
+        answer = await sources.ask(timeout) or SchedulerAnswer()
+    finally:
+        if isinstance(api, KubernetesApi):
+            own_names.add(f"{api.namespace}/{socket.gethostname()}")
+            await api.aclose()
+    sensor = OwnersSensor(kubelet, settings.sysfs, lambda: reading)
+
+    async def read_owners() -> OwnersReading:
+        owners = (await sensor.read()).owners
+        return OwnersReading(tuple(each for each in owners if each.name not in own_names | answer.finished))
+
+    try:
+        others = [
+            *(await read_owners()).owners,
+            *(each for each in answer.owners if each.name not in own_names),
+        ]
+    except SensorError as error:
+        return Obstacle(Skip.NO_READINGS, f"the GPUs' owners cannot be read: {error}")
+    if others:
+        return Obstacle(Skip.GPU_OWNED, f"{others[0]} has an allocation here; run doctor in a job with GPUs")
+    return Obstacle(Skip.NO_READINGS, answer.error) if answer.error else Permit(visible, read_owners)
+
+
+async def _no_owners() -> OwnersReading:
+    return OwnersReading()
+
+
+def _own_job(environment: Mapping[str, str]) -> str:
+    """An SSH session that pam_slurm_adopt has moved into a job has its cgroup, and not its variables."""
+    adopted = re.search(r"slurm[^\n]*/job_(\d+)", Path("/proc/self/cgroup").read_text())
+    return environment.get("SLURM_JOB_ID") or (adopted[1] if adopted else "")
+
+
+def _slurm_gave_all_of(visible: Sequence[Gpu], reading: GpuReading, environment: Mapping[str, str]) -> bool:
+    """Slurm confines a step to its GPUs by hiding the others, or else by CUDA_VISIBLE_DEVICES."""
+    listed = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS")
+    if not listed or not _own_job(environment):
+        return False
+    given = set(listed.split(","))
+    chosen = environment.get("CUDA_VISIBLE_DEVICES", "").split(",")
+    names_only_those = all(each in given or each.startswith("GPU-") for each in chosen)
+    return len(reading.gpus) <= len(given) or (names_only_those and len(visible) <= len(given))
+
+
+def _given_to_pod(
+    visible: Sequence[Gpu], reading: GpuReading, environment: Mapping[str, str]
+) -> Sequence[Gpu] | None:
+    """Returns None if the pod may see GPUs that it was not given."""
+    listed = environment.get("NVIDIA_VISIBLE_DEVICES", "")
+    if listed.startswith("GPU-"):  # a privileged container sees the others as well
+        return [gpu for gpu in visible if gpu.uuid in listed.split(",")]
+    # CUDA's images set `all`, and a device plugin that works through NVIDIA's runtime replaces it.
+    return visible if listed != "all" or reading.unlisted or GKE_DRIVER.exists() else None
