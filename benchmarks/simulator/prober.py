@@ -62,6 +62,10 @@ class ModelProber:
     def lanes(self, _waiver=None):
         return self._lanes
 
+    def end_of(self, _rail):
+        """How the fabric knows this node's card on the rail."""
+        return self.node
+
     def open(self, rails, _waiver=None):
         probe = _Probe(self, rails)
         self.open_probes.add(probe)
@@ -76,18 +80,18 @@ class ModelProber:
 class _Probe:
     def __init__(self, prober, rails):
         self._prober = prober
-        self._rails = rails
+        self._ends = {rail: prober.end_of(rail) for rail in rails}
         self._exchanges = {}
 
     async def offer(self):
         await asyncio.sleep(durations.WORKER_START[self._prober.backend.name])
-        return Offers({rail: {"node": self._prober.node} for rail in self._rails})
+        return Offers({rail: {"node": end} for rail, end in self._ends.items()})
 
     async def run(self, plans):
         prober, start = self._prober, clock.now()
         prober.lanes_run += len(plans)
         self._exchanges = {
-            rail: prober.exchanges.join(prober.node, rail, plan) for rail, plan in plans.items()
+            rail: prober.exchanges.join(self._ends[rail], rail, plan) for rail, plan in plans.items()
         }
         await self._wait_for_partners(start + prober.timing.timeout)
         reports = {rail: self._exchanges[rail].report(plan.rank) for rail, plan in plans.items()}

@@ -61,7 +61,7 @@ class HealthMonitor:
         self.equipment.look(self.facts, self.engine.findings(), time.monotonic(), held=held)
 
     def clear(self, finding: Finding) -> None:
-        self.engine.clear(finding.cause, finding.device)
+        self.engine.clear(finding.cause, finding.device, finding.port)
         self.equipment.clear(finding)
 
     def findings(self, others: Iterable[Finding]) -> tuple[Finding, ...]:

@@ -34,5 +34,5 @@ class ClearDesk:
         return ClearReply(
             cleared=[finding for finding in before if finding.place not in still_ill],
             remaining=remaining,
-            elsewhere=[each.device or "the node" for each in alike if not request.matches(each)],
+            elsewhere=[each.place or "the node" for each in alike if not request.matches(each)],
         )

@@ -130,7 +130,7 @@ LOCAL_RING_FAILED = Cause(
     Severity.CRITICAL,
     Component.GPU,
     meaning="NCCL among this node's own GPUs hangs, crashes, gives an error or delivers wrong data. "
-    "It is a warning if the data is sound and no GPU is singled out.",
+    "It is a warning if the data is sound, no GPU is singled out and the driver has logged no failure.",
     fix="Act on the error in the evidence. Check that NCCL suits the driver and the GPUs, that Fabric "
     "Manager runs, and that ACS and the IOMMU leave peer-to-peer traffic alone.",
     clears="When the ring among all of the node's GPUs passes, or by `ringwatch clear`.",
