@@ -140,12 +140,18 @@ groups:
 
       - record: ringwatch:symptom
         labels: {alertname: GpuNodeDegraded, severity: warning, subject: node}
-        expr: group by (node, device) (ringwatch:sign{component="node", severity="warning"})
+        expr: group by (node, device) (ringwatch:sign{component="node", severity="warning", cause!="state_not_saved"})
+
+      - record: ringwatch:symptom
+        labels: {alertname: RingwatchStateNotSaved, severity: warning, subject: state}
+        expr: group by (node) (ringwatch:sign{cause="state_not_saved"})
 
       - record: ringwatch:symptom
         labels: {alertname: RingwatchProbesFailing, severity: warning, subject: probes}
         expr: |
           2 * group by (node) (
+            ringwatch:sign{cause=~"token_mismatch|tls_mismatch|clock_skew|rail_split"}
+            or
             ringwatch:sign{cause=~"rail_never_passed|nccl_library_missing|paddle_unusable|socket_fallback|probe_worker_failed"}
               unless on (node, device) ringwatch:symptom{severity="critical", subject="link"}
           )
@@ -495,6 +501,15 @@ groups:
           summary: The {{ $labels.collector }} collector on {{ $labels.node }} is failing
           description: Its series are absent, and what it watches can fail unseen. The agent's log has the error.
           runbook: docs/alerts.md#ringwatchcollectorfailing
+
+      - alert: RingwatchStateNotSaved
+        expr: group by (node) (ringwatch:warning{alertname="RingwatchStateNotSaved"})
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: The agent on {{ $labels.node }} cannot save its state
+          description: A restart would lose its holds, faults and latched findings. Make room in state_dir, or make it writable.
+          runbook: docs/alerts.md#ringwatchstatenotsaved
 
       - alert: RingwatchProbesFailing
         expr: group by (node) (ringwatch:warning{alertname="RingwatchProbesFailing"})

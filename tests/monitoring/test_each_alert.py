@@ -149,6 +149,12 @@ CASES = {
         NODE | {"collector": "kmsg"},
         "The kmsg collector on gpu01 is failing",
     ),
+    "RingwatchStateNotSaved": Case(
+        finding("state_not_saved", "warning", "node", ""),
+        5 * MINUTE,
+        NODE,
+        "The agent on gpu01 cannot save its state",
+    ),
     "RingwatchProbesFailing": Case(
         finding("socket_fallback", "warning", "ring", "mlx5_0"),
         15 * MINUTE,

@@ -335,3 +335,14 @@ def test_a_failed_port_that_no_ring_has_blamed_is_named(story):
         firing("PortFailed", 2 * MINUTE, node="gpu01", device="mlx5_0"),
         annotations={"summary": "mlx5_0 on gpu01 has failed", "description": description},
     )
+
+
+def test_a_node_that_its_peers_refuse_has_one_alert_with_the_cause(story):
+    node = story.node()
+    node.finding("clock_skew", "warning", "ring", "")
+    node.lane("ring_unknown_info", "rdma", reason="no_partner")
+    story.expect(
+        firing("RingwatchProbesFailing", 15 * MINUTE, node="gpu01"),
+        minutes=61,
+        annotations={"summary": "Probes cannot run on gpu01: clock_skew"},
+    )
