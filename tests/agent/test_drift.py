@@ -23,3 +23,12 @@ def test_the_odd_node_alone_is_told_of_its_mtu_and_of_a_rail_that_never_came_up(
             host.ip("link set rail0 mtu 1500", "link set rail1 up")
             odd.wait_for(lambda metrics: not differences(metrics), "the differences to clear")
             assert {node for node, _ in cluster.findings_ever()} == {odd.name}
+
+
+def test_an_mtu_that_is_changed_on_all_nodes_at_once_is_no_finding(tmp_path):
+    with tcp_cluster(tmp_path, 4) as cluster, cluster:
+        cluster.wait_for_rounds(2)
+        for host in cluster.network.hosts.values():
+            host.ip("link set rail0 mtu 1400")
+        cluster.wait_for_rounds(3)
+        assert cluster.findings_ever() == set()

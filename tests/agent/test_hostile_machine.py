@@ -98,7 +98,11 @@ def test_a_full_disk_under_the_state_and_the_log_and_a_read_only_root(pair, tmp_
         assert_rings_go_on(pair)
         disk = as_seen_by(pair[1], disk)
         assert {file.name: file.stat().st_size for file in disk.glob("[ls]*[gn]")} == {"log": 0}
-        wait_for_line(pair[2], "a restart would forget faults: Read-only file system")
+        for agent, why in zip(pair, ["No space left on device", "Read-only file system"], strict=True):
+            (finding,) = wait_for(lambda agent=agent: agent.findings("state_not_saved"), pair.logs)
+            held = ringwatch("hold", "--agent", agent.address, RINGWATCH_TOKEN=TOKEN)
+            assert (held.returncode, why in held.stderr, why in finding["evidence"]) == (1, True, True)
+            ringwatch("release", "--agent", agent.address, RINGWATCH_TOKEN=TOKEN)
 
         (disk / "filler").unlink()
         for each in mounts:
@@ -106,6 +110,7 @@ def test_a_full_disk_under_the_state_and_the_log_and_a_read_only_root(pair, tmp_
         for file in (disk / "state.json", pair[2].folder / "state/state.json"):
             wait_for(file.exists, "the state file")
             assert json.loads(file.read_text())["lanes"][0]["has_passed"]
+        wait_for(lambda: not any(agent.findings() for agent in pair), pair.logs)
         wait_for(lambda: "log lines were lost" in (disk / "log").read_text(), "word of the lost lines")
 
 

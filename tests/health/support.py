@@ -36,7 +36,8 @@ class Bench:
         readings = Readings(**{name: each and msgspec.structs.replace(each) for name, each in fresh.items()})
         self.parts = parts.updated(self.parts, readings)
         usual = {"time": self.time, "collect_interval": self.interval, "parts": self.parts}
-        self.engine.look(Facts(readings=readings, **usual | given), self.uptime)
+        self.facts = Facts(readings=readings, **usual | given)
+        self.engine.look(self.facts, self.uptime)
         self.uptime += self.interval
         return self.engine.findings()
 

@@ -6,7 +6,6 @@ import pytest
 from msgspec.structs import replace
 
 from ringwatch.config.settings import Settings
-from ringwatch.isolation import Worker
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse
 from ringwatch.model.owners import OwnersReading
 from ringwatch.model.rings import End, Report, Skip
@@ -18,6 +17,7 @@ from ringwatch.probes.nccl_library import Found
 from ringwatch.probes.paddle import PaddleDriver
 from ringwatch.probes.paddle_library import PaddleLibrary
 from ringwatch.probes.prober import WorkerProber
+from ringwatch.sensors import cpu_starvation
 from tests.labs.support import shell_script
 from tests.probes.libraries import inspected
 from tests.probes.nodes import OWN_ADDRESS, interface, rails_after, readings, roce
@@ -132,12 +132,12 @@ async def test_a_late_import_is_awaited_only_if_it_lacks_a_cpu(tmp_path, monkeyp
     )
     looks = itertools.count()
 
-    def cpu_wait(_worker):  # only a loaded machine could make the kernel's figure rise
-        if (look := next(looks)) > 4:
+    def threads_of(_pid):  # only a loaded machine could make the kernel's figure rise
+        if (look := next(looks)) > 3 * cpu_starvation.SAMPLES:
             release.touch()
-        return look if starved else 0
+        return {"1": cpu_starvation.Thread(waited=look if starved else 0)}
 
     monkeypatch.setattr(nccl_library, "TIMEOUT", 0.05)
-    monkeypatch.setattr(Worker, "cpu_wait", property(cpu_wait))
+    monkeypatch.setattr(cpu_starvation, "threads_of", threads_of)
     library = await inspected(python)
     assert library.found == (found or Found(error="the worker did not answer within 0.05 s"))

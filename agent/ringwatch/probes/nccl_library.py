@@ -1,6 +1,7 @@
 """Finds out which NCCL the probes would load. Ranks with different versions must never meet."""
 
 import asyncio
+import contextlib
 import logging
 from collections.abc import Callable, Mapping
 
@@ -9,6 +10,7 @@ from msgspec import Struct
 from ringwatch import isolation
 from ringwatch.isolation import Worker, WorkerError, WorkerTimeoutError
 from ringwatch.probes.probe import STARVED_SHARE
+from ringwatch.sensors import cpu_starvation
 
 log = logging.getLogger(__name__)
 
@@ -88,13 +90,9 @@ class NcclLibrary:
         worker = await Worker.start(self._argv, self._pinned)
         try:
             while True:
-                waited = worker.cpu_wait
-                try:
-                    return await worker.receive(Found, TIMEOUT)
-                except WorkerTimeoutError:
-                    # On a node that a job keeps busy, an import at low priority takes minutes.
-                    if worker.cpu_wait - waited < TIMEOUT * STARVED_SHARE:
-                        raise
+                # On a node that a job keeps busy, an import at low priority takes minutes.
+                with contextlib.suppress(cpu_starvation.WorkerStarvedError):
+                    return await cpu_starvation.receive(worker, Found, TIMEOUT, STARVED_SHARE)
         finally:
             self._survivor = None if await worker.stop() else worker
 

@@ -6,12 +6,13 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from ringwatch.isolation import Worker, WorkerError, WorkerTimeoutError
+from ringwatch.isolation import Worker, WorkerError
 from ringwatch.model.backends import Timing
 from ringwatch.model.rings import End, Obstacle, Offer, Offers, Plan, Report, Reports, Skip, Waiver
 from ringwatch.probes.driver import Driver, Launch
 from ringwatch.probes.nccl_log import explained
 from ringwatch.probes.rails import Rail
+from ringwatch.sensors import cpu_starvation
 
 Message = TypeVar("Message")
 
@@ -140,9 +141,9 @@ class WorkerProbe:
 
     async def _receive(self, worker: Worker, kind: type[Message], timeout: float) -> Message:
         try:
-            message = await worker.receive(kind, timeout)
+            message = await cpu_starvation.receive(worker, kind, timeout, STARVED_SHARE)
         except WorkerError as error:
-            starved = isinstance(error, WorkerTimeoutError) and worker.cpu_wait > timeout * STARVED_SHARE
+            starved = isinstance(error, cpu_starvation.WorkerStarvedError)
             await self.end(Obstacle(Skip.STARVED if starved else Skip.WORKER_FAILED, str(error)))
         # A worker that is told to stop may still report, and would report a failure.
         if self._ended:

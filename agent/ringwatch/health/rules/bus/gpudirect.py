@@ -3,7 +3,6 @@
 from ringwatch.health.rule import Facts, Past, Undecided, Verdicts
 from ringwatch.model.catalogue import bus as causes
 from ringwatch.model.findings import Component
-from ringwatch.model.incidental_rdma import ETHERNET_DRIVERS as ETHERNET_DRIVERS  # noqa: PLC0414
 from ringwatch.model.incidental_rdma import incidental_cards
 
 CONSUMER_BRANDS = ("GeForce", "TITAN")  # which have no GPUDirect RDMA

@@ -1,0 +1,169 @@
+"""What a node had before a reboot, and what it makes of the parts that do not come back."""
+
+import itertools
+
+import msgspec
+import pytest
+from msgspec.structs import replace
+
+from ringwatch.health.equipment import DRIVER_INSTALL, DRIVER_RELOAD, ENUMERATION, Equipment
+from ringwatch.model.gpu import GpuReading, UnreadableGpu
+from ringwatch.model.memory import Memory
+from ringwatch.model.netdev import NetdevReading
+from ringwatch.model.pci import CardState, PciCard, PciReading
+from ringwatch.model.rdma import RdmaReading
+from ringwatch.sensors.training import TRAINING_SECONDS
+from tests.health.gpu_support import h100
+from tests.health.support import Bench
+from tests.probes.nodes import infiniband, interface
+
+STEP = 15
+GPUS = [h100(index, serial=f"S{index}") for index in range(3)]
+PORTS = [infiniband(f"mlx5_{n}", 0x10 * (n + 1), serial=f"MT{n}") for n in range(3)]
+DATA = interface("ens1", "10.1.0.5/24", pci_address="0000:e0:00.0")
+
+
+def card(port, state=CardState.PRESENT):
+    return PciCard(address=port.pci_address, model="CX7", state=state)
+
+
+class Node:
+    """The rules and the equipment together, as the health monitor runs them."""
+
+    def __init__(self):
+        self.bench, self.equipment = Bench(), Equipment(())
+        self.run(0)
+
+    def run(self, seconds, *, gpus=GPUS, ports=PORTS, cards=None, interfaces=(DATA,), held=False, **readings):
+        """Return each critical finding's cause and device."""
+        readings = {
+            "gpu": GpuReading(gpus=tuple(gpus)),
+            "rdma": RdmaReading(ports=tuple(ports)),
+            "pci": PciReading(cards=tuple(map(card, ports) if cards is None else cards)),
+            "netdev": NetdevReading(interfaces=tuple(interfaces)),
+        } | readings
+        for _ in range(seconds // STEP + 1):
+            of_rules = self.bench.look(**readings)
+            self.equipment.look(self.bench.facts, of_rules, self.bench.uptime, held=held)
+        self.findings = [*of_rules, *self.equipment.findings(of_rules)]
+        return sorted((each.cause, each.device) for each in self.findings if each.severity == "critical")
+
+    def restart(self, *, reboot=False):
+        saved = msgspec.json.encode(Memory(equipment=self.equipment.items))
+        memory = msgspec.json.decode(saved, type=Memory)
+        self.equipment = Equipment((memory.after_reboot() if reboot else memory).items())
+        if reboot:
+            self.bench = Bench()
+        return self
+
+    def clear(self):
+        for finding in self.findings:
+            self.bench.clear(finding.cause, finding.device)
+            self.equipment.clear(finding)
+
+
+@pytest.fixture
+def node():
+    return Node().restart(reboot=True)
+
+
+def down(port):
+    return replace(port, up=False, state="DOWN")
+
+
+LOSSES = {
+    "a GPU": ({"gpus": GPUS[1:]}, ENUMERATION, [("gpu_lost", GPUS[0].uuid)]),
+    "every GPU": ({"gpus": []}, ENUMERATION, [("gpu_lost", each.uuid) for each in GPUS]),
+    "a card": ({"ports": PORTS[:2]}, ENUMERATION, [("nic_dead", "mlx5_2")]),
+    "a card whose name has passed on": (
+        {"ports": [replace(port, device=f"mlx5_{n}") for n, port in enumerate(PORTS[1:])]},
+        ENUMERATION,
+        [("nic_dead", "0000:10:00.0")],
+    ),
+    "a port": ({"ports": [down(PORTS[0]), *PORTS[1:]]}, TRAINING_SECONDS, [("ib_port_down", "mlx5_0")]),
+    "an interface": ({"interfaces": [replace(DATA, up=False)]}, TRAINING_SECONDS, [("netdev_down", "ens1")]),
+    "the cards' driver": (
+        {"ports": [], "cards": [card(port, CardState.NO_DRIVER) for port in PORTS]},
+        DRIVER_INSTALL,
+        [("nic_dead", port.device) for port in PORTS],
+    ),
+}
+
+
+@pytest.mark.parametrize(("without", "grace", "found"), LOSSES.values(), ids=LOSSES)
+class TestALossInAReboot:
+    def test_is_critical_after_its_grace_and_until_it_returns(self, node, without, grace, found):
+        assert node.run(grace - STEP, **without) == []
+        assert node.equipment.awaited() == [device for _, device in found]
+        assert node.run(0, **without) == sorted(found)
+        assert node.restart().run(0, **without) == sorted(found)
+        assert node.restart(reboot=True).run(grace, **without) == sorted(found)
+        assert (node.run(0), node.equipment.awaited()) == ([], [])
+
+    def test_is_accepted_for_good_by_clear(self, node, without, grace, found):
+        assert node.run(grace, **without) == sorted(found)
+        node.clear()
+        assert node.run(grace, **without) == []
+        assert node.restart(reboot=True).run(grace, **without) == []
+
+    def test_does_not_count_during_a_hold(self, node, without, grace, found):
+        assert node.run(2 * grace, held=True, **without) == []
+        assert node.run(grace, **without) == sorted(found)
+
+
+CHANGES = {
+    "a GPU is replaced": {"gpus": [replace(GPUS[0], uuid="GPU-new"), *GPUS[1:]]},
+    "the bus is renumbered": {
+        "gpus": [replace(each, pci_address=f"0001{each.pci_address[4:]}") for each in GPUS],
+        "ports": [replace(each, pci_address=f"0001{each.pci_address[4:]}") for each in PORTS],
+    },
+    "a card is replaced, in another slot": {"ports": [*PORTS[:2], infiniband("mlx5_7", 0x70, serial="new")]},
+    "a cable is moved to a new card": {"ports": [down(PORTS[0]), *PORTS[1:], infiniband("mlx5_3", 0x40)]},
+    "a card is in a pod": {
+        "ports": PORTS[1:],
+        "cards": [card(PORTS[0], CardState.IN_POD), *map(card, PORTS[1:])],
+    },
+    "a GPU is passed through": {
+        "gpu": GpuReading(gpus=tuple(GPUS[1:]), passed_through=(GPUS[0].pci_address,))
+    },
+    "a GPU is closed to the agent": {
+        "gpu": GpuReading(gpus=tuple(GPUS[1:]), unreadable=(UnreadableGpu(0, "no", denied=True),))
+    },
+    "the GPU driver is being installed": {"gpu": None},
+    "it is a smaller virtual machine": {"gpus": [replace(GPUS[0], uuid="GPU-new")], "ports": PORTS[:1]},
+}
+
+
+@pytest.mark.parametrize("change", CHANGES.values(), ids=CHANGES)
+def test_a_change_that_is_no_loss(node, change):
+    assert node.run(DRIVER_INSTALL, **change) == []
+
+
+def test_of_gpus_whose_addresses_have_shifted_the_missing_one_is_named(node):
+    shifted = [replace(new, pci_address=old.pci_address) for old, new in itertools.pairwise(GPUS)]
+    assert node.run(ENUMERATION, gpus=shifted) == [("gpu_lost", GPUS[0].uuid)]
+    assert "serial S0, worked before the last reboot" in node.findings[0].evidence
+
+
+def test_a_gpus_time_runs_from_nvmls_first_answer(node):
+    assert node.run(600, gpu=None) == node.run(0, gpus=GPUS[1:]) == []
+    assert node.run(60 - 2 * STEP, gpus=GPUS[1:]) == [("gpu_lost", GPUS[0].uuid)]
+
+
+def test_a_reboot_does_not_resolve_a_gpu_that_was_lost_before_it():
+    node, lost = Node(), [("gpu_lost", GPUS[0].uuid)]
+    assert node.run(0, gpus=GPUS[1:]) == lost
+    assert node.restart(reboot=True).run(0, gpu=None) == node.run(0, gpus=GPUS[1:]) == lost
+
+
+def test_a_port_that_went_down_with_the_shutdown_gets_its_time_to_train():
+    node, dark = Node(), list(map(down, PORTS))
+    assert len(node.run(0, ports=dark)) == len(PORTS)
+    assert node.restart(reboot=True).run(TRAINING_SECONDS - STEP, ports=dark) == []
+
+
+def test_cards_that_all_vanish_are_dead_once_a_driver_reload_would_have_ended():
+    node, gone = Node(), {"ports": [], "cards": [card(port, CardState.NO_DRIVER) for port in PORTS]}
+    assert node.run(DRIVER_RELOAD - STEP, **gone) == []
+    assert node.run(0, **gone) == [("nic_dead", port.device) for port in PORTS]
+    assert node.run(0) == []
