@@ -49,7 +49,7 @@ def test_slurm_with_its_defaults_is_probed_except_while_a_job_has_the_node(tmp_p
             passed = agent.probes("ok")
             agent.wait_for(lambda _: agent.probes("ok") > passed, "a scheduled ring", timeout=120)
 
-            site.controller.stop()
+            site.run("scontrol", "shutdown", "slurmctld")  # a kill could lose that the job was cancelled
             agent.wait_for(lambda m: m.value("collector_success", collector="scheduler") == 0, "the failure")
             before = nccl.cuda_inits()
             wait_for_skips(agent)
