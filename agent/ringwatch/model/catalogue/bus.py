@@ -6,8 +6,8 @@ NIC_DEAD = Cause(
     "nic_dead",
     Severity.CRITICAL,
     Component.RDMA,
-    meaning="An RDMA card has left the PCI bus, does not answer on it, has lost its RDMA device while its "
-    "like have theirs, or its driver could not start it. One that has no driver while its like have one is a "
+    meaning="An RDMA card has left the PCI bus, does not answer on it, has lost its RDMA device, "
+    "or its driver could not start it. That holds across reboots. One that has no driver while its like have one is a "
     "`warning`. A card lent to a pod or a virtual machine is not dead.",
     fix="Read `dmesg | grep mlx5` and the BMC's log. Drain the node and power it off and on; reseat or "
     "replace the card if it stays dead. For a card that is unused on purpose, put its PCI address in "

@@ -8,7 +8,7 @@ GPU_COUNT_DIFFERS = Cause(
     "gpu_count_differs",
     Severity.WARNING,
     Component.GPU,
-    meaning="This node has fewer GPUs than most peers of its kind. A GPU that fails at boot is missing from "
+    meaning="This node has fewer GPUs than most peers of its kind. A GPU that never worked is missing from "
     "the bus too, so nothing else shows it. Half as many or fewer may be a smaller machine, and is `info`.",
     fix="Compare `lspci -d 10de:` with a peer's, and read the BMC's log. Power the node off and on; "
     "reseat or replace the GPU if it stays away. If the node was built so, set `expect` to its count.",
@@ -19,7 +19,7 @@ RAIL_DIFFERS = Cause(
     Severity.WARNING,
     Component.RDMA,
     meaning="A rail is up on most peers of this node's kind, and down or missing here; or fewer rails are up "
-    "than `expect` says. This finds a port that has been dead since boot.",
+    "than `expect` says. This finds a port that has never been up.",
     fix="Check the cable, the transceivers and the switch port, or look for the card in `lspci`. "
     "If the node was cabled so, set `expect` to its number of rails.",
     clears=MATCHES,
