@@ -44,6 +44,7 @@ class Node:
         } | readings
         for _ in range(seconds // STEP + 1):
             of_rules = self.bench.look(**readings)
+            self.equipment.start_afresh_if_moved(self.bench.facts.readings)
             self.equipment.look(self.bench.facts, of_rules, self.bench.uptime, held=held)
         self.findings = [*of_rules, *self.equipment.findings(of_rules)]
         return sorted((each.cause, each.device) for each in self.findings if each.severity == "critical")

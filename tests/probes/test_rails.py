@@ -1,9 +1,12 @@
 import pytest
+from msgspec.structs import replace
 
 from ringwatch.config.settings import Settings
+from ringwatch.model.memory import Memory
 from ringwatch.model.rings import Skip
 from ringwatch.model.snapshot import Readings
 from ringwatch.probes.driver import Node
+from ringwatch.probes.rail_table import RailTable
 from ringwatch.probes.rdma import RdmaDriver
 from ringwatch.probes.tcp import TcpDriver
 from tests.probes.nodes import OWN_ADDRESS, infiniband, interface, rails_after, readings, roce
@@ -186,3 +189,53 @@ def test_rdma_probes_travel_in_the_jobs_class(monkeypatch):
     assert settings_sent() == (0, 3, None)
     assert settings_sent(nccl_env={"NCCL_IB_TC": "0x6a"}) == (106, 3, None)
     assert settings_sent(nccl_env={"NCCL_IB_TC": "106"}, traffic_class=0, pkey=0x8001) == (0, 3, 0x8001)
+
+
+def rebooted(before):
+    table = RailTable(Settings())
+    table.update(before, OWN_ADDRESS)
+    return RailTable(Settings(), Memory(nics=table.nics).after_reboot().nics)
+
+
+def names(table, seen):
+    table.update(seen, OWN_ADDRESS)
+    return {rail.name: rail.nic.device for rail in table.rails}
+
+
+def test_a_card_that_a_reboot_loses_keeps_its_rank_though_its_name_passes_on():
+    table = rebooted(readings(infiniband("mlx5_0", 0x10), infiniband("mlx5_1", 0x20)))
+    assert names(table, readings(infiniband("mlx5_0", 0x20))) == {
+        "ib-CX7-0": "0000:10:00.0",
+        "ib-CX7-1": "mlx5_0",
+    }
+    assert lane(RdmaDriver, table.rails[0]).obstacle.reason is Skip.NO_DEVICE
+
+
+def test_cards_that_a_reboot_renumbers_are_not_counted_twice():
+    table = rebooted(readings(infiniband("mlx5_0", 0x10), infiniband("mlx5_1", 0x20)))
+    moved = readings(infiniband("mlx5_0", 0x11), infiniband("mlx5_1", 0x21))
+    assert names(table, moved) == {"ib-CX7-0": "mlx5_0", "ib-CX7-1": "mlx5_1"}
+
+
+def test_a_port_that_has_yet_to_train_is_no_dead_link_and_no_rail_once_nobody_waits_for_it():
+    table, dark = (
+        rebooted(readings(infiniband("mlx5_0", 0x10))),
+        readings(infiniband("mlx5_0", 0x10, up=False)),
+    )
+    table.await_only({"0000:10:00.0/1"})
+    assert names(table, dark) == {"ib-CX7-0": "mlx5_0"}
+    assert lane(RdmaDriver, table.rails[0]).obstacle.reason is Skip.NO_DEVICE
+    table.await_only(set())
+    assert names(table, dark) == {"management": "eth0"}
+
+
+def test_two_rdma_devices_on_one_function_are_two_rails():
+    rails = rails_after(readings(infiniband("mlx5_0", 0x10), infiniband("other", 0x10)))
+    assert devices(rails) == {"ib-CX7-0": "mlx5_0", "ib-CX7-other": "other"}
+
+
+def test_ports_that_an_older_release_took_for_cables_are_forgotten():
+    smi = [replace(infiniband("smi0", 0x10), port=port) for port in (1, 2)]
+    assert devices(rails_after(readings(*smi), readings(infiniband("mlx5_0", 0x10)))) == {
+        "ib-CX7-0": "mlx5_0"
+    }

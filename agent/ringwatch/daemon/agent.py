@@ -26,6 +26,7 @@ from ringwatch.model.fitness import Fitness
 from ringwatch.model.memory import Memory
 from ringwatch.model.rings import Member, Profile
 from ringwatch.model.snapshot import Platform, Readings, Snapshot
+from ringwatch.model.traits import Traits
 from ringwatch.probes.holds import Holds
 from ringwatch.probes.rail_table import RailTable
 from ringwatch.probes.station import ProbeStation
@@ -198,10 +199,7 @@ class Agent:
         readings = self._machine.readings()
         self._station.allocations.observe(self._cluster.owners)
         peers_met = self.rings.peers_met()
-        self._rails.update(readings, self._discovery.me.address, peers_met, self.rings.slots_without_rdma())
-        self._station.update(readings, self._discovery.me.address)
-        self.rings.describe_node(self._station.traits(readings), self._rails.leaves())
-        self.rings.lanes_changed()
+        self._update_rails(readings, peers_met)
         self._judge(readings)
         findings, traits, place = self._findings(), self.rings.traits, self.rings.place
         self._journal.note(findings)
@@ -233,6 +231,17 @@ class Agent:
         self._cluster.report(snapshot)
         await self.pages.publish(snapshot)
         self._published.set()
+
+    def _update_rails(self, readings: Readings, peers_met: Collection[Traits]) -> None:
+        equipment, address = self._health.equipment, self._discovery.me.address
+        if equipment.start_afresh_if_moved(readings):
+            log.info("none of the GPUs was here before the reboot, so this counts as another machine")
+            self.rings.start_afresh()
+        self._rails.await_only({item.slot for item in equipment.items})
+        self._rails.update(readings, address, peers_met, self.rings.slots_without_rdma())
+        self._station.update(readings, address)
+        self.rings.describe_node(self._station.traits(readings), self._rails.leaves())
+        self.rings.lanes_changed()
 
     def _judge(self, readings: Readings) -> None:
         collectors = self._machine.statuses()

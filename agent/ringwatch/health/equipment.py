@@ -16,6 +16,7 @@ from ringwatch.model.equipment import Item, ItemKind
 from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.incidental_rdma import incidental_cards
 from ringwatch.model.pci import CardState
+from ringwatch.model.snapshot import Readings
 from ringwatch.sensors.training import TRAINING_SECONDS
 
 # Seconds for which a part may be missing.
@@ -54,8 +55,6 @@ class Equipment:
 
     def look(self, facts: Facts, others: Sequence[Finding], now: float, *, held: bool = False) -> None:
         """`others` are the rules' findings. What they report as lost counts as lost after a reboot too."""
-        if _is_another_machine(self.items, facts):
-            self.items = ()
         reported = {(each.cause, each.device) for each in others if each.severity is Severity.CRITICAL}
         items, missing, names = list[Item](), {}, set[str]()
         for kind, survey in _surveys(facts).items():
@@ -75,6 +74,17 @@ class Equipment:
                 else:
                     items.append(key)
         self.items, self._missing, self._names = tuple(items), missing, names
+
+    def start_afresh_if_moved(self, readings: Readings) -> bool:
+        """A virtual machine keeps its identity when it is moved or resized, but none of its GPUs."""
+        known = [item for item in self.items if item.kind is ItemKind.GPU]
+        now = {each.uuid for each in readings.gpu.gpus} if readings.gpu else set()
+        has_moved = bool(known and now) and all(
+            item.from_earlier_boot and item.device not in now for item in known
+        )
+        if has_moved:
+            self.items = ()
+        return has_moved
 
     def findings(self, others: Sequence[Finding]) -> list[Finding]:
         """Without those that the rules report already."""
@@ -141,13 +151,6 @@ def _unmatched(known: Sequence[Item], present: Sequence[Item]) -> list[Item]:
                 left.remove(old)
                 spare.remove(new)
     return left
-
-
-def _is_another_machine(items: Sequence[Item], facts: Facts) -> bool:
-    """A virtual machine keeps its identity when it is moved or resized, but none of its GPUs."""
-    known = [item for item in items if item.kind is ItemKind.GPU]
-    now = {each.uuid for each in facts.readings.gpu.gpus} if facts.readings.gpu else set()
-    return bool(known and now) and all(item.from_earlier_boot and item.device not in now for item in known)
 
 
 def _surveys(facts: Facts) -> dict[ItemKind, Survey | None]:

@@ -4,6 +4,8 @@ from enum import StrEnum
 
 from msgspec import Struct
 
+from ringwatch.model.nics import slot_of
+
 
 class ItemKind(StrEnum):
     GPU = "gpu"
@@ -20,3 +22,7 @@ class Item(Struct, frozen=True, omit_defaults=True, kw_only=True):
     serial: str = ""
     from_earlier_boot: bool = False  # it has not been seen since
     lost: bool = False  # its loss has been reported, and stands through a restart
+
+    @property
+    def slot(self) -> str:
+        return slot_of(self.device, self.pci_address, self.port)

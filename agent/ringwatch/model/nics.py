@@ -28,7 +28,9 @@ class Nic(Struct, frozen=True, kw_only=True):
 
     @property
     def slot(self) -> str:
-        """Where the card sits. udev can rename an RDMA device, but not move it on the bus."""
-        if self.port is None:
-            return self.device
-        return f"{self.pci_address or self.device}/{self.port}"
+        return slot_of(self.device, self.pci_address, self.port)
+
+
+def slot_of(device: str, pci_address: str, port: int | None) -> str:
+    """An interface's name, or where an RDMA port sits: udev can rename its device, but not move it."""
+    return device if port is None else f"{pci_address or device}/{port}"

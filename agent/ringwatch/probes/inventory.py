@@ -7,8 +7,7 @@ from msgspec.structs import replace
 
 from ringwatch.model.incidental_rdma import incidental_cards
 from ringwatch.model.netdev import Interface
-from ringwatch.model.nics import Nic
-from ringwatch.model.rdma import RdmaPort
+from ringwatch.model.nics import Nic, slot_of
 from ringwatch.model.snapshot import Readings
 from ringwatch.probes.addresses import parse
 
@@ -43,7 +42,9 @@ def _is_no_card(nic: Nic, readings: Readings) -> bool:
     rdma, interfaces = readings.rdma, readings.netdev.interfaces if readings.netdev else None
     if nic.port is None:
         return nic.awaited and interfaces is not None and all(each.name != nic.device for each in interfaces)
-    if rdma is None or any(_slot_of(port) == nic.slot for port in rdma.ports):
+    if rdma is None or any(
+        slot_of(each.device, each.pci_address, each.port) == nic.slot for each in rdma.ports
+    ):
         return False
     return (
         nic.device in rdma.skipped
@@ -53,10 +54,6 @@ def _is_no_card(nic: Nic, readings: Readings) -> bool:
         # A bond has one RDMA device for all of its members.
         or any(each.name == nic.netdev and each.bond_state for each in interfaces or ())
     )
-
-
-def _slot_of(port: RdmaPort) -> str:
-    return Nic(device=port.device, port=port.port, pci_address=port.pci_address).slot
 
 
 def _by_key(nics: Iterable[Nic]) -> dict[Key, Nic]:

@@ -54,6 +54,13 @@ class RailTable:
         """By rail, where each leaf has a subnet of its own."""
         return {rail.name: rail.nic.subnet for rail in self.rails if rail.nic.subnet_is_leaf}
 
+    def await_only(self, slots: Collection[str]) -> None:
+        """Stop waiting for an earlier boot's other ports, whose cables or cards have moved."""
+        self.nics = tuple(
+            replace(nic, seen_up=False) if nic.awaited and nic.seen_up and nic.slot not in slots else nic
+            for nic in self.nics
+        )
+
     def clear(self, finding: Finding) -> None:
         """Stop expecting the port, or its address, if the operator has accepted the loss."""
 

@@ -50,6 +50,9 @@ class Lanes:
         waived = self.prober.lanes(waiver)
         return {rail: waived.get(rail, record.lane) for rail, record in self.records().items()}
 
+    def start_afresh(self) -> None:
+        self._records = {}
+
     def memories(self) -> list[LaneMemory]:
         return [record.standing.memory for record in self._records.values()]
 

@@ -132,6 +132,11 @@ class RingService:
             if finding.device in ("", record.lane.device) and finding.port in (None, record.lane.port):
                 record.clear(finding.cause)
 
+    def start_afresh(self) -> None:
+        """Forget the lanes' faults, and whom they have reached."""
+        for lanes in self._lanes.values():
+            lanes.start_afresh()
+
     def describe_node(self, traits: Traits, leaves: Mapping[str, str]) -> None:
         """Take in what peers are to be told of this node. `leaves` has those that subnets show, by rail."""
         if traits != self.traits:

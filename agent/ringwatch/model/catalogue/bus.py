@@ -7,7 +7,8 @@ NIC_DEAD = Cause(
     Severity.CRITICAL,
     Component.RDMA,
     meaning="An RDMA card has left the PCI bus, does not answer on it, has lost its RDMA device, "
-    "or its driver could not start it. That holds across reboots. One that has no driver while its like have one is a "
+    "or its driver could not start it, in this boot or since the last. "
+    "One that has no driver while its like have one is a "
     "`warning`. A card lent to a pod or a virtual machine is not dead.",
     fix="Read `dmesg | grep mlx5` and the BMC's log. Drain the node and power it off and on; reseat or "
     "replace the card if it stays dead. For a card that is unused on purpose, put its PCI address in "

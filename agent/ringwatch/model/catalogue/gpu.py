@@ -13,7 +13,7 @@ GPU_LOST = Cause(
     "gpu_lost",
     Severity.CRITICAL,
     Component.GPU,
-    meaning="A GPU has fallen off the bus, failed to start, was here earlier in this boot and is gone, or is "
+    meaning="A GPU has fallen off the bus, failed to start, is gone, even since a reboot, or is "
     "missing from the number that `expect` gives. It is a warning if the GPU is still there, but NVML cannot "
     "open it or does not list it although it does the others. An agent that can open no GPU at all reports "
     "a failed collector instead.",
