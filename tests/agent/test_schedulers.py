@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from tests.agent.test_owners import wait_for_skips
 from tests.cluster import kubernetes_objects as objects
 from tests.labs.agent import RINGWATCH, TOKEN, Agent, ringwatch
 from tests.labs.cluster import nccl_cluster
@@ -24,13 +25,11 @@ def slurm_on(cluster, **options):
     return slurm({agent.name: (agent.host, agent.wrapper) for agent in cluster}, address=SWITCH, **options)
 
 
-def wait_for_skips(agent):
-    before = agent.metrics().value("ring_skips_total", reason="gpu_owned") or 0
-    agent.wait_for(lambda m: (m.value("ring_skips_total", reason="gpu_owned") or 0) > before + 1, "two skips")
-
-
 def test_slurm_with_its_defaults_is_probed_except_while_a_job_has_the_node(tmp_path):
-    with nccl_cluster(tmp_path, 2, interval="2s", probe_timeout="20s") as cluster, slurm_on(cluster) as site:
+    with (
+        nccl_cluster(tmp_path, 2, interval="2s", probe_timeout="20s") as cluster,
+        slurm_on(cluster, lines=["MessageTimeout=3"]) as site,
+    ):
         agent, nccl = cluster[1], cluster[1].hardware.nccl
         agent.wrapper += ["unshare", "--mount", "sh", "-ec", READ_ONLY, str(site.folder)]
         job = site.allocate(agent.name, "--gres=gpu:1")
@@ -54,6 +53,7 @@ def test_slurm_with_its_defaults_is_probed_except_while_a_job_has_the_node(tmp_p
             before = nccl.cuda_inits()
             wait_for_skips(agent)
             assert nccl.cuda_inits() == before
+            site.controller.stop()
             site.controller.start()
             wait_for(lambda: nccl.cuda_inits() != before, lambda: f"probes again{cluster.logs()}", 120)
             assert cluster.findings_ever() == set()
