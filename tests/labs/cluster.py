@@ -5,7 +5,8 @@ import re
 import signal
 from typing import NamedTuple
 
-from tests.labs.agent import TOKEN, Agent, free_port
+from tests.labs.agent import TOKEN, Agent, free_port, ringwatch
+from tests.labs.leaf_spine import LeafSpine
 from tests.labs.nccl import NcclLab, install_libnccl
 from tests.labs.network import network
 from tests.labs.nvml import NvmlLab, h100
@@ -76,6 +77,12 @@ class Cluster:
         logs = {agent.name: agent.log[since[agent.name] if since else 0 :] for agent in self}
         return {(node, cause) for node, log in logs.items() for cause in FINDING_IN_LOG.findall(log)}
 
+    def probe(self, *numbers):
+        """Run `ringwatch probe` on the first of these nodes, for them alone or else for all."""
+        chosen = ["--nodes", ",".join(self[number].name for number in numbers)] if numbers else []
+        asked = self[numbers[0] if numbers else 1]
+        return ringwatch("probe", "--agent", asked.address, *chosen, RINGWATCH_TOKEN=TOKEN)
+
     def wait_for_faults(self, *expected, timeout=90):
         wait_for(
             lambda: self.faults() == set(expected),
@@ -140,10 +147,21 @@ def tcp_cluster(folder, nodes, rails=1, *, routed=False, named_rails=BY_INTERFAC
 
 
 @contextlib.contextmanager
-def nccl_cluster(folder, nodes, rails=1, **settings):
-    """Like `tcp_cluster`. Each agent has `hardware`: a GPU and a RoCE card for each rail."""
+def routed_cluster(folder, leaves, rails=1, *, routed_ports=False, **settings):
+    """Like `tcp_cluster`, on a `LeafSpine`. No setting tells the agents of rails, leaves or backends."""
+    with LeafSpine.built(leaves, rails, routed_ports=routed_ports) as net:
+        yield Cluster(_agents(folder, net, {"sysfs": None} | settings), net)
+
+
+@contextlib.contextmanager
+def nccl_cluster(folder, nodes, rails=1, *, leaves=None, **settings):
+    """Like `tcp_cluster`. Each agent has `hardware`: a GPU and a RoCE card for each rail.
+
+    With `leaves`, the nodes are on a `LeafSpine`.
+    """
     install_libnccl()  # before the test leaves the network that it can be downloaded from
-    with network(nodes, rails) as net:
+    with LeafSpine.built(leaves, rails) if leaves else network(nodes, rails) as net:
+        assert len(net.hosts) == nodes
         defaults = {"backend": "nccl", "gpu_idle_time": "0", "interval": "6s", "probe_timeout": "6s"}
         defaults["local_ring_interval"] = "0"  # the stand-in for CUDA has one GPU for each process
         agents = _agents(folder, net, defaults | settings)

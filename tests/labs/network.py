@@ -18,25 +18,21 @@ table bridge faults {
 """
 
 
-@contextlib.contextmanager
 def network(nodes, rails=1, *, routed=False):
-    require_programs("ip", "tc", "nft", "nsenter", "unshare")
-    with own_namespace() as ip, contextlib.ExitStack() as holders:
-        yield Network(ip, holders, nodes, rails, routed)
+    return Network.built(nodes, rails, routed)
 
 
-class Host:
-    """One node's namespaces, which live as long as a process that holds them."""
+class Namespace:
+    """A machine's namespaces, which live as long as a process that holds them."""
 
-    def __init__(self, number):
-        self.number = number
-        self.name = f"node{number}"
-        self.address = f"10.76.0.{number}"
+    def __init__(self, holders):
         # `cat` ends when the test does, however it ends.
-        self.holder = subprocess.Popen(["unshare", "--net", "--mount", "cat"], stdin=subprocess.PIPE)
+        self.holder = holders.enter_context(
+            subprocess.Popen(["unshare", "--net", "--mount", "cat"], stdin=subprocess.PIPE)
+        )
         wait_for(lambda: Path(f"/proc/{self.holder.pid}/comm").read_text() == "cat\n", "a namespace")
         self.wrapper = ["nsenter", "--target", str(self.holder.pid), "--net", "--mount"]
-        self.run("mount -t sysfs sysfs /sys")  # so that /sys/class/net shows this node's interfaces
+        self.run("mount -t sysfs sysfs /sys")  # so that /sys/class/net shows this machine's interfaces
 
     def run(self, script):
         return subprocess.run(
@@ -47,26 +43,58 @@ class Host:
         subprocess.run([*self.wrapper, "ip", "-batch", "-"], input="\n".join(commands), text=True, check=True)
 
 
-class Network:
-    def __init__(self, ip, holders, nodes, rails, routed):
+class Host(Namespace):
+    def __init__(self, holders, number):
+        super().__init__(holders)
+        self.number = number
+        self.name = f"node{number}"
+        self.address = f"10.76.0.{number}"
+
+
+class Nodes:
+    """The nodes and their management network. A subclass adds the rails. A fault lasts until `repair`."""
+
+    def __init__(self, ip, holders, nodes):
         self._ip = ip
-        self._routed = routed
         self._repairs = []
-        self.hosts = {}
+        self.hosts = {number: Host(holders, number) for number in range(1, nodes + 1)}
         ip(
             "link set lo up",
             "link add management up type bridge",
             "address add 10.76.0.254/24 dev management",
         )
+        for number, host in self.hosts.items():
+            self._plug(host, "eth0", f"m{number}", f"{host.address}/24", "management")
+            host.ip("link set lo up")
+
+    @classmethod
+    @contextlib.contextmanager
+    def built(cls, *arguments, **options):
+        require_programs("ip", "tc", "nft", "nsenter", "unshare")
+        with own_namespace() as ip, contextlib.ExitStack() as holders:
+            yield cls(ip, holders, *arguments, **options)
+
+    def repair(self):
+        while self._repairs:
+            self._repairs.pop()()
+
+    def _plug(self, host, interface, port, address, switch=None):
+        self._ip(f"link add {port} type veth peer name {interface} netns {host.holder.pid}")
+        self._ip(f"link set {port} up" + (f" master {switch}" if switch else ""))
+        host.ip(f"address add {address} dev {interface}", f"link set {interface} up")
+
+
+class Network(Nodes):
+    """One switch for each rail, or with `routed` one router for all, which has a /31 to each card."""
+
+    def __init__(self, ip, holders, nodes, rails, routed):
+        super().__init__(ip, holders, nodes)
+        self._routed = routed
         if routed:
             Path("/proc/sys/net/ipv4/ip_forward").write_text("1")
         else:
             ip(*(f"link add switch{rail} up type bridge" for rail in range(rails)))
-        for number in range(1, nodes + 1):
-            host = self.hosts[number] = Host(number)
-            holders.enter_context(host.holder)
-            self._plug(host, "eth0", f"m{number}", f"{host.address}/24", "management")
-            host.ip("link set lo up")
+        for host in self.hosts.values():
             for rail in range(rails):
                 self._plug_rail(host, rail)
 
@@ -107,15 +135,6 @@ class Network:
             f"nft 'table ip firewall {{ chain input {{ type filter hook input priority 0; {rule}; }}; }}'"
         )
         self._repairs.append(lambda: host.run("nft delete table ip firewall"))
-
-    def repair(self):
-        while self._repairs:
-            self._repairs.pop()()
-
-    def _plug(self, host, interface, port, address, switch=None):
-        self._ip(f"link add {port} type veth peer name {interface} netns {host.holder.pid}")
-        self._ip(f"link set {port} up" + (f" master {switch}" if switch else ""))
-        host.ip(f"address add {address} dev {interface}", f"link set {interface} up")
 
     def _plug_rail(self, host, rail):
         interface, port, address = (

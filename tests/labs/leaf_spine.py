@@ -1,0 +1,119 @@
+"""Nodes on a routed leaf-spine, whose switches are Linux routers in namespaces of their own.
+
+Each rail has its own leaves, and all rails share the spines. Leaf l of rail r has 10.(80+r).l.0/24, its
+port to node n is `node<n>`, and its uplinks are `spine<s>`. Flows spread over the spines by their ports.
+"""
+
+from tests.labs.network import Namespace, Nodes
+
+SPINES = 2
+FABRIC = "10.80.0.0/12"
+
+
+class Router(Namespace):
+    def __init__(self, holders):
+        super().__init__(holders)
+        self.run("cd /proc/sys/net/ipv4; echo 1 > ip_forward; echo 1 > fib_multipath_hash_policy")
+
+    def connect(self, port, other, their_port):
+        self.ip(f"link add {port} up type veth peer name {their_port} netns {other.holder.pid}")
+        other.ip(f"link set {their_port} up")
+
+
+class LeafSpine(Nodes):
+    """`leaves` has the node numbers on each leaf. With `routed_ports`, each card has a /31 to its leaf."""
+
+    def __init__(self, ip, holders, leaves, rails, *, routed_ports=False):
+        self.leaf_of = {node: leaf for leaf, nodes in enumerate(leaves) for node in nodes}
+        super().__init__(ip, holders, len(self.leaf_of))
+        self._routed_ports = routed_ports
+        self._spines = [Router(holders) for _ in range(SPINES)]
+        self._leaves = {(leaf, rail): Router(holders) for leaf in range(len(leaves)) for rail in range(rails)}
+        for leaf, rail in self._leaves:
+            self._connect_leaf(leaf, rail)
+            for node in leaves[leaf]:
+                self._connect_node(node, rail)
+
+    def subnet(self, leaf, rail=0):
+        return f"10.{80 + rail}.{leaf}.0/24"
+
+    def rail_address(self, node, rail=0):
+        return f"10.{80 + rail}.{self.leaf_of[node]}.{2 * node + 1}"
+
+    def bytes_to_spines(self, leaf, rail=0):
+        counters = (f"/sys/class/net/{port}/statistics/tx_bytes" for port in _uplinks())
+        return sum(map(int, self._leaves[leaf, rail].run(f"cat {' '.join(counters)}").split()))
+
+    def blackhole(self, node, rail=0):
+        """The node's cable carries nothing, and the link stays up."""
+        self._drop(self.hosts[node], f"rail{rail}")
+        self._drop(self._leaves[self.leaf_of[node], rail], f"node{node}")
+
+    def pull_cable(self, node, rail=0):
+        self._switch_off(self._leaves[self.leaf_of[node], rail], [f"node{node}"])
+
+    def cut_leaf(self, leaf, rail=0):
+        """The uplinks carry nothing. The leaf's nodes still reach each other."""
+        for spine, port in zip(self._spines, _uplinks(), strict=True):
+            self._drop(self._leaves[leaf, rail], port)
+            self._drop(spine, f"r{rail}leaf{leaf}")
+
+    def power_off_leaf(self, leaf, rail=0):
+        router = self._leaves[leaf, rail]
+        self._repairs.append(lambda: router.ip(_route_to_spines(leaf, rail)))  # it goes with its ports
+        self._switch_off(router, [*_uplinks(), *(f"node{n}" for n, on in self.leaf_of.items() if on == leaf)])
+
+    def _connect_leaf(self, leaf, rail):
+        router = self._leaves[leaf, rail]
+        for number, (spine, uplink) in enumerate(zip(self._spines, _uplinks(), strict=True)):
+            downlink, (upper, lower) = f"r{rail}leaf{leaf}", _uplink_addresses(leaf, rail, number)
+            router.connect(uplink, spine, downlink)
+            router.ip(f"address add {lower}/31 dev {uplink}")
+            spine.ip(
+                f"address add {upper}/31 dev {downlink}", f"route add {self.subnet(leaf, rail)} via {lower}"
+            )
+        router.ip(_route_to_spines(leaf, rail))
+        if not self._routed_ports:
+            router.ip("link add vlan up type bridge", f"address add 10.{80 + rail}.{leaf}.254/24 dev vlan")
+
+    def _connect_node(self, node, rail):
+        leaf, host, port, card = self.leaf_of[node], self.hosts[node], f"node{node}", f"rail{rail}"
+        router, address, table = self._leaves[leaf, rail], self.rail_address(node, rail), 100 + rail
+        router.connect(port, host, card)
+        if self._routed_ports:
+            gateway = f"10.{80 + rail}.{leaf}.{2 * node}"
+            on_link = f"{gateway}/31"
+            router.ip(f"address add {on_link} dev {port}")
+        else:
+            gateway, on_link = f"10.{80 + rail}.{leaf}.254", self.subnet(leaf, rail)
+            router.ip(f"link set {port} master vlan")
+        host.ip(
+            f"address add {address}/{on_link.partition('/')[2]} dev {card}",
+            f"route add {on_link} dev {card} table {table}",
+            f"route add {FABRIC} via {gateway} table {table}",
+            f"rule add from {address} table {table}",
+        )
+
+    def _drop(self, machine, port):
+        """At the receiving end, so that the sender sees no error."""
+        chain = f"chain arriving {{ type filter hook ingress device {port} priority 0; policy drop; }}"
+        machine.run(f"nft 'table netdev cut_{port} {{ {chain}; }}'")
+        self._repairs.append(lambda: machine.run(f"nft delete table netdev cut_{port}"))
+
+    def _switch_off(self, router, ports):
+        router.ip(*(f"link set {port} down" for port in ports))
+        self._repairs.append(lambda: router.ip(*(f"link set {port} up" for port in ports)))
+
+
+def _uplinks():
+    return [f"spine{number}" for number in range(SPINES)]
+
+
+def _uplink_addresses(leaf, rail, spine):
+    """The spine's and the leaf's."""
+    return [f"10.{100 + rail}.{leaf}.{2 * spine + end}" for end in range(2)]
+
+
+def _route_to_spines(leaf, rail):
+    hops = (f"nexthop via {_uplink_addresses(leaf, rail, spine)[0]}" for spine in range(SPINES))
+    return f"route replace {FABRIC} {' '.join(hops)}"
