@@ -109,15 +109,6 @@ class Worker(asyncio.SubprocessProtocol):
     def _has_exited(self) -> bool:
         return self._transport.get_returncode() is not None
 
-    @property
-    def cpu_wait(self) -> float:
-        """Seconds that the worker's main thread has spent runnable but not running."""
-        try:
-            with _proc_file(self.pid, "schedstat") as file:
-                return int(file.read().split()[1]) / 1e9
-        except OSError:
-            return 0
-
     def send(self, message: object) -> None:
         """Queue a message. If the worker is dead, the next receive says so."""
         stdin = self._transport.get_pipe_transport(STDIN)

@@ -10,7 +10,7 @@ from enum import Enum, auto
 from typing import TypeVar
 
 from ringwatch.model.faults import Kind, Scope
-from ringwatch.model.rings import Ring
+from ringwatch.model.rings import Result, Ring
 from ringwatch.rings.blame import trials
 from ringwatch.rings.blame.case import Case
 from ringwatch.rings.blame.trials import Answer, Outcome, Trial
@@ -85,7 +85,8 @@ class _Check:
         """None unless it fails with two of them that pass with each other."""
         for pair in self._case.stranger_pairs:
             outcomes = yield from self._try(self._with_each(pair))
-            if _any(Answer.PASSED, outcomes):
+            # One hop that arrives shows that they share a fabric, and that the port is at most flaky.
+            if any(hop.result is Result.OK for each in outcomes for hop in each.ring.hops):
                 return None
             if _all(Answer.FAILED, outcomes):
                 control = yield from self._try([Trial(*pair)])

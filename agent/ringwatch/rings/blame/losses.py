@@ -71,6 +71,8 @@ def _fault(memory: LaneMemory, peers: Peers) -> Fault | None:
             scope=Scope.UNRESOLVED, kind=Kind.FLAKY, evidence=f"{evidence}, with no neighbour to compare"
         )
     usual = statistics.median(rates) * rings
+    if WORSE_THAN_NEIGHBOURS / 2 * usual <= lost < WORSE_THAN_NEIGHBOURS * usual and rings < WINDOW:
+        return None  # a few chance losses of the neighbours' decide this, so wait for more rings
     scope = Scope.NODE if lost >= WORSE_THAN_NEIGHBOURS * usual else Scope.UNRESOLVED
     return Fault(scope=scope, kind=Kind.FLAKY, evidence=f"{evidence}; its neighbours' median is {usual:.0f}")
 
