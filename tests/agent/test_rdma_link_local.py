@@ -11,7 +11,8 @@ TIMEOUT = 300
 
 
 def test_rings_pass_on_link_local_gids_and_name_a_blackhole(tmp_path):
-    with roce_cluster(tmp_path, nodes=3, addresses=False) as cluster:
+    # A card is read without an address too, but the veth that stands for it is not.
+    with roce_cluster(tmp_path, nodes=3, addresses=False, include_interfaces="eth*") as cluster:
         cluster.network.add_pod(0, "10.77.0.100")
         cluster.wait_until_healthy(TIMEOUT)
         assert cluster.findings_ever() == set()
