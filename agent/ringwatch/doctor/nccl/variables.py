@@ -2,10 +2,8 @@
 
 import shlex
 
-from ringwatch.config.nccl_variables import NEWEST, NcclVariables
+from ringwatch.config.nccl_variables import NcclVariables
 from ringwatch.doctor.check import with_commands
-
-__all__ = ["NEWEST", "Variables"]
 
 
 class Variables(NcclVariables):
