@@ -33,7 +33,7 @@ class GuestAgent(Agent):
         (self.folder / "log").touch()
 
     def start(self, *, wait=True):
-        command = shlex.join([str(RINGWATCH), "run", *self.flags])
+        command = shlex.join([*self.wrapper, str(RINGWATCH), "run", *self.flags])
         self.process = self._guest.spawn(f"exec {command} 2>> {self.folder}/log")
         if wait:
             self.wait_until_ready()
@@ -61,18 +61,21 @@ def roce_cluster(folder, nodes, *, addresses=True, **settings):
         guest.add_bonded_device()
         for device in () if addresses else range(nodes):
             guest.remove_address(device)
-        hosts = {number: f"127.0.0.{number}" for number in range(1, nodes + 1)}
-        shared = {
-            "peers": ",".join(hosts.values()),
-            "interval": "15s",
-            "probe_timeout": "8s",
-            "collect_interval": "15s",
-        }
-        agents = {
-            number: GuestAgent(
-                guest, f"node{number}", host=host, rails=f"roce=rxe{number - 1}", **(shared | settings)
-            )
-            for number, host in hosts.items()
-        }
-        with Cluster(agents, guest) as cluster:
+        own = {number: {"rails": f"roce=rxe{number - 1}"} | settings for number in range(1, nodes + 1)}
+        with Cluster(guest_agents(guest, own), guest) as cluster:
             yield cluster
+
+
+def guest_agents(guest, settings):
+    """`settings` has each node's own, by its number."""
+    hosts = {number: f"127.0.0.{number}" for number in sorted(settings)}
+    shared = {
+        "peers": ",".join(hosts.values()),
+        "interval": "15s",
+        "probe_timeout": "8s",
+        "collect_interval": "15s",
+    }
+    return {
+        number: GuestAgent(guest, f"node{number}", host=host, **(shared | settings[number]))
+        for number, host in hosts.items()
+    }
