@@ -7,7 +7,9 @@ import pytest
 from msgspec.structs import replace
 
 from ringwatch.health.equipment import DRIVER_INSTALL, DRIVER_RELOAD, ENUMERATION, Equipment
+from ringwatch.model.findings import Component
 from ringwatch.model.gpu import GpuReading, UnreadableGpu
+from ringwatch.model.health import Part
 from ringwatch.model.memory import Memory
 from ringwatch.model.netdev import NetdevReading
 from ringwatch.model.pci import CardState, PciCard, PciReading
@@ -34,18 +36,33 @@ class Node:
         self.bench, self.equipment = Bench(), Equipment(())
         self.run(0)
 
-    def run(self, seconds, *, gpus=GPUS, ports=PORTS, cards=None, interfaces=(DATA,), held=False, **readings):
+    def run(
+        self,
+        seconds,
+        *,
+        gpus=GPUS,
+        ports=PORTS,
+        cards=None,
+        interfaces=(DATA,),
+        held=False,
+        virtual=False,
+        **readings,
+    ):
         """Return each critical finding's cause and device."""
         readings = {
             "gpu": GpuReading(gpus=tuple(gpus)),
             "rdma": RdmaReading(ports=tuple(ports)),
-            "pci": PciReading(cards=tuple(map(card, ports) if cards is None else cards)),
+            "pci": PciReading(
+                cards=tuple(map(card, ports) if cards is None else cards),
+                network_functions=tuple(each.pci_address for each in interfaces),
+                virtual_machine=virtual,
+            ),
             "netdev": NetdevReading(interfaces=tuple(interfaces)),
         } | readings
         for _ in range(seconds // STEP + 1):
-            of_rules = self.bench.look(**readings)
+            of_rules = self.bench.look(held=held, **readings)
             self.equipment.start_afresh_if_moved(self.bench.facts.readings)
-            self.equipment.look(self.bench.facts, of_rules, self.bench.uptime, held=held)
+            self.equipment.look(self.bench.facts, of_rules, self.bench.uptime)
         self.findings = [*of_rules, *self.equipment.findings(of_rules)]
         return sorted((each.cause, each.device) for each in self.findings if each.severity == "critical")
 
@@ -83,6 +100,7 @@ LOSSES = {
     ),
     "a port": ({"ports": [down(PORTS[0]), *PORTS[1:]]}, TRAINING_SECONDS, [("ib_port_down", "mlx5_0")]),
     "an interface": ({"interfaces": [replace(DATA, up=False)]}, TRAINING_SECONDS, [("netdev_down", "ens1")]),
+    "an interface's card": ({"interfaces": []}, ENUMERATION, [("netdev_down", "ens1")]),
     "the cards' driver": (
         {"ports": [], "cards": [card(port, CardState.NO_DRIVER) for port in PORTS]},
         DRIVER_INSTALL,
@@ -131,7 +149,12 @@ CHANGES = {
         "gpu": GpuReading(gpus=tuple(GPUS[1:]), unreadable=(UnreadableGpu(0, "no", denied=True),))
     },
     "the GPU driver is being installed": {"gpu": None},
-    "it is a smaller virtual machine": {"gpus": [replace(GPUS[0], uuid="GPU-new")], "ports": PORTS[:1]},
+    "it is a smaller virtual machine": {
+        "gpus": [replace(GPUS[0], uuid="GPU-new")],
+        "ports": PORTS[:1],
+        "virtual": True,
+    },
+    "a virtual machine's interface is detached": {"interfaces": [], "virtual": True},
 }
 
 
@@ -168,3 +191,29 @@ def test_cards_that_all_vanish_are_dead_once_a_driver_reload_would_have_ended():
     assert node.run(DRIVER_RELOAD - STEP, **gone) == []
     assert node.run(0, **gone) == [("nic_dead", port.device) for port in PORTS]
     assert node.run(0) == []
+
+
+def test_a_new_board_of_gpus_must_have_as_many_and_excuses_no_port(node):
+    board = [replace(each, uuid=f"{each.uuid}-new") for each in GPUS[1:]]
+    found = node.run(TRAINING_SECONDS, gpus=board, ports=[down(PORTS[0]), *PORTS[1:]])
+    assert found == [("gpu_lost", GPUS[0].uuid), ("ib_port_down", "mlx5_0")]
+
+
+@pytest.mark.parametrize(("state", "found"), [(CardState.PRESENT, []), (CardState.NO_DRIVER, ["mlx5_3"])])
+def test_a_function_without_an_rdma_device_is_in_a_bond_only_if_it_has_a_driver(state, found):
+    node, second = Node(), replace(PORTS[0], device="mlx5_3", pci_address="0000:10:00.1")
+    node.run(0, ports=[*PORTS, second])
+    cards = [*map(card, PORTS), card(second, state)]
+    assert [device for _, device in node.restart(reboot=True).run(DRIVER_RELOAD, cards=cards)] == found
+
+
+def test_a_card_that_is_pulled_during_a_hold_is_missed_only_afterwards():
+    node = Node()
+    assert node.run(DRIVER_RELOAD, ports=PORTS[:2], held=True) == []
+    assert node.run(ENUMERATION, ports=PORTS[:2]) == [("nic_dead", "mlx5_2")]
+
+
+def test_a_clouds_ordinary_card_in_a_state_file_of_the_first_release_may_move(node):
+    part = Part(device="mana_0", component=Component.RDMA, pci_address="7870:00:00.0")
+    node.equipment = Equipment(Memory(parts=(part,)).after_reboot().items())
+    assert node.run(DRIVER_INSTALL, ports=[infiniband("mana_0", 0x50, driver="mana")]) == []

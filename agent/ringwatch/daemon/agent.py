@@ -223,6 +223,7 @@ class Agent:
             cables=self._health.cables(),
             owners=self._cluster.all_owners(),
             known_gpus=self._machine.known_gpus(),
+            isolated_rails=self.rings.isolated_rails(),
             awaited=tuple(self._health.equipment.awaited()),
         )
         snapshot = replace(snapshot, fitness=self._fitness.judge(snapshot, peers_met))
@@ -256,7 +257,7 @@ class Agent:
             rails=self._station.rails(self.rings.place),
             traits=self.rings.traits,
             peers=self.rings.peers_traits(),
-            held=bool(self._holds.active()),
+            held=self._holds.stop_readings,
         )
 
     def _findings(self) -> tuple[Finding, ...]:

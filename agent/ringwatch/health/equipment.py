@@ -53,12 +53,12 @@ class Equipment:
         self._missing: dict[Item, tuple[float, Absence]] = {}  # since when; by item, without `lost`
         self._names: Collection[str] = ()
 
-    def look(self, facts: Facts, others: Sequence[Finding], now: float, *, held: bool = False) -> None:
+    def look(self, facts: Facts, others: Sequence[Finding], now: float) -> None:
         """`others` are the rules' findings. What they report as lost counts as lost after a reboot too."""
         reported = {(each.cause, each.device) for each in others if each.severity is Severity.CRITICAL}
         items, missing, names = list[Item](), {}, set[str]()
         for kind, survey in _surveys(facts).items():
-            known = [item for item in self.items if item.kind is kind]
+            known = [item for item in self.items if item.kind is kind and not _is_incidental(item, facts)]
             if survey is None:
                 items += known
                 continue
@@ -67,7 +67,7 @@ class Equipment:
             for item in _unmatched(known, survey.present):
                 key = replace(item, lost=False)
                 if absence := survey.absence(item):
-                    since = now if held else self._missing.get(key, (now,))[0]
+                    since = now if facts.held else self._missing.get(key, (now,))[0]
                     missing[key] = since, absence
                     is_reported = (CAUSES[kind].name, item.device) in reported
                     items.append(replace(item, lost=item.lost or is_reported or now - since >= absence.grace))
@@ -79,9 +79,9 @@ class Equipment:
         """A virtual machine keeps its identity when it is moved or resized, but none of its GPUs."""
         known = [item for item in self.items if item.kind is ItemKind.GPU]
         now = {each.uuid for each in readings.gpu.gpus} if readings.gpu else set()
-        has_moved = bool(known and now) and all(
-            item.from_earlier_boot and item.device not in now for item in known
-        )
+        is_virtual = readings.pci is not None and readings.pci.virtual_machine
+        knows_none = all(item.from_earlier_boot and item.device not in now for item in known)
+        has_moved = is_virtual and bool(known and now) and knows_none
         if has_moved:
             self.items = ()
         return has_moved
@@ -124,8 +124,17 @@ class Equipment:
 
 
 def _is_mine(item: Item) -> bool:
-    """Within a boot the rules judge, but they take cards that all vanish together for a driver reload."""
-    return item.from_earlier_boot or item.kind is ItemKind.CARD
+    """Within a boot the rules judge GPUs and ports. They miss cards and interfaces that vanish."""
+    return item.from_earlier_boot or item.kind in (ItemKind.CARD, ItemKind.INTERFACE)
+
+
+def _is_incidental(item: Item, facts: Facts) -> bool:
+    """A cloud takes such a card away whenever it services the host, and gives it back anywhere."""
+    if item.kind is not ItemKind.CARD or not facts.readings.rdma:
+        return False
+    cards = incidental_cards(facts.readings)
+    names = {port.device for port in facts.readings.rdma.ports if port.pci_address in cards}
+    return item.pci_address in cards or (item.device in names and item.from_earlier_boot)
 
 
 def _unmatched(known: Sequence[Item], present: Sequence[Item]) -> list[Item]:
@@ -141,7 +150,9 @@ def _unmatched(known: Sequence[Item], present: Sequence[Item]) -> list[Item]:
         lambda old, new: (identity(old), slot(old)) == (identity(new), slot(new)),
         lambda old, new: identity(old) == identity(new) != (None, old.port) and old.from_earlier_boot,
         lambda old, new: slot(old) == slot(new),
-        lambda old, new: old.from_earlier_boot and old.device == new.device,
+        lambda old, new: (
+            old.device == new.device and (old.from_earlier_boot or old.kind is ItemKind.INTERFACE)
+        ),
         lambda old, _new: old.from_earlier_boot,
     ]
     left, spare = list(known), list(present)
@@ -188,7 +199,6 @@ def _cards(facts: Facts) -> Survey:
     assert rdma
     assert pci
     cards = {card.address: card for card in pci.cards}
-    # A cloud takes the function beneath an ordinary interface away whenever it services the host.
     ports = [
         port for port in rdma.ports if port.pci_address in cards.keys() - incidental_cards(facts.readings)
     ]
@@ -205,7 +215,8 @@ def _cards(facts: Facts) -> Survey:
         card = cards.get(item.pci_address)
         if card is None:
             return Absence(DRIVER_RELOAD if pci.virtual_machine else ENUMERATION, "is no longer on the bus")
-        if card.state in LENT or item.pci_address.partition(".")[0] in working or item.device in rdma.skipped:
+        is_bonded = card.state is CardState.PRESENT and item.pci_address.partition(".")[0] in working
+        if card.state in LENT or is_bonded or item.device in rdma.skipped:
             return None
         is_installing = item.from_earlier_boot and not present
         return Absence(DRIVER_INSTALL if is_installing else DRIVER_RELOAD, "now has no RDMA device")
@@ -222,15 +233,25 @@ def _ports(facts: Facts) -> Survey:
 
 
 def _interfaces(facts: Facts) -> Survey:
-    links = Network(facts)
+    links, pci = Network(facts), facts.readings.pci
+    cards = pci.network_functions if pci else ()
     interfaces = [link.interface for link in links.interface_links() if link.interface]
 
     def items(*, up: bool) -> Iterator[Item]:
         for each in interfaces:
             if each.up is up and not links.is_member(each):  # a bond has a rule of its own
-                yield Item(kind=ItemKind.INTERFACE, device=each.name, pci_address=each.pci_address)
+                address = each.pci_address if each.pci_address in cards else ""
+                yield Item(kind=ItemKind.INTERFACE, device=each.name, pci_address=address)
 
-    return _links(list(items(up=True)), list(items(up=False)))
+    survey = _links(list(items(up=True)), list(items(up=False)))
+
+    def absence(item: Item) -> Absence | None:
+        # A card that a pod has stays on the bus. A virtual machine's cards come and go by design.
+        if pci and not pci.virtual_machine and item.pci_address and item.pci_address not in cards:
+            return Absence(ENUMERATION, "its card is no longer on the bus")
+        return survey.absence(item)
+
+    return Survey(survey.present, absence)
 
 
 def _links(up: Sequence[Item], down: Sequence[Item]) -> Survey:

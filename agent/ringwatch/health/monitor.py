@@ -56,9 +56,10 @@ class HealthMonitor:
             expect=self._settings.expect,
             traits=traits,
             peers=peers,
+            held=held,
         )
         self.engine.look(self.facts, time.monotonic())
-        self.equipment.look(self.facts, self.engine.findings(), time.monotonic(), held=held)
+        self.equipment.look(self.facts, self.engine.findings(), time.monotonic())
 
     def clear(self, finding: Finding) -> None:
         self.engine.clear(finding.cause, finding.device, finding.port)

@@ -18,6 +18,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     readings: Readings
     time: float = 0  # seconds since the epoch
     collect_interval: float = 15
+    held: bool = False  # for maintenance, so parts may be missing
     collectors: tuple[CollectorStatus, ...] = ()  # without those that are turned off or held
     parts: tuple[Part, ...] = ()
     nics: tuple[Nic, ...] = ()

@@ -48,6 +48,7 @@ class PciReading(Struct, frozen=True, kw_only=True):
     virtual_machine: bool = False
     gpus: tuple[PciDevice, ...] = ()
     cards: tuple[PciCard, ...] = ()
+    network_functions: tuple[str, ...] = ()  # the addresses of all network cards, with or without RDMA
     gpudirect: bool | None = None  # whether the drivers let a card reach a GPU's memory
 
     @property

@@ -216,6 +216,7 @@ class LaneProfile(Struct, frozen=True, omit_defaults=True, kw_only=True):
     loss_rate: float | None = None  # failed hops in a scheduled ring, lately
     has_passed: bool = False
     cut_off: bool = False  # it has a `domain` fault
+    stranded: bool = False  # it is down with most members, through no fault of its own
     unused: bool = False  # it is optional, and has passed for no node
 
 

@@ -123,10 +123,11 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     owners: tuple[Owner, ...] = ()  # none while the `owners` collector fails
     known_gpus: GpuReading  # the last good reading, which still names the GPUs while NVML hangs
     awaited: tuple[str, ...] = ()  # devices that are missing, and still have time to come back
+    isolated_rails: tuple[str, ...] = ()  # on which most peers are cut off
     fitness: Fitness = Fitness()
 
     def blind_spots(self) -> Iterator[str]:
-        """What keeps the agent from seeing a fault of the node's devices."""
+        """What keeps the agent from seeing a fault of the node's devices or links."""
         failing = (each.name for each in self.collectors if not each.success)
         yield from (
             f"the {name} collector is failing" for name in failing if name in Readings.__struct_fields__
@@ -139,6 +140,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
             yield f"{counted(len(rdma.stalled), 'RDMA device')} cannot be read"
         if self.awaited:
             yield f"waiting for {first_few(self.awaited, DEVICES_SHOWN)} to come back"
+        if self.isolated_rails:
+            yield f"most peers are cut off on {first_few(self.isolated_rails, DEVICES_SHOWN)}"
 
     def rails_of(self, finding: Finding) -> list[str]:
         """The rails that the finding's port, or its interface, is on."""

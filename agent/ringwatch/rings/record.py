@@ -118,6 +118,7 @@ class LaneRecord:
             loss_rate=losses.rate(standing.memory, cluster_size),
             has_passed=standing.memory.has_passed,
             cut_off=standing.is_cut_off,
+            stranded=standing.is_stranded,
             unused=self.is_unused,
         )
 

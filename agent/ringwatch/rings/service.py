@@ -216,6 +216,11 @@ class RingService:
         """Unlike `peers_traits`, however few they are."""
         return list(self._acquaintances.recent().values())
 
+    def isolated_rails(self) -> tuple[str, ...]:
+        """When all spines fail, the last leaf finds no witnesses, and its rings pass among its own nodes."""
+        own = {record.lane.rail for record in self._records()}
+        return tuple(sorted(own & self._acquaintances.mostly_cut_off()))
+
     def slots_without_rdma(self) -> set[str]:
         """The ports on which RDMA has been tried, and has passed for no node."""
         records = self._lanes[RDMA.name].records().values() if RDMA.name in self._lanes else ()

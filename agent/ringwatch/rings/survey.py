@@ -44,6 +44,9 @@ class Surveyor:
             )
         return self._latest
 
+    def shares_leaf(self, name: str, rail: str) -> bool:
+        return self._directory.topology(rail).share_leaf(self._cluster.me.name, name)
+
     def _candidates(self) -> list[str]:
         """Whom to ask, in order: a random few, then those that were free lately, then more at random."""
         members = self._cluster.members

@@ -89,7 +89,12 @@ class PciSensor:
             elif reader and (vendor == MELLANOX or self._has_had_rdma(address)):
                 cards.append(reader)
         gpudirect = host.has_gpudirect(self._sysfs) if gpus and cards else None
-        return _Survey(replace(self._machine, gpudirect=gpudirect), gpus, cards)
+        network = tuple(
+            address
+            for address, each in self._functions.items()
+            if each.reader and each.pci_class.startswith(NETWORK_CLASS)
+        )
+        return _Survey(replace(self._machine, gpudirect=gpudirect, network_functions=network), gpus, cards)
 
     def _identify(self, address: str) -> _Function | None:
         folder, files = self._folder / address, FileReader()

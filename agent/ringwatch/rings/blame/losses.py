@@ -5,7 +5,7 @@ from collections import Counter
 from collections.abc import Collection, Sequence
 
 from ringwatch.model.faults import Fault, Kind, LaneMemory, Scope
-from ringwatch.rings.blame import verdicts
+from ringwatch.rings.blame import reach, verdicts
 from ringwatch.rings.blame.peers import Peers
 
 WINDOW = 120  # rings
@@ -58,6 +58,8 @@ def _fault(memory: LaneMemory, peers: Peers) -> Fault | None:
     lost = _count([loss for loss in memory.losses if loss[0] > memory.forgiven], cluster_size)
     if lost < LOSSES:
         return None
+    if not reach.is_wide(memory, peers) and not any(peer in memory.reached for _, peer in memory.losses):
+        return None  # those peers may be on another fabric
     rings = min(memory.rings, WINDOW)
     evidence = f"{lost} hops failed in the last {rings} rings"
     rates = [

@@ -19,9 +19,10 @@ class Peers:
     @property
     def leaf_mates(self) -> list[LaneProfile]:
         """The neighbours that are known to share its switch."""
-        me, topology = self.me, self.topology
-        mates = [lane for name, lane in self.neighbours.items() if topology.share_domain(me, name)]
-        return mates if topology.has_domain(me) else []
+        return [lane for name, lane in self.neighbours.items() if self.is_leaf_mate(name)]
+
+    def is_leaf_mate(self, name: str) -> bool:
+        return self.topology.share_leaf(self.me, name)
 
     @property
     def domain_dark(self) -> bool:

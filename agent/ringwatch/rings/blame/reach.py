@@ -87,11 +87,16 @@ def _works_on_its_leaf(scope: Scope, peers: Peers) -> bool:
 
 def _has_worked_widely(memory: LaneMemory, peers: Peers) -> bool:
     """For when none of the members that it has reached can be tried now."""
-    if not memory.has_passed or is_apart(memory) or peers.free.keys() & memory.reached:
+    if is_apart(memory) or peers.free.keys() & memory.reached:
         return False
+    return is_wide(memory, peers)
+
+
+def is_wide(memory: LaneMemory, peers: Peers) -> bool:
+    """Whether it has passed with so many members that the group seems to be one fabric."""
     # None are left if they have all been replaced, or if the state file is from before they were kept.
     count = _count(memory, peers)
-    return count == 0 or count >= min(ENOUGH, len(peers.topology) / 2)
+    return memory.has_passed and (count == 0 or count >= min(ENOUGH, len(peers.topology) / 2))
 
 
 def _count(memory: LaneMemory, peers: Peers) -> int:

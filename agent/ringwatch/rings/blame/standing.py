@@ -51,6 +51,11 @@ class Standing:
         return fault is not None and fault.scope is Scope.DOMAIN and not fault.never_worked
 
     @property
+    def is_stranded(self) -> bool:
+        fault = self.memory.own.fault
+        return fault is not None and fault.kind is Kind.DOWN and not fault.is_own
+
+    @property
     def sidelined(self) -> bool:
         """Whether it stays out of scheduled rings, where it would only keep its partners from passing."""
         fault = self.memory.own.fault

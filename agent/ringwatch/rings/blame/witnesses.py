@@ -38,13 +38,17 @@ class Topology:
         """Members without a label count as one domain."""
         return self._domains[one] == self._domains[other]
 
+    def share_leaf(self, one: str, other: str) -> bool:
+        """Whether they are known to."""
+        return other in self and self.has_domain(one) and self.share_domain(one, other)
+
     def lacks_neighbours(self, name: str) -> bool:
         """Whether it has a label that too few other members are known to share."""
         return self.has_domain(name) and len(self._by_domain[self._domains[name]]) <= NEIGHBOURS
 
     def closeness(self, one: str, other: str) -> int:
         """How much cabling the two may share."""
-        if self.has_domain(one) and self.share_domain(one, other):
+        if self.share_leaf(one, other):
             return SAME_DOMAIN
         size, steps = len(self._order), abs(self._places[one] - self._places[other])
         return NEAR if size >= LEAST_FOR_DISTANCE and min(steps, size - steps) < size * FAR_SHARE else FAR

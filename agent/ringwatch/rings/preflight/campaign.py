@@ -102,7 +102,7 @@ class Campaign:
                     by_group[profile.group].append(name)
         for names in by_group.values():
             # Even sizes leave few rings of two, and strides take nodes from different switches.
-            names.sort(key=natural_key)
+            names.sort(key=lambda name: (sorted(self._profiles[name].domains.items()), natural_key(name)))
             count = math.ceil(len(names) / LARGEST_RING)
             yield from (names[start::count] for start in range(count))
 

@@ -51,6 +51,10 @@ async def inquire(
         trials = [OwnRing(_timed_against(failed, ring, lanes.backend), peers.me) for ring in rings]
         spoilers = [name for trial in trials for name in _failed_with(trial)]
         passes = [trial for trial in trials if trial.result is Result.OK]
+        if not all(
+            map(peers.is_leaf_mate, spoilers)
+        ):  # a pass within its leaf does not show that it reaches any other
+            passes = [each for each in passes if not all(map(peers.is_leaf_mate, _partners_in(each)))]
         is_explained = (
             conclusion.verdict is NoFault.MIXED and set(spoilers) <= peers.faulted and not case.timed
         )
@@ -74,6 +78,10 @@ def _timed_against(failed: OwnRing | None, trial: Ring, backend: Backend) -> Rin
     fastest = min((hop.seconds for hop in failed.ring.hops if hop.seconds), default=None)
     hops = (replace(hop, result=Result.SLOW) if is_slow(hop, fastest, backend) else hop for hop in trial.hops)
     return replace(trial, hops=tuple(hops))
+
+
+def _partners_in(own: OwnRing) -> list[str]:
+    return [hop.receiver for hop in own.hops if hop.sender == own.me]
 
 
 def _failed_with(own: OwnRing) -> list[str]:

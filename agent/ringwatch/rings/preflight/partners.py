@@ -111,6 +111,11 @@ class PartnerSearch:
             free = await survey.free_members(lane, wanted=PARTNERS)
             sound = [name for name, theirs in free.items() if not theirs.faulted]
             reliable = [name for name in sound if name not in self._dropouts]
-            if names := sorted(reliable or sound or free, key=lots.__getitem__)[:PARTNERS]:
+            # Partners on other leaves test the uplinks too.
+            order = {
+                name: (self._surveyor.shares_leaf(name, lane.rail), lots[name])
+                for name in reliable or sound or free
+            }
+            if names := sorted(order, key=order.__getitem__)[:PARTNERS]:
                 rails[tuple(names)].append(lane.rail)
         return rails

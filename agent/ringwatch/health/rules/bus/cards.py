@@ -25,7 +25,7 @@ def cards_seen(facts: Facts) -> Values:
 
 
 def nic_dead(facts: Facts, past: Past) -> Verdicts:
-    if (pci := facts.readings.pci) is None:
+    if (pci := facts.readings.pci) is None or facts.held:
         yield Undecided()
         return
     names = device_names(facts.parts_of(Component.RDMA))
