@@ -23,16 +23,20 @@ def cluster(tmp_path):
         yield cluster
 
 
-def rings_across_the_spines(cluster, rails=1):
+def rings_across_the_spines(cluster, rails=1, *, leaves_show=True):
     net, cards = cluster.network, [f"rail{rail}" for rail in range(rails)]
-    names = {("management", "eth0"), *((card, card) for card in cards)}
 
     def has_left_its_leaf(agent):
         lanes = [lane for lane in agent.status()["lanes"] if lane["rail"] in cards]
         return all(len({net.leaf_of[number] for number in passed_with(lane)}) > 1 for lane in lanes)
 
-    for agent in cluster:
-        agent.wait_for(lambda m: m.labels("rail_info", "rail", "device") == names, "the same rail names")
+    for number, leaf in net.leaf_of.items():
+        expected = {("management", "eth0", "")}
+        expected |= {(card, card, net.subnet(leaf, r) if leaves_show else "") for r, card in enumerate(cards)}
+        cluster[number].wait_for(
+            lambda m, expected=expected: m.labels("rail_info", "rail", "device", "domain") == expected,
+            f"the rails to be {expected}",
+        )
     cluster.wait_until_healthy()
     wait_for(lambda: all(map(has_left_its_leaf, cluster)), cluster.logs, timeout=120, pause=1)
     for leaf, rail in itertools.product(set(net.leaf_of.values()), range(rails)):
@@ -76,12 +80,7 @@ def recovers(cluster):
     assert_probe_exits(PASSED, cluster)
 
 
-def test_each_subnet_is_a_domain_and_a_cut_cable_is_named(cluster):
-    for number, leaf in cluster.network.leaf_of.items():
-        domains = {("management", ""), ("rail0", cluster.network.subnet(leaf))}
-        cluster[number].wait_for(
-            lambda m, domains=domains: m.labels("rail_info", "rail", "domain") == domains, "its leaves"
-        )
+def test_all_nodes_pass_until_a_cable_is_cut(cluster):
     assert "9 of 9 nodes passed" in assert_probe_exits(PASSED, cluster)
     a_cut_cable_is_named(cluster, 5, mate=8)
 
@@ -118,8 +117,7 @@ def test_a_leaf_whose_ports_all_go_down_drains_nobody(cluster):
 @pytest.mark.soak
 def test_a_cut_cable_is_named_with_a_subnet_for_each_port(tmp_path):
     with routed_cluster(tmp_path, LEAVES, routed_ports=True, **QUICKER) as cluster, cluster:
-        rings_across_the_spines(cluster)
-        assert all(agent.metrics().labels("rail_info", "domain") == {("",)} for agent in cluster)
+        rings_across_the_spines(cluster, leaves_show=False)
         a_cut_cable_is_named(cluster, 5, mate=8)
 
 
