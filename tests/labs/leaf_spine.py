@@ -11,8 +11,8 @@ FABRIC = "10.80.0.0/12"
 
 
 class Router(Namespace):
-    def __init__(self, holders):
-        super().__init__(holders)
+    def __init__(self):
+        super().__init__()
         self.run("cd /proc/sys/net/ipv4; echo 1 > ip_forward; echo 1 > fib_multipath_hash_policy")
 
     def connect(self, port, other, their_port):
@@ -27,8 +27,10 @@ class LeafSpine(Nodes):
         self.leaf_of = {node: leaf for leaf, nodes in enumerate(leaves) for node in nodes}
         super().__init__(ip, holders, len(self.leaf_of))
         self._routed_ports = routed_ports
-        self._spines = [Router(holders) for _ in range(SPINES)]
-        self._leaves = {(leaf, rail): Router(holders) for leaf in range(len(leaves)) for rail in range(rails)}
+        self._spines = [self._kept(Router()) for _ in range(SPINES)]
+        self._leaves = {
+            (leaf, rail): self._kept(Router()) for leaf in range(len(leaves)) for rail in range(rails)
+        }
         for leaf, rail in self._leaves:
             self._connect_leaf(leaf, rail)
             for node in leaves[leaf]:

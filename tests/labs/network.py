@@ -25,11 +25,9 @@ def network(nodes, rails=1, *, routed=False):
 class Namespace:
     """A machine's namespaces, which live as long as a process that holds them."""
 
-    def __init__(self, holders):
+    def __init__(self):
         # `cat` ends when the test does, however it ends.
-        self.holder = holders.enter_context(
-            subprocess.Popen(["unshare", "--net", "--mount", "cat"], stdin=subprocess.PIPE)
-        )
+        self.holder = subprocess.Popen(["unshare", "--net", "--mount", "cat"], stdin=subprocess.PIPE)
         wait_for(lambda: Path(f"/proc/{self.holder.pid}/comm").read_text() == "cat\n", "a namespace")
         self.wrapper = ["nsenter", "--target", str(self.holder.pid), "--net", "--mount"]
         self.run("mount -t sysfs sysfs /sys")  # so that /sys/class/net shows this machine's interfaces
@@ -44,8 +42,8 @@ class Namespace:
 
 
 class Host(Namespace):
-    def __init__(self, holders, number):
-        super().__init__(holders)
+    def __init__(self, number):
+        super().__init__()
         self.number = number
         self.name = f"node{number}"
         self.address = f"10.76.0.{number}"
@@ -57,7 +55,8 @@ class Nodes:
     def __init__(self, ip, holders, nodes):
         self._ip = ip
         self._repairs = []
-        self.hosts = {number: Host(holders, number) for number in range(1, nodes + 1)}
+        self._holders = holders
+        self.hosts = {number: self._kept(Host(number)) for number in range(1, nodes + 1)}
         ip(
             "link set lo up",
             "link add management up type bridge",
@@ -77,6 +76,10 @@ class Nodes:
     def repair(self):
         while self._repairs:
             self._repairs.pop()()
+
+    def _kept(self, machine):
+        self._holders.enter_context(machine.holder)
+        return machine
 
     def _plug(self, host, interface, port, address, switch=None):
         self._ip(f"link add {port} type veth peer name {interface} netns {host.holder.pid}")
