@@ -10,7 +10,7 @@ from tests.labs.cluster import Cluster
 from tests.labs.full_node import RAILS, full_cluster
 
 RING, ROUNDS = 4, 6
-MOST_WITH_RINGS, MOST_WITHOUT = 0.01, 0.005
+MAX_WITH_RINGS, MAX_WITHOUT = 0.01, 0.005
 
 
 def run(folder):
@@ -37,12 +37,12 @@ def run(folder):
         f"CPU with {RAILS} tcp rails, each moving {TRIES} times {TCP.payload_bytes // MIB} MiB each way "
         f"every {interval} s",
         f"{share(total)}; {workers / total:.0%} of it in the probes' workers",
-        f"at most {MOST_WITH_RINGS:.0%}",
-        total / interval <= MOST_WITH_RINGS,
+        f"at most {MAX_WITH_RINGS:.0%}",
+        total / interval <= MAX_WITH_RINGS,
     )
     yield Figure(
         f"CPU without rings, collected and scraped every {interval} s",
         share(without.total),
-        f"at most {MOST_WITHOUT:.1%}",
-        without.total / interval <= MOST_WITHOUT,
+        f"at most {MAX_WITHOUT:.1%}",
+        without.total / interval <= MAX_WITHOUT,
     )

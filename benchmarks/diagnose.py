@@ -5,12 +5,12 @@ import re
 import subprocess
 
 from benchmarks.figure import Figure
-from ringwatch.logs.search import KEYWORDS
+from ringwatch.diagnose.search import KEYWORDS
 from tests.labs.agent import RINGWATCH
 
 GB = 10**9
 RUNS = 3
-MOST_TIMES_GREP, MOST_MIB, MOST_GROWTH = 2, 100, 5
+MAX_TIMES_GREP, MAX_MIB, MAX_GROWTH = 2, 100, 5
 
 TRAINING = (
     "[2025-03-02 10:{0:02}:07,{1:03}] [INFO] epoch 3, step {2}, loss: 0.{1:03}, lr: 3.0e-04, 1.{1} s/batch\n"
@@ -68,15 +68,15 @@ def run(folder):
         if "\n" in template:
             grep = measure("grep", "-cE", "-f", patterns, path)[0]
             measured = f"{seconds:.1f} s of CPU, {seconds / grep:.2f} times grep's"
-            goal, met = f"at most {MOST_TIMES_GREP} times grep's", seconds <= MOST_TIMES_GREP * grep
+            goal, met = f"at most {MAX_TIMES_GREP} times grep's", seconds <= MAX_TIMES_GREP * grep
         else:  # grep holds a whole line in memory, and stops at its first match
             write_log(path, template, GB // 4)
             growth = seconds / diagnose(path)[0]
             measured = f"{seconds:.1f} s of CPU, {growth:.1f} times that of a quarter of it"
-            goal, met = f"at most {MOST_GROWTH} times", growth <= MOST_GROWTH
+            goal, met = f"at most {MAX_GROWTH} times", growth <= MAX_GROWTH
         yield Figure(
             f"diagnose on 1 GB, {name}",
             f"{measured}, in {peak:.0f} MiB",
-            f"{goal}, in {MOST_MIB} MiB",
-            met and peak <= MOST_MIB,
+            f"{goal}, in {MAX_MIB} MiB",
+            met and peak <= MAX_MIB,
         )

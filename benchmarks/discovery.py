@@ -12,9 +12,15 @@ import msgspec
 
 from benchmarks.figure import Figure
 from ringwatch.cluster.kubernetes.api import FROM_CACHE, KubernetesApi
-from ringwatch.cluster.kubernetes.discovery import LISTS_PER_LABEL_READING, pause_between_lists
-from ringwatch.cluster.kubernetes.endpoints import list_slices, members_of
-from ringwatch.cluster.kubernetes.labels import NODES, labels_of, nodes_alike
+from ringwatch.cluster.kubernetes.discovery import (
+    LISTS_PER_LABEL_READING,
+    NODES,
+    labels_of,
+    list_slices,
+    members_of,
+    nodes_alike,
+    pause_between_lists,
+)
 from ringwatch.config.values import Service
 from ringwatch.model.rings import Member
 from tests.cluster import kubernetes_objects as objects
@@ -26,7 +32,7 @@ from tests.labs.own_namespace import own_namespace
 AGENTS, PER_SLICE, PER_LEAF = 4096, 100, 32
 FEATURE_LABELS = 100  # about what Node Feature Discovery and the GPU Operator put on a node
 REPEATS, SLOW_REPEATS = 100, 5
-MOST_CORES = 1
+MAX_CORES = 1
 NAMES = [f"gpu-node-{number:04}" for number in range(AGENTS)]
 SLICES = f"/apis/discovery.k8s.io/v1/namespaces/{objects.NAMESPACE}/endpointslices"
 
@@ -131,8 +137,8 @@ def run(folder):
             f"API server load of {AGENTS} agents, {name}",
             f"{cores:.2f} cores and {megabytes:.1f} MB/s, multiplied out from: "
             + "; ".join(f"{per_second:.1f} calls a second of {cost}" for cost, per_second in calls),
-            f"at most {MOST_CORES} core",
-            cores <= MOST_CORES,
+            f"at most {MAX_CORES} core",
+            cores <= MAX_CORES,
         )
     share = (own.server_seconds + group.server_seconds) / metadata.server_seconds
     yield Figure(

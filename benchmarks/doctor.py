@@ -11,7 +11,7 @@ from tests.labs.nccl import install_libnccl
 
 RUNS = 9
 CARDS = 8
-MOST_SECONDS = 3
+MAX_SECONDS = 3
 
 
 def processor_seconds():
@@ -37,6 +37,6 @@ def run(folder):
         f"doctor without its ring, with {CARDS} scripted GPUs, {CARDS} RoCE ports and the real libnccl",
         f"median {statistics.median(walls):.2f} s, worst of {RUNS} {max(walls):.2f} s, "
         f"{statistics.median(used):.2f} s of processor time",
-        f"under {MOST_SECONDS} s",
-        max(walls) < MOST_SECONDS,
+        f"under {MAX_SECONDS} s",
+        max(walls) < MAX_SECONDS,
     )

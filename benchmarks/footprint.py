@@ -8,10 +8,10 @@ from benchmarks.figure import Figure
 from benchmarks.meters import memory_mib, resident_pids
 from benchmarks.peer import node_exporter
 from benchmarks.scraper import Scraper
-from tests.labs.full_node import MOST_SERIES, RAILS, full_cluster, full_node, series_with_rings
+from tests.labs.full_node import MAX_SERIES, RAILS, full_cluster, full_node, series_with_rings
 from tests.labs.support import wait_for
 
-MOST_MIB, MOST_SECONDS = 80, 2
+MAX_MIB, MAX_SECONDS = 80, 2
 STARTS, SCRAPES, ROUNDS = 5, 200, 5
 
 
@@ -34,8 +34,8 @@ def memory(folder):
     return Figure(
         f"memory of all processes between probes of {RAILS} rails",
         f"{pss:.1f} MiB PSS ({rss:.1f} RSS), {pss / peers:.1f} times node_exporter's {peers:.1f}",
-        f"at most {MOST_MIB} MiB PSS",
-        pss <= MOST_MIB,
+        f"at most {MAX_MIB} MiB PSS",
+        pss <= MAX_MIB,
     )
 
 
@@ -57,12 +57,10 @@ def run(folder):
         agent.wait_for(lambda metrics: metrics.value("gpu_sm_active_ratio"), "a second collection")
         series, lanes = series_with_rings(agent), len(agent.status()["lanes"])
         seconds = [seconds_to_first_scrape(agent) for _ in range(STARTS)]
-    yield Figure(
-        f"series, with {lanes} lanes", f"{series}", f"at most {MOST_SERIES:,}", series <= MOST_SERIES
-    )
+    yield Figure(f"series, with {lanes} lanes", f"{series}", f"at most {MAX_SERIES:,}", series <= MAX_SERIES)
     yield Figure(
         "start to the first /metrics with GPUs in it",
         f"median {statistics.median(seconds):.2f} s, worst {max(seconds):.2f} s of {STARTS}",
-        f"at most {MOST_SECONDS} s",
-        max(seconds) <= MOST_SECONDS,
+        f"at most {MAX_SECONDS} s",
+        max(seconds) <= MAX_SECONDS,
     )

@@ -13,7 +13,7 @@ from tests.labs.sysfs import SysfsTree
 LINES, BURSTS = 100_000, 5
 PAUSE, DEADLINE = 0.01, 120
 QUIET_SCRAPES = 300
-MOST_SLOWDOWN, MOST_GROWTH = 5, 1.05
+MAX_SLOWDOWN, MAX_GROWTH = 5, 1.05
 GPU, CARD = "0000:13:00.0", "0000:14:00.0"
 
 # Most lines are events, which cost the most. Each burst has codes of its own, which fill the tables.
@@ -64,12 +64,12 @@ def run(folder):
         f"median {statistics.median(flooded) * 1000:.1f} ms, worst {max(flooded) * 1000:.0f} ms, "
         f"{ratio:.1f} times the worst without them; "
         f"a burst is counted in {statistics.median(durations):.1f} s",
-        f"worst at most {MOST_SLOWDOWN} times that without them",
-        ratio <= MOST_SLOWDOWN,
+        f"worst at most {MAX_SLOWDOWN} times that without them",
+        ratio <= MAX_SLOWDOWN,
     )
     yield Figure(
         "memory of the daemon after those bursts",
         f"{after:.1f} MiB RSS, {after / before:.3f} times the {before:.1f} before",
-        f"at most {MOST_GROWTH} times",
-        after / before <= MOST_GROWTH,
+        f"at most {MAX_GROWTH} times",
+        after / before <= MAX_GROWTH,
     )

@@ -7,15 +7,15 @@ import time
 from pathlib import Path
 
 from benchmarks.figure import Figure
-from ringwatch.model.nics import Nic
-from ringwatch.probes.nccl_environment import probe_environment
-from ringwatch.probes.rails import Rail
+from ringwatch.model.node import Nic
+from ringwatch.probes.backends.nccl import probe_environment
+from ringwatch.topology.rails import Rail
 from tests.labs.agent import clean_environment
 from tests.labs.cluster import nccl_cluster
 
 BARE_RANK = Path(__file__).with_name("bare_nccl_rank.py")
 INTERVAL, RINGS = 4, 21
-MOST_RATIO = 1.25
+MAX_RATIO = 1.25
 
 
 def bare_ring(cluster, id_file):
@@ -64,6 +64,6 @@ def run(folder):
     yield Figure(
         f"an NCCL probe, from the round's start to the recorded result, median of {RINGS}",
         f"{ours:.2f} s, {ours / theirs:.2f} times the {theirs:.2f} s until a bare ring knows its result",
-        f"at most {MOST_RATIO} times",
-        ours / theirs <= MOST_RATIO,
+        f"at most {MAX_RATIO} times",
+        ours / theirs <= MAX_RATIO,
     )

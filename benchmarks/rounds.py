@@ -10,7 +10,7 @@ from benchmarks.meters import cpu_seconds, reaped_seconds, resident_pids
 from benchmarks.scraper import Scraper
 
 QUIET_MOMENT = 0.9  # of a round, when its rings and those that make up for them are over
-MOST_TRIES = 4  # for each round that counts
+MAX_TRIES = 4  # for each round that counts
 WHOLE_PROBES = re.compile(rb'^ringwatch_ring_probes_total\{.*result="(?:ok|slow)".*\} (\S+)$', re.MULTILINE)
 LANE = b'result="ok"'
 
@@ -51,7 +51,7 @@ def cost_per_round(exporters, interval, rounds):
             return list(map(_look, exporters, scrapers))
 
         before = look_when_quiet()
-        for _ in range(MOST_TRIES * rounds):
+        for _ in range(MAX_TRIES * rounds):
             after = look_when_quiet()
             pairs, before = list(zip(before, after, strict=True)), after
             if all(end.probes - start.probes == end.lanes for start, end in pairs):
@@ -59,7 +59,7 @@ def cost_per_round(exporters, interval, rounds):
             if len(counted) == rounds:
                 return [_mean(costs) for costs in zip(*counted, strict=True)]
     raise AssertionError(
-        f"only {len(counted)} of {MOST_TRIES * rounds} rounds were whole; is the machine busy?"
+        f"only {len(counted)} of {MAX_TRIES * rounds} rounds were whole; is the machine busy?"
     )
 
 

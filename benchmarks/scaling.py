@@ -13,9 +13,9 @@ from tests.labs.cluster import Cluster
 from tests.labs.full_node import PORTS, RAILS, full_cluster
 
 TIMES_THE_PORTS = (1, 5, 10)
-MOST_BEND = 1.5  # of the cost of a further port, from the first step to the second
-PODS, MOST_FOR_PODS = 2000, 0.1
-FEW_MEMBERS, MANY_MEMBERS, MOST_MORE_MIB, MOST_MORE_MS = 8, 4096, 10, 20
+MAX_BEND = 1.5  # of the cost of a further port, from the first step to the second
+PODS, MAX_FOR_PODS = 2000, 0.1
+FEW_MEMBERS, MANY_MEMBERS, MAX_MORE_MIB, MAX_MORE_MS = 8, 4096, 10, 20
 ALIASES = ipaddress.ip_network("10.77.0.0/16")
 
 
@@ -63,9 +63,9 @@ def ports(folder):
         f"{', '.join(f'{each.ms:.0f}' for each in found.values())} ms of CPU, so a further port costs "
         f"{slopes[0]:.1f} and then {slopes[1]:.1f} ms; {top.ms / base.ms:.1f} times the CPU, "
         f"{top.mib / base.mib:.2f} times the memory and {top.series / base.series:.1f} times the series",
-        f"at most {most // fewest} times, and the last ports at most {MOST_BEND} times as dear",
+        f"at most {most // fewest} times, and the last ports at most {MAX_BEND} times as dear",
         all(a / b <= most / fewest for a, b in zip(top, base, strict=True))
-        and slopes[1] <= slopes[0] * MOST_BEND,
+        and slopes[1] <= slopes[0] * MAX_BEND,
     )
 
 
@@ -113,8 +113,8 @@ def pods(folder):
         f"{more:+.1%} CPU ({with_pods.ms:.0f} ms against {without.ms:.0f}; without the probes' workers "
         f"{with_pods.daemon_ms:.0f} against {without.daemon_ms:.0f}), {with_pods.series - without.series:+} "
         f"series, {with_pods.mib - without.mib:+.1f} MiB",
-        f"no more series, and at most {MOST_FOR_PODS:.0%} more CPU",
-        with_pods.series <= without.series and more <= MOST_FOR_PODS,
+        f"no more series, and at most {MAX_FOR_PODS:.0%} more CPU",
+        with_pods.series <= without.series and more <= MAX_FOR_PODS,
     )
 
 
@@ -137,6 +137,6 @@ def members(folder):
     yield Figure(
         f"{MANY_MEMBERS:,} members against {FEW_MEMBERS}",
         f"{more_mib:+.1f} MiB, and {more_ms:+.1f} ms of CPU in a round of {small.ms:.0f}",
-        f"at most {MOST_MORE_MIB} MiB and {MOST_MORE_MS} ms more",
-        more_mib <= MOST_MORE_MIB and more_ms <= MOST_MORE_MS,
+        f"at most {MAX_MORE_MIB} MiB and {MAX_MORE_MS} ms more",
+        more_mib <= MAX_MORE_MIB and more_ms <= MAX_MORE_MS,
     )

@@ -16,8 +16,8 @@ from tests.labs.full_node import RAILS, full_cluster
 
 BARE_SERVER, BARE_PORT = Path(__file__).with_name("bare_server.py"), 9101
 SCRAPES = 3000
-MOST_PAUSE = 0.004
-MOST_RATIO = 0.25
+MAX_PAUSE = 0.004
+MAX_RATIO = 0.25
 
 
 def is_probing(agent):
@@ -46,11 +46,11 @@ def latencies(agent, *, probing):
         bare = stack.enter_context(bare_server(agent, len(gzip.compress(agent.get("/metrics").encode()))))
         seconds = {stack.enter_context(Scraper(each)): [] for each in (agent.address, peer.address, bare)}
         for scraper in chance.sample([*seconds] * SCRAPES, len(seconds) * SCRAPES):
-            time.sleep(chance.uniform(0, MOST_PAUSE))
+            time.sleep(chance.uniform(0, MAX_PAUSE))
             deadline = time.monotonic() + 60
             while is_probing(agent) != probing:
                 assert time.monotonic() < deadline, f"the rings have stopped:\n{agent.log}"
-                time.sleep(chance.uniform(0, MOST_PAUSE))
+                time.sleep(chance.uniform(0, MAX_PAUSE))
             seconds[scraper].append(scraper.scrape())
         return seconds.values()
 
@@ -62,8 +62,8 @@ def figures(when, seconds):
             f"scrape latency {when}, p{percent} of {SCRAPES:,}",
             f"{our * 1000:.2f} ms, {our / their:.3f} times node_exporter's {their * 1000:.1f}; "
             f"a bare server's is {bare / their:.3f} times",
-            f"at most {MOST_RATIO} times",
-            our / their <= MOST_RATIO,
+            f"at most {MAX_RATIO} times",
+            our / their <= MAX_RATIO,
         )
 
 

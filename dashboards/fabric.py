@@ -122,9 +122,9 @@ def _history() -> list[Panel]:
 def _ports() -> list[Panel]:
     def rising(counters: str, window: str) -> str:
         errors = f'ringwatch_rdma_port_errors_total{{node=~"$node", counter=~"{counters}"}}'
-        rise = f"increase({errors}[{window}]) > 0"
+        increase = f"increase({errors}[{window}]) > 0"
         places = f"topk by (node, device) (1, ringwatch_rail_info{{{LINKS}}})"
-        total = f"round(sum by (node, device, counter) ({rise}))"
+        total = f"round(sum by (node, device, counter) ({increase}))"
         return f"topk(50, {total} * on (node, device) group_left (rail) {places})"
 
     return [

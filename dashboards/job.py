@@ -12,7 +12,7 @@ AGENTS = f'up{{job="ringwatch", {NODES}}}'
 TO_NODE = link("Node", node="${__field.labels.node}")
 # Resends and timeouts, as mlx5, EFA and Soft-RoCE name them.
 TRANSPORT_ERRORS = ".*(timeout|seq|retr|cqe|unresponsive).*|out_of_buffer"
-MOST_LINES = 10
+MAX_LINES = 10
 
 
 def build() -> Dashboard:
@@ -104,7 +104,7 @@ def _verdict() -> list[Panel]:
 
 def _network() -> list[Panel]:
     transport = f', counter=~"{TRANSPORT_ERRORS}"'
-    rises = f"round(sum by (node, device, counter) ({_rise('rdma_port_errors', transport)})) > 0"
+    increases = f"round(sum by (node, device, counter) ({_rise('rdma_port_errors', transport)})) > 0"
     rate = f"rate(ringwatch_rdma_port_errors_total{{{NODES}{transport}}}[$__rate_interval])"
     return [
         table(
@@ -117,14 +117,14 @@ def _network() -> list[Panel]:
         table(
             "Transport errors",
             "Resends and timeouts in the time range. They also rise on nodes that talk to a broken one.",
-            [NODE, DEVICE, Column("Counter", "counter"), Column("Rise", expression=rises, unit="short")],
+            [NODE, DEVICE, Column("Counter", "counter"), Column("Rise", expression=increases, unit="short")],
             highest_first="Rise",
             width=9,
         ),
         graph(
             "Transport errors over time",
             "The ten nodes with the most at each moment. The first to rise is nearest to the cause.",
-            {"{{node}}": f"topk({MOST_LINES}, sum by (node) ({rate}) > 0)"},
+            {"{{node}}": f"topk({MAX_LINES}, sum by (node) ({rate}) > 0)"},
             unit="cps",
         )
         .height(9)

@@ -5,12 +5,12 @@ import pkgutil
 import re
 from pathlib import Path
 
+from ringwatch import metrics
 from ringwatch.config.settings import OPTIONS
+from ringwatch.metrics.dcgm import FIELDS
+from ringwatch.metrics.family import Family
 from ringwatch.model.backends import BACKENDS, MIB
 from ringwatch.model.catalogue import CATALOGUE
-from ringwatch.web import metrics
-from ringwatch.web.metrics.dcgm_fields import FIELDS
-from ringwatch.web.metrics.family import Family
 
 DOCS = Path(__file__).parents[1] / "docs"
 GENERATED = re.compile(r"(<!-- generated: (\w+) -->\n).*?(<!-- end -->)", re.DOTALL)
@@ -52,9 +52,9 @@ def findings():
 
 
 def finding(cause):
-    patience = f", once it has lasted {cause.patience:g} s" if cause.patience else ""
+    grace_period = f", once it has lasted {cause.grace_period:g} s" if cause.grace_period else ""
     return (
-        f"## {cause.name}\n\nSeverity `{cause.severity}`, component `{cause.component}`{patience}. "
+        f"## {cause.name}\n\nSeverity `{cause.severity}`, component `{cause.component}`{grace_period}. "
         f"{cause.meaning}\n\n**Fix:** {cause.fix}\n\n**Clears:** {cause.clears}\n"
     )
 

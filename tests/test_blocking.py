@@ -5,7 +5,7 @@ import threading
 
 import pytest
 
-from ringwatch.blocking import Offloader
+from ringwatch.blocking import ThreadRunner
 from tests.labs.hostile import no_threads
 
 PATIENT = 600  # Longer than any test may run, so a call that waits this out fails the test.
@@ -21,40 +21,40 @@ def gate():
 
 
 async def test_a_call_runs_on_another_thread_and_returns_its_value():
-    assert await Offloader().run("key", threading.get_ident, PATIENT) != threading.get_ident()
+    assert await ThreadRunner().run("key", threading.get_ident, PATIENT) != threading.get_ident()
 
 
 async def test_an_error_reaches_the_caller_and_frees_the_key():
-    offloader = Offloader()
+    threads = ThreadRunner()
     with pytest.raises(ZeroDivisionError):
-        await offloader.run("key", lambda: 1 / 0, PATIENT)
-    assert await offloader.run("key", lambda: 7, PATIENT) == 7
+        await threads.run("key", lambda: 1 / 0, PATIENT)
+    assert await threads.run("key", lambda: 7, PATIENT) == 7
 
 
 async def test_nothing_starts_behind_a_stuck_call_but_other_keys_work(gate):
-    offloader, started = Offloader(), threading.Event()
+    threads, started = ThreadRunner(), threading.Event()
     with pytest.raises(TimeoutError):
-        await offloader.run("stuck", gate.wait, BRIEF)
+        await threads.run("stuck", gate.wait, BRIEF)
     with pytest.raises(TimeoutError, match="still stuck"):
-        await offloader.run("stuck", started.set, PATIENT)
-    assert await offloader.run("other", lambda: 7, PATIENT) == 7
+        await threads.run("stuck", started.set, PATIENT)
+    assert await threads.run("other", lambda: 7, PATIENT) == 7
     assert not started.is_set()
 
 
 async def test_a_key_works_again_once_its_call_returns(gate):
-    offloader = Offloader()
+    threads = ThreadRunner()
     with pytest.raises(TimeoutError):
-        await offloader.run("late", gate.wait, BRIEF)
+        await threads.run("late", gate.wait, BRIEF)
     (thread,) = (thread for thread in threading.enumerate() if thread.name == "late")
     gate.set()
     await asyncio.to_thread(thread.join)
-    assert await offloader.run("late", lambda: "fresh", PATIENT) == "fresh"
+    assert await threads.run("late", lambda: "fresh", PATIENT) == "fresh"
 
 
 async def test_calls_with_one_key_take_turns_even_if_a_caller_leaves(gate):
-    offloader = Offloader()
-    first = asyncio.create_task(offloader.run("key", gate.wait, PATIENT))
-    second = asyncio.create_task(offloader.run("key", gate.is_set, PATIENT))
+    threads = ThreadRunner()
+    first = asyncio.create_task(threads.run("key", gate.wait, PATIENT))
+    second = asyncio.create_task(threads.run("key", gate.is_set, PATIENT))
     await asyncio.sleep(0)
     first.cancel()
     assert await asyncio.wait([second], timeout=BRIEF) == (set(), {second})
@@ -65,9 +65,9 @@ async def test_calls_with_one_key_take_turns_even_if_a_caller_leaves(gate):
 def test_a_stuck_call_does_not_keep_the_process_alive():
     program = """
 import asyncio, threading
-from ringwatch.blocking import Offloader
+from ringwatch.blocking import ThreadRunner
 try:
-    asyncio.run(Offloader().run("key", threading.Event().wait, 0.01))
+    asyncio.run(ThreadRunner().run("key", threading.Event().wait, 0.01))
 except TimeoutError:
     print("gave up")
 """
@@ -76,7 +76,7 @@ except TimeoutError:
 
 
 async def test_a_thread_that_cannot_start_is_an_error_of_the_system_and_frees_the_key():
-    offloader = Offloader()
+    threads = ThreadRunner()
     with no_threads(), pytest.raises(OSError, match="allows no more threads"):
-        await offloader.run("key", lambda: 7, PATIENT)
-    assert await offloader.run("key", lambda: 7, PATIENT) == 7
+        await threads.run("key", lambda: 7, PATIENT)
+    assert await threads.run("key", lambda: 7, PATIENT) == 7

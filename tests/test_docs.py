@@ -2,10 +2,10 @@ import re
 
 import pytest
 
-from ringwatch.cli import ringwatch
+from ringwatch.cli import COMMANDS, ringwatch
 from ringwatch.config import sources
-from ringwatch.config.cabling import read_cabling
-from ringwatch.model.rings import Skip
+from ringwatch.model.rings import SkipReason
+from ringwatch.topology.cabling import read_cabling
 from scripts.generate_docs import DOCS, regenerated
 from tests.labs.support import REPOSITORY
 
@@ -22,7 +22,7 @@ def test_a_page_is_up_to_date_and_its_links_lead_somewhere(page):
 
 def test_every_reason_for_a_skip_is_explained():
     explained = set(re.findall(r"`(\w+)`", (DOCS / "rings.md").read_text()))
-    assert set(Skip) <= explained
+    assert set(SkipReason) <= explained
 
 
 def examples(page, language):
@@ -42,10 +42,10 @@ def test_the_example_settings_load(tmp_path, example):
     assert sources.load(tmp_path / "example.yaml", node, {}) != sources.load(None, node, {})
 
 
-@pytest.mark.parametrize("name", ringwatch.commands)
+@pytest.mark.parametrize("name", COMMANDS)
 def test_a_command_is_in_the_manual_and_its_help_has_examples_that_it_takes(name):
     assert f"`ringwatch {name}" in (DOCS / "api.md").read_text()
-    command = ringwatch.commands[name]
+    command = ringwatch.get_command(None, name)
     calls = re.findall(rf"ringwatch {name}\b([^#;&|>\n]*)", command.epilog or "")
     assert calls
     flags = {flag for parameter in command.params for flag in parameter.opts}

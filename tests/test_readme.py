@@ -9,11 +9,11 @@ import subprocess
 
 import pytest
 
+from tests.diagnose.support import timeout
 from tests.labs.agent import RINGWATCH, clean_environment
 from tests.labs.kubernetes.control_plane import control_plane
 from tests.labs.network import network
 from tests.labs.support import REPOSITORY, wait_for
-from tests.logs.support import timeout
 
 pytestmark = pytest.mark.lab
 

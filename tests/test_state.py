@@ -12,8 +12,8 @@ from ringwatch import state
 from ringwatch.health.engine import Engine
 from ringwatch.health.rules import RULES
 from ringwatch.model.faults import Kind, Scope
-from ringwatch.model.memory import FORMAT, Hold, Memory
-from ringwatch.model.rdma import RdmaPort, RdmaReading
+from ringwatch.model.network import RdmaPort, RdmaReading
+from ringwatch.model.state import FORMAT, Hold, SavedState
 from ringwatch.state import StateFile, StateInUseError, StateKeeper
 from tests.health.support import Bench
 from tests.labs.hostile import no_descriptors, no_threads
@@ -65,20 +65,20 @@ def test_a_file_of_format_1_loads(tmp_path):
 
 def test_a_port_that_a_file_of_format_1_saw_up_is_still_expected_up():
     bench = Bench()
-    bench.engine = Engine(RULES, msgspec.json.decode(FORMAT_1, type=Memory).rules)
+    bench.engine = Engine(RULES, msgspec.json.decode(FORMAT_1, type=SavedState).rules)
     port = RdmaPort(device="mlx5_0", port=1, pci_address="0000:18:00.0", link_layer="InfiniBand", up=False)
     assert [each.cause for each in bench.look(rdma=RdmaReading(ports=(port,)))] == ["ib_port_down"]
 
 
 def test_what_is_saved_comes_back_after_a_restart(tmp_path):
-    folder, memory = tmp_path / "not/there/yet", msgspec.json.decode(FORMAT_1, type=Memory)
+    folder, memory = tmp_path / "not/there/yet", msgspec.json.decode(FORMAT_1, type=SavedState)
     save(folder, msgspec.json.encode(memory))
     assert load(folder) == memory
     assert {file.name for file in folder.iterdir()} == {"state.json", "state.lock"}
 
 
 def test_a_first_start_is_silent(tmp_path, caplog):
-    assert load(tmp_path) == Memory()
+    assert load(tmp_path) == SavedState()
     assert not caplog.text
 
 
@@ -108,7 +108,7 @@ def test_a_reboot_keeps_the_parts_and_the_rings_past_and_ends_the_rest(tmp_path,
 )
 def test_the_file_of_another_node_or_machine_is_set_aside(tmp_path, node, uuid, product, kept):
     first = StateFile(tmp_path, "gpu01", machine(tmp_path, "a"))
-    save(tmp_path, content := first.encode(msgspec.json.decode(FORMAT_1, type=Memory)))
+    save(tmp_path, content := first.encode(msgspec.json.decode(FORMAT_1, type=SavedState)))
     memory = load(tmp_path, node=node, sysfs=machine(tmp_path, uuid, product))
     assert bool(memory.holds) == bool(memory.lanes) == kept
     assert (tmp_path / ("state.json" if kept else "state.other")).read_bytes() == content
@@ -120,12 +120,12 @@ def test_two_agents_cannot_share_a_folder(tmp_path, monkeypatch):
         first.load()
         with pytest.raises(StateInUseError):
             load(tmp_path)
-    assert load(tmp_path) == Memory()
+    assert load(tmp_path) == SavedState()
 
 
 def test_a_field_that_a_later_release_added_is_ignored(tmp_path):
     save(tmp_path, json.dumps(json.loads(FORMAT_1) | {"novelty": 1}).encode())
-    assert load(tmp_path) == msgspec.json.decode(FORMAT_1, type=Memory)
+    assert load(tmp_path) == msgspec.json.decode(FORMAT_1, type=SavedState)
 
 
 UNREADABLE = {
@@ -141,7 +141,7 @@ UNREADABLE = {
 @pytest.mark.parametrize("content", UNREADABLE.values(), ids=UNREADABLE)
 def test_an_unreadable_file_is_set_aside_with_a_warning(tmp_path, caplog, content):
     (tmp_path / "state.json").write_bytes(content)
-    assert load(tmp_path) == Memory()
+    assert load(tmp_path) == SavedState()
     assert (tmp_path / "state.unreadable").read_bytes() == content
     assert f"starting without {tmp_path}/state.json" in caplog.text
 
@@ -150,14 +150,14 @@ async def test_an_unwritable_folder_is_a_finding_until_it_can_be_written(tmp_pat
     obstacle = tmp_path / "a file"  # which stops root too, unlike a mode
     obstacle.touch()
     keeper = StateKeeper(obstacle / "state")
-    assert await keeper.load() == Memory()
-    await keeper.save(Memory())
+    assert await keeper.load() == SavedState()
+    await keeper.save(SavedState())
     assert [(each.cause, each.evidence) for each in keeper.findings()] == [
         ("state_not_saved", f"cannot write to {obstacle}/state: Not a directory")
     ]
 
     obstacle.unlink()
-    await keeper.save(Memory())
+    await keeper.save(SavedState())
     assert keeper.findings() == []
 
 
@@ -173,18 +173,18 @@ async def test_a_good_file_is_left_alone_by_a_start_without_descriptors(tmp_path
     (tmp_path / "state.json").write_bytes(FORMAT_1)
     keeper = StateKeeper(tmp_path)
     with no_descriptors(os.getpid()):
-        assert await keeper.load() == Memory()
-    await keeper.save(Memory())
+        assert await keeper.load() == SavedState()
+    await keeper.save(SavedState())
     assert (tmp_path / "state.json").read_bytes() == FORMAT_1
     assert "Too many open files; restart to read it" in caplog.text
 
 
 async def test_a_save_without_a_thread_warns_and_the_next_makes_up_for_it(tmp_path):
-    keeper, memory = StateKeeper(tmp_path), Memory(holds={"job": Hold(until=1)})
+    keeper, memory = StateKeeper(tmp_path), SavedState(holds={"job": Hold(until=1)})
     await keeper.load()
     with no_threads():
         await keeper.save(memory)
     assert "allows no more threads" in keeper.error
     await keeper.save(memory)
     await until((tmp_path / "state.json").exists, "the file")
-    assert msgspec.json.decode((tmp_path / "state.json").read_bytes(), type=Memory).holds == memory.holds
+    assert msgspec.json.decode((tmp_path / "state.json").read_bytes(), type=SavedState).holds == memory.holds

@@ -25,7 +25,7 @@ class _Call(NamedTuple):
     returned: asyncio.Event
 
 
-class Offloader:
+class ThreadRunner:
     """Gives each call a daemon thread: a pool's threads are joined at exit, so a stuck one would hang it."""
 
     def __init__(self) -> None:

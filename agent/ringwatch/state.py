@@ -11,10 +11,10 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ringwatch.blocking import Offloader, is_shortage
+from ringwatch.blocking import ThreadRunner, is_shortage
 from ringwatch.model.catalogue.node import STATE_NOT_SAVED
 from ringwatch.model.findings import Finding
-from ringwatch.model.memory import FORMAT, Memory
+from ringwatch.model.state import FORMAT, SavedState
 
 log = logging.getLogger(__name__)
 
@@ -43,9 +43,9 @@ class StateFile:
         self._node = node
         self._boot_id = _text(BOOT_ID)
         identity = [_text(sysfs / name) for name in MACHINE_FILES] if sysfs else [""]
-        self._machine = " ".join(identity) if identity[0] else ""
+        self._collector_manager = " ".join(identity) if identity[0] else ""
 
-    def load(self) -> Memory:
+    def load(self) -> SavedState:
         """Raises StateInUseError."""
         with contextlib.suppress(OSError):  # `save` says what is wrong with the folder
             self._take_lock(LOCK_WAIT)
@@ -53,22 +53,22 @@ class StateFile:
             content = self._path.read_bytes()
             if (found := msgspec.json.decode(content, type=_Header).format) != FORMAT:
                 raise ValueError(f"it has format {found}, and this release reads {FORMAT}")
-            memory = msgspec.json.decode(content, type=Memory)
+            memory = msgspec.json.decode(content, type=SavedState)
         except (FileNotFoundError, NotADirectoryError):
-            return Memory()
+            return SavedState()
         except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
             if is_shortage(error):
                 raise  # nothing is wrong with the file
             log.warning("starting without %s: %s%s", self._path, error, self._set_aside(".unreadable"))
-            return Memory()
+            return SavedState()
         if whose := self._other_owner(memory):
             log.warning("starting without %s: it is %s%s", self._path, whose, self._set_aside(".other"))
-            return Memory()
+            return SavedState()
         return memory if memory.boot_id == self._boot_id else memory.after_reboot()
 
-    def encode(self, memory: Memory) -> bytes:
+    def encode(self, memory: SavedState) -> bytes:
         """This one call does not block. The agent goes on changing its memory while `save` runs."""
-        stamped = replace(memory, boot_id=self._boot_id, node=self._node, machine=self._machine)
+        stamped = replace(memory, boot_id=self._boot_id, node=self._node, machine=self._collector_manager)
         return msgspec.json.encode(stamped)
 
     def save(self, content: bytes) -> None:
@@ -116,11 +116,13 @@ class StateFile:
             self._lock = lock
             return
 
-    def _other_owner(self, memory: Memory) -> str:
+    def _other_owner(self, memory: SavedState) -> str:
         """A cloned image or a moved disk brings a file along that says nothing of this machine."""
         if memory.node and memory.node != self._node:
             return f"that of the node {memory.node}"
-        is_elsewhere = memory.machine and self._machine and memory.machine != self._machine
+        is_elsewhere = (
+            memory.machine and self._collector_manager and memory.machine != self._collector_manager
+        )
         return "from another machine" if is_elsewhere else ""
 
     def _set_aside(self, suffix: str) -> str:
@@ -136,27 +138,27 @@ class StateKeeper:
     def __init__(self, folder: Path, node: str = "", sysfs: Path | None = None) -> None:
         self._folder = folder
         self._file = StateFile(folder, node, sysfs)
-        self._offloader = Offloader()
+        self._threads = ThreadRunner()
         self._has_loaded = False
         self.error = ""  # why the latest state is not on the disk
 
-    async def load(self) -> Memory:
+    async def load(self) -> SavedState:
         """Raises StateInUseError."""
         try:
-            memory = await self._offloader.run("state file", self._file.load, LOAD_TIMEOUT)
+            memory = await self._threads.run("state file", self._file.load, LOAD_TIMEOUT)
         except OSError as error:
             self.error = f"cannot read {self._folder}: {_in_words(error)}; restart to read it"
             log.warning("starting without the state file: %s", self.error)
-            return Memory()
+            return SavedState()
         self._has_loaded = True
         return memory
 
-    async def save(self, memory: Memory, timeout: float = SAVE_TIMEOUT) -> None:
+    async def save(self, memory: SavedState, timeout: float = SAVE_TIMEOUT) -> None:
         if not self._has_loaded:
             return  # the file may hold faults and holds that this run knows nothing of
         save = functools.partial(self._file.save, self._file.encode(memory))
         try:
-            await self._offloader.run("state file", save, timeout)
+            await self._threads.run("state file", save, timeout)
         except OSError as error:
             self.error = f"cannot write to {self._folder}: {_in_words(error)}"
         except StateInUseError as error:

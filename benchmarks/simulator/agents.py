@@ -11,10 +11,10 @@ from benchmarks.simulator.fabric import Fabric
 from benchmarks.simulator.health import ModelHealth
 from benchmarks.simulator.network import ModelNetwork
 from benchmarks.simulator.prober import Exchanges, ModelProber
-from ringwatch.model.faults import LaneMemory
-from ringwatch.model.place import EVERY, Place
+from ringwatch.model.faults import LaneState
+from ringwatch.model.node import EVERY, Location
 from ringwatch.model.rings import Member
-from ringwatch.rings.blame import reach
+from ringwatch.rings.blame import witnesses
 from ringwatch.rings.service import RingService
 
 MAX_PROBE_BYTES = 512 << 20  # the default setting
@@ -27,7 +27,7 @@ class Agent:
         self.node = node
         self.me = member
         self.members = site.members
-        self.place = Place(domains={EVERY: label} if (label := site.layout.label(node)) else {})
+        self.place = Location(domains={EVERY: label} if (label := site.layout.label(node)) else {})
         self.clock_offset = 0
         self.frozen_until = 0
         self.max_bytes = MAX_PROBE_BYTES
@@ -49,7 +49,7 @@ class Agent:
             probers=[self.prober],
             health=self.health,
             assess=self.health.assess,
-            remembered=msgspec.json.decode(self._state_file, type=list[LaneMemory]),
+            remembered=msgspec.json.decode(self._state_file, type=list[LaneState]),
             max_bytes=self.max_bytes,
             wall=lambda: clock.now() + self.clock_offset,
             rng=self._rng,
@@ -60,10 +60,10 @@ class Agent:
     def remember_passes(self):
         """Give it the state file of an agent that has run for long, in a cluster that was healthy."""
         others = [name for name in self.members if name != self.me.name]
-        reached = random.Random(self.node).sample(others, min(reach.KEPT, len(others)))
+        reached = random.Random(self.node).sample(others, min(witnesses.MAX_REACHED, len(others)))
         lanes = self.prober.lanes().values()
         self._state_file = msgspec.json.encode(
-            [LaneMemory(lane=lane, has_passed=True, reached=reached) for lane in lanes]
+            [LaneState(lane=lane, has_passed=True, reached=reached) for lane in lanes]
         )
 
     async def stop(self):
@@ -71,7 +71,7 @@ class Agent:
         service, self.service = self.service, None
         if service is None:
             return
-        self._state_file = msgspec.json.encode(service.memories())
+        self._state_file = msgspec.json.encode(service.saved_states())
         if self._task:
             self._task.cancel()
             with contextlib.suppress(asyncio.CancelledError):

@@ -4,7 +4,7 @@ import math
 import statistics
 from typing import NamedTuple
 
-LEAST_VERDICTS = 3000
+MIN_VERDICTS = 3000
 
 
 class Row(NamedTuple):
@@ -50,7 +50,7 @@ def no_deadlock(subject, score):
 def overall(score, *, complete):
     """Only the complete run makes enough verdicts to hold their number against it."""
     return [
-        none_wrong("all of the above", score, LEAST_VERDICTS if complete else 0),
+        none_wrong("all of the above", score, MIN_VERDICTS if complete else 0),
         Row("", "none dropped before the repair", f"{score.lapses} dropped", not score.lapses),
         Row("", "all cleared after the repair", f"{score.uncleared} left", not score.uncleared),
         Row("", "every lane passes again", f"{score.stalled} stalled", not score.stalled),

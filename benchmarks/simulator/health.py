@@ -3,8 +3,8 @@
 import asyncio
 
 from ringwatch.model.findings import ranked
-from ringwatch.model.fitness import Fitness
-from ringwatch.model.preflight import LinkChanges
+from ringwatch.model.health import Fitness
+from ringwatch.model.protocol import LinkChanges
 
 READING_INTERVAL = 15
 

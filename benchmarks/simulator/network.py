@@ -3,8 +3,7 @@
 import msgspec
 
 from benchmarks.simulator import clock, durations
-from ringwatch.rings.protocol import Request
-from ringwatch.rings.surroundings import PeerError
+from ringwatch.model.protocol import PeerError, Request
 
 REQUESTS = msgspec.json.Decoder(Request)
 

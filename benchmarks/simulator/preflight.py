@@ -4,7 +4,7 @@ import math
 
 from benchmarks.simulator import clock
 from benchmarks.simulator.agents import Site
-from ringwatch.model.preflight import Order
+from ringwatch.model.protocol import ProbeRequest
 
 
 def seconds(layout):
@@ -14,6 +14,6 @@ def seconds(layout):
 
 async def _seconds(layout):
     async with Site(layout).running(rounds=False) as site:
-        results = await site.agents[0].service.campaign(Order()).run()
+        results = await site.agents[0].service.preflight(ProbeRequest()).run()
         passed = sum(node.has_passed for node in results)
         return clock.now() if passed == layout.nodes else math.inf

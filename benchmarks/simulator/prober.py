@@ -6,9 +6,9 @@ import weakref
 from msgspec.structs import replace
 
 from benchmarks.simulator import clock, durations
-from ringwatch.model.rings import Lane, Obstacle, Offers, Reports, Skip
+from ringwatch.model.rings import Lane, Obstacle, Offers, Reports, SkipReason
 
-CALLED_OFF = Obstacle(Skip.PARTNER_LEFT, "the ring was called off")
+CALLED_OFF = Obstacle(SkipReason.PARTNER_LEFT, "the ring was called off")
 POLL_SECONDS = 0.1
 
 
@@ -59,14 +59,14 @@ class ModelProber:
     def change_lanes(self, **changes):
         self._lanes = {rail: replace(lane, **changes) for rail, lane in self._lanes.items()}
 
-    def lanes(self, _waiver=None):
+    def lanes(self, _override=None):
         return self._lanes
 
     def end_of(self, _rail):
         """How the fabric knows this node's card on the rail."""
         return self.node
 
-    def open(self, rails, _waiver=None):
+    def open(self, rails, _override=None):
         probe = _Probe(self, rails)
         self.open_probes.add(probe)
         self.most_open = max(self.most_open, len(self.open_probes))

@@ -7,18 +7,17 @@ import random
 
 from benchmarks.simulator import durations
 from benchmarks.simulator.fabric import Fabric
-from benchmarks.simulator.scenario import JOB, MOST_RECOVERY_ROUNDS
+from benchmarks.simulator.scenario import JOB, MAX_RECOVERY_ROUNDS
 from benchmarks.simulator.scoring import Referee
-from ringwatch.model.faults import LaneMemory
+from ringwatch.model.faults import LaneState
+from ringwatch.model.protocol import FLOW_LABELS, SMALLEST_RING
 from ringwatch.model.rings import Lane, Ring
 from ringwatch.rings.blame.check import check
-from ringwatch.rings.blame.peers import Peers
-from ringwatch.rings.blame.witnesses import WITNESS_PAIRS, Topology
-from ringwatch.rings.judge import judge
-from ringwatch.rings.protocol import FLOW_LABELS, SMALLEST_RING
-from ringwatch.rings.record import LaneRecord
-from ringwatch.rings.schedule import rings_of_round
-from ringwatch.rings.survey import ASKED_AT_ONCE, MOST_ASKED
+from ringwatch.rings.blame.judge import judge
+from ringwatch.rings.blame.witnesses import WITNESS_PAIRS, Peers, Topology
+from ringwatch.rings.lane import LaneRecord
+from ringwatch.rings.peers import ASKED_AT_ONCE, MAX_ASKED
+from ringwatch.rings.scheduler import rings_of_round
 
 
 def play(scenario, seed):
@@ -47,7 +46,7 @@ class _Run:
     def play(self):
         interval = self._timing.interval
         repaired = int(self._repair / interval) + 1
-        for number in range(repaired + MOST_RECOVERY_ROUNDS):
+        for number in range(repaired + MAX_RECOVERY_ROUNDS):
             self._round(number)
             if number > repaired and not self._referee.claims:
                 break
@@ -56,14 +55,14 @@ class _Run:
 
     def _record(self, *, busy):
         lane = Lane(backend=self._backend.name, rail=self._rail, device="nic", obstacle=JOB if busy else None)
-        return LaneRecord(LaneMemory(lane=lane), self._backend, self._timing, lambda: self._time)
+        return LaneRecord(LaneState(lane=lane), self._backend, self._timing, lambda: self._time)
 
     def _round(self, number):
         start = number * self._timing.interval
         self._profiles = {}
         idle = {name: record for name, record in self._records.items() if not record.lane.obstacle}
         ends = dict.fromkeys(idle, start)
-        for names in self._rings(number, {name for name in idle if not idle[name].standing.sidelined}):
+        for names in self._rings(number, {name for name in idle if not idle[name].standing.quarantined}):
             ring, self._time = self._ring(names, None, start)
             for name in names:
                 idle[name].add_scheduled(ring, name, None)
@@ -113,7 +112,7 @@ class _Run:
         asked = [
             *self._survey(me, 2 * WITNESS_PAIRS),
             *self._topology.neighbours(me),
-            *standing.acquaintances,
+            *standing.recent_partners,
         ]
         peers = Peers(me, self._topology, {name: self._profile(name) for name in asked})
         steps = check(standing.begin_check(peers))
@@ -138,14 +137,14 @@ class _Run:
     def _survey(self, me, wanted):
         """The free members among as many as an agent would ask."""
         free = {}
-        for _ in range(MOST_ASKED // ASKED_AT_ONCE):
+        for _ in range(MAX_ASKED // ASKED_AT_ONCE):
             asked = self._rng.sample(self._names, min(ASKED_AT_ONCE, len(self._names)))
             free |= {
                 name: self._profile(name)
                 for name in asked
                 if name != me and not self._records[name].lane.obstacle
             }
-            if sum(not each.sidelined for each in free.values()) >= wanted:
+            if sum(not each.quarantined for each in free.values()) >= wanted:
                 break
         return list(free)
 

@@ -6,20 +6,20 @@ from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from benchmarks.simulator.defects import leaf_of
-from ringwatch.model.backends import RDMA, Backend
+from ringwatch.model.backends import RDMA, BackendSpec
 from ringwatch.model.faults import Kind, Scope
-from ringwatch.model.rings import Obstacle, Skip
+from ringwatch.model.rings import Obstacle, SkipReason
 
-JOB = Obstacle(Skip.GPU_OWNED, "a job has the GPUs")
+JOB = Obstacle(SkipReason.GPU_OWNED, "a job has the GPUs")
 WARM_UP_ROUNDS = 2  # in which every lane passes once
-MOST_RECOVERY_ROUNDS = 400  # `flaky` needs 30 clean rounds running, which random failures can put off
+MAX_RECOVERY_ROUNDS = 400  # `flaky` needs 30 clean rounds running, which random failures can put off
 
 
 @dataclass(frozen=True)
 class Layout:
     nodes: int
     rail_count: int = 8
-    backend: Backend = RDMA
+    backend: BackendSpec = RDMA
     noise: float = 0  # the share of hops that fail at random, at all times
     labelled: bool = False  # each agent is told its leaf
     shuffled: bool = False  # names say nothing about the cabling

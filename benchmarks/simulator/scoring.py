@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 
 from benchmarks.simulator.scenario import Claim
-from ringwatch.web.metrics.rings import ring_metrics
+from ringwatch.metrics.rings import ring_metrics
 
 
 @dataclass

@@ -5,7 +5,7 @@ import contextlib
 
 from benchmarks.simulator import clock
 from benchmarks.simulator.agents import Site
-from benchmarks.simulator.scenario import JOB, MOST_RECOVERY_ROUNDS
+from benchmarks.simulator.scenario import JOB, MAX_RECOVERY_ROUNDS
 from benchmarks.simulator.scoring import Referee
 
 SETTLING_ROUNDS = 3  # after the last fault has cleared, or after the repair if there was none
@@ -28,7 +28,7 @@ async def _play(scenario, seed):
     async with site.running():
         async with _suffering(site, scenario.mischief):
             await clock.sleep_until(repair)
-        for _ in range(MOST_RECOVERY_ROUNDS):
+        for _ in range(MAX_RECOVERY_ROUNDS):
             if not referee.claims:
                 break
             await asyncio.sleep(interval)

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import pytest
 
-from ringwatch.model.memory import FORMAT
+from ringwatch.model.state import FORMAT
 from tests.labs.agent import TOKEN, Agent, is_running, ringwatch
 from tests.labs.cluster import nccl_cluster
 from tests.labs.hostile import (

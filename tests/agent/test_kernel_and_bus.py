@@ -31,7 +31,7 @@ def let_time_pass(state_file, cause):
     """Spares the test the cause's patience."""
     state = json.loads(state_file.read_text())
     for symptom in state["rules"][cause.name]["symptoms"].values():
-        symptom["since"] -= cause.patience
+        symptom["since"] -= cause.grace_period
     state_file.write_text(json.dumps(state))
 
 

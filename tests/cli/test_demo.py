@@ -265,7 +265,7 @@ def test_a_bad_duration_is_refused(duration):
     assert "--duration" in result.stderr
 
 
-def test_the_command_loads_its_libraries_only_when_it_runs():
-    script = "import sys, ringwatch.cli.demo; print(*sys.modules)"
+def test_the_demos_libraries_are_loaded_for_no_other_command():
+    script = "import sys, ringwatch.cli.run; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
     assert {"rich", "aiohttp", "pyroute2"}.isdisjoint(loaded)

@@ -5,8 +5,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringwatch.cli.probe.host_lists import LONGEST_NAME, expand
-from ringwatch.model.preflight import MOST_NODES
+from ringwatch.cli.host_lists import LONGEST_NAME, expand
+from ringwatch.model.protocol import MAX_NODES
 
 
 @pytest.mark.parametrize(
@@ -72,5 +72,5 @@ def test_any_text_is_refused_or_gives_a_bounded_list_of_plain_names(text):
         names = expand(text)
     except ValueError:
         return
-    assert 0 < len(set(names)) == len(names) <= MOST_NODES
+    assert 0 < len(set(names)) == len(names) <= MAX_NODES
     assert all(re.fullmatch(rf"[a0-9-]{{1,{LONGEST_NAME}}}", name) for name in names)

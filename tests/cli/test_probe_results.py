@@ -4,11 +4,11 @@ import json
 
 import pytest
 
-from ringwatch.cli.probe import results
+from ringwatch.cli import probe
 from ringwatch.model.catalogue.ring import LINK_DOWN, UNRESOLVED_FAULT
 from ringwatch.model.findings import Severity
-from ringwatch.model.preflight import Grade, LaneResult, NodeResult
-from ringwatch.model.rings import Obstacle, Skip
+from ringwatch.model.protocol import Grade, LaneResult, NodeResult
+from ringwatch.model.rings import Obstacle, SkipReason
 from tests.labs.agent import Agent, ringwatch
 
 
@@ -25,12 +25,12 @@ def lane(rail, grade=Grade.PASSED, backend="rdma", **more):
 
 
 def printed(capsys, nodes):
-    results.print_for_people(nodes, soak=False)
+    probe.print_for_people(nodes, soak=False)
     return capsys.readouterr().out
 
 
 def test_each_kind_of_outcome_has_its_mark_and_its_reason(capsys):
-    job = Obstacle(Skip.GPU_OWNED, "Slurm job 7 has it")
+    job = Obstacle(SkipReason.GPU_OWNED, "Slurm job 7 has it")
     fault = LINK_DOWN.found("it failed with all", "nic-b", fix="Change the cable.")
     doubt = UNRESOLVED_FAULT.found("so did they", "nic-a", severity=Severity.INFO, fix="Check the switch.")
     nodes = [
@@ -39,7 +39,7 @@ def test_each_kind_of_outcome_has_its_mark_and_its_reason(capsys):
             node="gpu2", lanes=(lane("a", Grade.FAILED), lane("b", Grade.FAULTY)), findings=(doubt, fault)
         ),
         NodeResult(node="gpu3", lanes=tuple(lane(rail, Grade.NOT_PROBED, obstacle=job) for rail in "ab")),
-        NodeResult(node="gpu4", obstacles=(Obstacle(Skip.SILENT, "it did not answer"),)),
+        NodeResult(node="gpu4", obstacles=(Obstacle(SkipReason.SILENT, "it did not answer"),)),
         NodeResult(node="gpu5", lanes=(lane("a"), lane("b", Grade.FAILED, failed_hop="gpu5 -> gpu1 failed"))),
     ]
     assert printed(capsys, nodes).splitlines() == [
@@ -69,9 +69,9 @@ def test_each_kind_of_outcome_has_its_mark_and_its_reason(capsys):
         "",
         "1 of 5 nodes passed, 1 faulty, 3 unknown.",
     ]
-    assert [results.status_of([node]) for node in nodes] == [0, 1, 3, 3, 3]
-    assert results.status_of(nodes) == 1
-    results.print_as_json(nodes)
+    assert [probe.status_of([node]) for node in nodes] == [0, 1, 3, 3, 3]
+    assert probe.status_of(nodes) == 1
+    probe.print_as_json(nodes)
     findings = json.loads(capsys.readouterr().out)["findings"]
     assert [(each["node"], each["severity"]) for each in findings] == [("gpu2", "critical"), ("gpu2", "info")]
 

@@ -14,8 +14,8 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from ringwatch.cli.layout import table
-from ringwatch.cli.status.cluster import Answers, Silent, cluster_lines
+from ringwatch.cli.output import table
+from ringwatch.cli.status import Answers, Silent, cluster_lines
 from tests.labs.agent import RINGWATCH, TOKEN, Agent, clean_environment, free_port, ringwatch
 from tests.labs.cluster import loopback_cluster
 from tests.labs.full_node import full_node

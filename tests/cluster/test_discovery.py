@@ -14,11 +14,10 @@ import pytest
 from benchmarks.simulator.clock import VirtualLoop
 from ringwatch.cluster import discovery as discovery_module
 from ringwatch.cluster.discovery import Discovery
-from ringwatch.cluster.kubernetes.discovery import KubernetesDiscovery, pause_between_lists
-from ringwatch.cluster.kubernetes.endpoints import EndpointSlice
+from ringwatch.cluster.kubernetes.discovery import EndpointSlice, KubernetesDiscovery, pause_between_lists
 from ringwatch.config import values
 from ringwatch.config.settings import Settings
-from ringwatch.model.place import Place
+from ringwatch.model.node import Location
 from ringwatch.model.rings import Member
 from tests.labs.agent import TOKEN, Agent
 from tests.labs.network import network
@@ -31,7 +30,7 @@ REFRESH = 0.02
 
 def discover(peers, listen):
     address = values.address(listen)
-    return Discovery(values.peers(peers), address, address.host, REFRESH, Place())
+    return Discovery(values.peers(peers), address, address.host, REFRESH, Location())
 
 
 @pytest.mark.parametrize(

@@ -2,7 +2,7 @@
 
 import pytest
 
-from ringwatch.cluster.conditions.verdict import FABRIC_FAULT, GPU_FAULT, TYPES
+from ringwatch.cluster.conditions import FABRIC_FAULT, GPU_FAULT, TYPES
 from tests.cluster import kubernetes_objects as objects
 from tests.cluster.kubernetes_objects import FABRIC, LEAF, endpoint, endpoint_slice, node
 from tests.labs.cluster import tcp_cluster

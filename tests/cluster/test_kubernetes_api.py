@@ -6,15 +6,24 @@ import shutil
 
 import pytest
 
-from ringwatch.cluster.conditions.verdict import FABRIC_FAULT, GPU_FAULT, HEALTHY, NO_READINGS, TYPES, Verdict
-from ringwatch.cluster.conditions.writer import RECHECK, REMOVAL_GRACE, NodeWriter
+from ringwatch.cluster.conditions import (
+    FABRIC_FAULT,
+    GPU_FAULT,
+    HEALTHY,
+    NO_READINGS,
+    RECHECK,
+    REMOVAL_GRACE,
+    TYPES,
+    ConditionValue,
+    NodeWriter,
+)
 from ringwatch.cluster.kubernetes import nodes
 from ringwatch.cluster.kubernetes.api import ApiError, KubernetesApi
 from ringwatch.cluster.kubernetes.discovery import LISTS_PER_LABEL_READING, KubernetesDiscovery
 from ringwatch.cluster.kubernetes.pods import gpu_pods
 from ringwatch.config import sources, values
 from ringwatch.model.catalogue import CATALOGUE
-from ringwatch.model.place import Place
+from ringwatch.model.node import Location
 from ringwatch.model.rings import Member
 from tests.cluster import kubernetes_objects as objects
 from tests.cluster.kubernetes_objects import FABRIC, LEAF, endpoint, endpoint_slice, node
@@ -23,7 +32,7 @@ from tests.labs.kubernetes.control_plane import control_plane
 
 pytestmark = pytest.mark.lab
 
-LOST = Verdict("True", "GpuLost", "gpu_lost on GPU-1")
+LOST = ConditionValue("True", "GpuLost", "gpu_lost on GPU-1")
 SETTLING = 60
 WELL = dict.fromkeys(TYPES, HEALTHY)
 
@@ -84,8 +93,8 @@ async def test_labels_place_a_node_and_keep_the_groups_apart(plane, api):
     assert first.place.group is None
     await first.read()
     await plain.read()
-    assert (first.place, list(first.members)) == (Place(domains={"*": "leaf1"}, group="x"), ["g1", "g2"])
-    assert (plain.place, list(plain.members)) == (Place(), ["g4", "g5"])
+    assert (first.place, list(first.members)) == (Location(domains={"*": "leaf1"}, group="x"), ["g1", "g2"])
+    assert (plain.place, list(plain.members)) == (Location(), ["g4", "g5"])
     assert discover(api, "g1", first.place, **flags).place == first.place
 
     plane.apply(node("g6", {FABRIC: "x"}), endpoint_slice("groups", [endpoint("g6", "192.0.2.6")], 1))
@@ -95,7 +104,7 @@ async def test_labels_place_a_node_and_keep_the_groups_apart(plane, api):
     plane.apply(node("g1", {FABRIC: "y"}))
     for _ in range(LISTS_PER_LABEL_READING):
         await first.read()
-    assert (first.place, list(first.members)) == (Place(group="y"), ["g1", "g3"])
+    assert (first.place, list(first.members)) == (Location(group="y"), ["g1", "g3"])
 
 
 async def test_a_refused_token_keeps_the_list_and_a_new_one_is_read(plane, api, tmp_path):

@@ -2,8 +2,8 @@
 
 import pytest
 
+from ringwatch.config.secrets import MAX_TOKEN_FILE_BYTES, STATUS, read_token
 from ringwatch.config.settings import SettingsError
-from ringwatch.config.tokens import MAX_BYTES, STATUS, read_token
 
 VARIABLE = "RINGWATCH_TOKEN"
 
@@ -21,7 +21,9 @@ def test_the_variable(monkeypatch, value, token):
     assert read_token(VARIABLE, None) == token
 
 
-@pytest.mark.parametrize("content", ["", "\n", "x" * (MAX_BYTES + 1)], ids=["empty", "blank", "large"])
+@pytest.mark.parametrize(
+    "content", ["", "\n", "x" * (MAX_TOKEN_FILE_BYTES + 1)], ids=["empty", "blank", "large"]
+)
 def test_a_file_without_a_token_does_not_mean_no_token(tmp_path, content):
     (tmp_path / "token").write_text(content)
     with pytest.raises(SettingsError, match="must hold between 1 and"):

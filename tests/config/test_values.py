@@ -6,7 +6,8 @@ from pathlib import Path
 import pytest
 
 from ringwatch.config import values
-from ringwatch.config.values import DEFAULT_PORT, EVERY, Address, PeerSource
+from ringwatch.config.values import DEFAULT_PORT, Address, PeerSource
+from ringwatch.model.node import EVERY
 
 GOOD = [
     (values.time_span, "90", 90),

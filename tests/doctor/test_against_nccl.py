@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pytest
 
-from ringwatch.probes import nccl_log
+from ringwatch.probes.backends import nccl
 from tests.doctor.support import node_in
 from tests.labs.cluster import GpuHardware
 from tests.labs.nccl import install_libnccl
@@ -138,7 +138,7 @@ def arrange(node, settings):
 
 
 def choices_in(log):
-    seen = nccl_log.parse(log)
+    seen = nccl.parse_log(log)
     bootstrap = re.search(r"Bootstrap ?: Using (\w+):", log)
     sockets = re.findall(r"\[\d+\](\w+):", "".join(re.findall(r"NET/Socket : Using(.*)", log)))
     ports = sorted(":".join(each.split(":")[:2]) for each in seen.ib_ports)  # without rail and plane

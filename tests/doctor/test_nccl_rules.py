@@ -4,30 +4,30 @@ from ipaddress import ip_interface
 
 import pytest
 
-from ringwatch.config import nccl_variables
-from ringwatch.config.nccl_variables import NEWEST
-from ringwatch.doctor.check import Status
-from ringwatch.doctor.endpoints import endpoints_of, is_multi_node
-from ringwatch.doctor.libraries import NetworkLibraries
-from ringwatch.doctor.nccl.interfaces import Address
+from ringwatch.config import nccl
+from ringwatch.config.nccl import NEWEST
+from ringwatch.doctor.check import CheckStatus
+from ringwatch.doctor.nccl.interfaces import SocketAddress
+from ringwatch.doctor.nccl.network import NcclNetwork, network_checks
 from ringwatch.doctor.nccl.ports import read_ports
 from ringwatch.doctor.nccl.variables import Variables
-from ringwatch.doctor.network import Network, network_checks
+from ringwatch.doctor.rendezvous import endpoints_of, is_multi_node
+from ringwatch.doctor.software import NetworkLibraries
 from tests.labs.sysfs import H100_INFINIBAND, SysfsTree
 
-ETH0 = Address("eth0", ip_interface("10.0.0.1/24"))
+ETH0 = SocketAddress("eth0", ip_interface("10.0.0.1/24"))
 
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
-    monkeypatch.setattr(nccl_variables, "SYSTEM_FILE", tmp_path / "nccl.conf")
+    monkeypatch.setattr(nccl, "SYSTEM_FILE", tmp_path / "nccl.conf")
     return SysfsTree(tmp_path / "sys")
 
 
 def network_of(tree, version=NEWEST, *, addresses=(ETH0,), libraries=None, **environment):
     ports = read_ports(tree.root)
     libraries = libraries or NetworkLibraries(opened=tuple(port.device for port in ports))
-    return Network(Variables(environment, version), list(addresses), None, ports, libraries)
+    return NcclNetwork(Variables(environment, version), list(addresses), None, ports, libraries)
 
 
 def checks_of(network, gpus=8):
@@ -61,14 +61,14 @@ def test_a_roce_port_without_an_address_is_left_out(tree):
 
 
 def test_before_2_28_nccl_takes_an_interface_that_is_down(tree):
-    addresses = [Address("ib0", ip_interface("10.2.0.1/24"), running=False), ETH0]
+    addresses = [SocketAddress("ib0", ip_interface("10.2.0.1/24"), running=False), ETH0]
     assert network_of(tree, (2, 28, 3), addresses=addresses).plan.bootstrap == ETH0
     (finding,) = findings_of(network_of(tree, (2, 27, 7), addresses=addresses))
     assert "ib0 (10.2.0.1), which is down" in finding.evidence
 
 
 def test_before_2_30_7_a_windows_line_end_is_part_of_the_value(tree):
-    nccl_variables.SYSTEM_FILE.write_bytes(b"NCCL_SOCKET_IFNAME=eth0\r\n")
+    nccl.SYSTEM_FILE.write_bytes(b"NCCL_SOCKET_IFNAME=eth0\r\n")
     assert findings_of(network_of(tree)) == []
     findings = findings_of(network_of(tree, (2, 27, 7)))
     assert {each.cause for each in findings} == {"nccl_setting_wrong", "no_socket_interface"}
@@ -120,7 +120,7 @@ def test_naming_a_card_in_a_container_that_has_none_is_a_fallback(tree):
 
 def test_a_plugins_choice_is_not_guessed(tree):
     network = network_of(tree, libraries=NetworkLibraries(plugin="/opt/libnccl-net.so"), NCCL_NET="OFI")
-    assert checks_of(network)["NCCL transport"].status is Status.NOT_CHECKED
+    assert checks_of(network)["NCCL transport"].status is CheckStatus.NOT_CHECKED
     assert findings_of(network) == []
 
 

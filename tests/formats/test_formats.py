@@ -11,16 +11,22 @@ import msgspec
 import pytest
 from msgspec import inspect
 
-from ringwatch.model.memory import Memory
-from ringwatch.model.preflight import Order
+from ringwatch.api.messages import (
+    ClearReply,
+    ClearRequest,
+    HoldReply,
+    HoldRequest,
+    Members,
+    ProbeId,
+    ProbeReply,
+    ReleaseRequest,
+    Summary,
+)
+from ringwatch.metrics.exposition import Renderer
+from ringwatch.model.protocol import Answer, ProbeRequest, Request, TaskStatus
 from ringwatch.model.rings import Offers, Profile, Reports
 from ringwatch.model.snapshot import Snapshot
-from ringwatch.rings.protocol import Answer, Request, Tidings
-from ringwatch.web.clear_messages import ClearReply, ClearRequest
-from ringwatch.web.hold_messages import HoldReply, HoldRequest, ReleaseRequest
-from ringwatch.web.metrics.exposition import Renderer
-from ringwatch.web.probe_messages import ProbeId, ProbeReply
-from ringwatch.web.status_messages import Members, Summary
+from ringwatch.model.state import SavedState
 
 HERE = Path(__file__).parent
 PEERS = {
@@ -29,13 +35,13 @@ PEERS = {
     "answer": Answer,
     "offers": Offers,
     "reports": Reports,
-    "task": Tidings,
+    "task": TaskStatus,
 }
 DOCUMENTS = PEERS | {
     "status": Snapshot,
     "summary": Summary,
     "members": Members,
-    "probe request": Order,
+    "probe request": ProbeRequest,
     "probe id": ProbeId,
     "probe reply": ProbeReply,
     "hold request": HoldRequest,
@@ -43,7 +49,7 @@ DOCUMENTS = PEERS | {
     "hold reply": HoldReply,
     "clear request": ClearRequest,
     "clear reply": ClearReply,
-    "state": Memory,
+    "state": SavedState,
 }
 
 

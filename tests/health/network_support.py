@@ -2,11 +2,10 @@
 
 from msgspec.structs import replace
 
-from ringwatch.health.rules.network import RULES
-from ringwatch.model.netdev import Interface, NetdevReading
-from ringwatch.model.rdma import BYTES_PER_GIGABIT, RdmaPort, RdmaReading
+from ringwatch.health.rules import NETWORK_RULES
+from ringwatch.model.network import BYTES_PER_GIGABIT, Interface, NetdevReading, RdmaPort, RdmaReading
 from ringwatch.model.snapshot import Readings
-from ringwatch.probes import inventory
+from ringwatch.topology import inventory
 from tests.health.support import Bench
 from tests.labs.sysfs import COUNTERS
 
@@ -63,7 +62,7 @@ def down(part, **changes):
 
 class Node(Bench):
     def __init__(self, **constant):
-        super().__init__(RULES, **constant)
+        super().__init__(NETWORK_RULES, **constant)
         self._nics = ()
 
     def see(self, *parts, seconds=0, **given):
@@ -72,7 +71,7 @@ class Node(Bench):
             "rdma": RdmaReading(ports=tuple(each for each in parts if isinstance(each, RdmaPort))),
             "netdev": NetdevReading(interfaces=tuple(each for each in parts if isinstance(each, Interface))),
         } | given
-        self._nics = inventory.updated(self._nics, Readings(**readings), keep_virtual=False)
+        self._nics = inventory.updated_nics(self._nics, Readings(**readings), keep_virtual=False)
         self.hold(seconds, nics=self._nics, **readings)
         return self.causes()
 

@@ -2,12 +2,12 @@
 
 import msgspec
 
-from ringwatch.health import parts
 from ringwatch.health.engine import Engine
 from ringwatch.health.rule import Facts
 from ringwatch.health.rules import RULES
-from ringwatch.model.health import RuleMemory
+from ringwatch.model.health import RuleState
 from ringwatch.model.snapshot import Readings
+from ringwatch.topology import inventory
 
 BOOTED = 1_700_000_000
 
@@ -34,7 +34,7 @@ class Bench:
         # Copies, since the engine tells a new reading from an old one by identity.
         fresh = {name: given.pop(name) for name in Readings.__struct_fields__ if name in given}
         readings = Readings(**{name: each and msgspec.structs.replace(each) for name, each in fresh.items()})
-        self.parts = parts.updated(self.parts, readings)
+        self.parts = inventory.updated_parts(self.parts, readings)
         usual = {"time": self.time, "collect_interval": self.interval, "parts": self.parts}
         self.facts = Facts(readings=readings, **usual | given)
         self.engine.look(self.facts, self.uptime)
@@ -56,5 +56,5 @@ class Bench:
         self.engine.clear(cause, device)
 
     def restart(self):
-        saved = msgspec.json.encode(self.engine.memories())
-        self.engine = Engine(self._rules, msgspec.json.decode(saved, type=dict[str, RuleMemory]))
+        saved = msgspec.json.encode(self.engine.saved_states())
+        self.engine = Engine(self._rules, msgspec.json.decode(saved, type=dict[str, RuleState]))

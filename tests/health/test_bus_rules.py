@@ -4,13 +4,13 @@ import tarfile
 
 import pytest
 
-from ringwatch.health.rules import bus, gpu
+from ringwatch.collectors.pci import PciCollector
+from ringwatch.collectors.rdma import RdmaCollector
+from ringwatch.health import rules
+from ringwatch.health.rules import pci
 from ringwatch.model.gpu import Gpu, GpuReading
-from ringwatch.model.netdev import NetdevReading
+from ringwatch.model.network import NetdevReading, RdmaReading
 from ringwatch.model.pci import PciCard, PciReading
-from ringwatch.model.rdma import RdmaReading
-from ringwatch.sensors.pci import PciSensor
-from ringwatch.sensors.rdma import RdmaSensor
 from tests.health.gpu_support import h100, pcie
 from tests.health.network_support import card, roce
 from tests.health.support import Bench
@@ -19,7 +19,7 @@ from tests.labs.pci import PciLab
 from tests.labs.sysfs import SysfsTree
 
 TIMEOUT = 60
-LONGEST_PATIENCE = max(rule.cause.patience for rule in bus.RULES)
+LONGEST_PATIENCE = max(rule.cause.grace_period for rule in pci.PCI_RULES)
 ROOT, SWITCH, GPU_PORT, CARD_PORT = "0000:10:01.0", "0000:11:00.0", "0000:12:00.0", "0000:12:01.0"
 GPU, CARD, OTHER_CARD = "0000:13:00.0", "0000:14:00.0", "0000:41:00.0"
 GEN_4 = "16.0 GT/s PCIe"
@@ -31,8 +31,8 @@ class Node(PciLab):
     def __init__(self, root):
         super().__init__(SysfsTree(root))
         self.gpu_model = "NVIDIA H100"
-        self.bench = Bench(bus.RULES)
-        self.sensor = PciSensor(root, TIMEOUT)
+        self.bench = Bench(pci.PCI_RULES)
+        self.collector = PciCollector(root, TIMEOUT)
 
     def fill(self):
         self.tree.add_gpu(f"{ROOT}/{SWITCH}/{GPU_PORT}/{GPU}")
@@ -44,12 +44,12 @@ class Node(PciLab):
         self.tree.add_rdma_device("mlx5_0", pci_address=f"{ROOT}/{SWITCH}/{CARD_PORT}/{CARD}", netdev="ib0")
 
     async def look(self, seconds=LONGEST_PATIENCE):
-        self.reading = await self.sensor.read()
+        self.reading = await self.collector.read()
         gpus = tuple(
             Gpu(index=0, uuid="GPU-a", pci_address=each.address, model=self.gpu_model)
             for each in self.reading.gpus
         )
-        rdma = await RdmaSensor(self.tree.root, TIMEOUT).read()
+        rdma = await RdmaCollector(self.tree.root, TIMEOUT).read()
         self.findings = self.bench.hold(seconds, pci=self.reading, rdma=rdma, gpu=GpuReading(gpus=gpus))
         return {(each.cause, each.device, each.severity) for each in self.findings}
 
@@ -180,7 +180,7 @@ async def test_the_second_function_of_a_bond_is_neither_dead_nor_lent(node):
 
 @pytest.mark.parametrize("pattern", ["mlx5_0", "ib*", CARD])
 async def test_an_excluded_card_may_die(node, pattern):
-    node.sensor = PciSensor(node.tree.root, TIMEOUT, exclude=[pattern])
+    node.collector = PciCollector(node.tree.root, TIMEOUT, exclude=[pattern])
     await node.look()
     node.remove_devices(CARD)
     assert await node.look() == set()
@@ -215,7 +215,7 @@ async def test_quiet_on_a_lesser_slot_and_an_idle_gpu(node):
 async def test_a_gpu_is_narrower_than_its_siblings_only_if_its_slot_is_not(node, slot_width, causes):
     node.set(GPU_PORT, max_link_width=slot_width)
     gpus = GpuReading(gpus=(h100(0, pci_address=GPU, pcie=pcie(width=8)), h100(1), h100(2)))
-    findings = Bench(gpu.RULES).hold(LONGEST_PATIENCE, gpu=gpus, pci=await node.sensor.read())
+    findings = Bench(rules.GPU_RULES).hold(LONGEST_PATIENCE, gpu=gpus, pci=await node.collector.read())
     assert [finding.cause for finding in findings] == causes
 
 
@@ -275,7 +275,7 @@ async def test_gpudirect_missing(node, excuse):
 @pytest.mark.parametrize(("master", "causes"), [("eth0", set()), ("", {"gpudirect_missing"})])
 def test_a_function_that_only_speeds_up_a_guests_interface_needs_no_gpudirect(master, causes):
     port = roce()
-    findings = Bench(bus.RULES).hold(
+    findings = Bench(pci.PCI_RULES).hold(
         LONGEST_PATIENCE,
         gpu=GpuReading(gpus=(Gpu(index=0, uuid="GPU-a", model="NVIDIA A10"),)),
         rdma=RdmaReading(ports=(port,)),
@@ -317,5 +317,5 @@ async def test_findings_stand_while_the_bus_is_unreadable(node):
     node.set_acs(CARD_PORT)
     node.set(SWITCH, current_link_width=8)
     node.remove_devices(OTHER_CARD)
-    assert {cause for cause, *_ in await node.look()} == {rule.cause.name for rule in bus.RULES}
+    assert {cause for cause, *_ in await node.look()} == {rule.cause.name for rule in pci.PCI_RULES}
     assert node.bench.look() == node.findings

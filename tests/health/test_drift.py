@@ -1,24 +1,23 @@
 import pytest
 from msgspec.structs import replace
 
-from ringwatch.health.rules.drift import RULES
+from ringwatch.health.rules.drift import DRIFT_RULES
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.health import Expect
-from ringwatch.model.nics import Nic
+from ringwatch.model.network import RdmaPort, RdmaReading
+from ringwatch.model.node import Nic, NodeConfig, RailConfig
 from ringwatch.model.pci import CardState, PciCard, PciReading
-from ringwatch.model.rdma import RdmaPort, RdmaReading
 from ringwatch.model.snapshot import RailStatus
-from ringwatch.model.traits import RailTraits, Traits
 from tests.health.support import Bench
 
 
 def rail(number, **changes):
-    usual = RailTraits(up=True, mtu=9000, pci_address=f"0000:{number}8:00.0", model="CX7", firmware="28.39")
+    usual = RailConfig(up=True, mtu=9000, pci_address=f"0000:{number}8:00.0", model="CX7", firmware="28.39")
     return replace(usual, **changes)
 
 
 RAILS = {f"r{number}": rail(number) for number in range(4)}
-USUAL = Traits(product="HGX", gpu_model="H100", gpus=8, driver="580.65.06", nccl="2.27.7", rails=RAILS)
+USUAL = NodeConfig(product="HGX", gpu_model="H100", gpus=8, driver="580.65.06", nccl="2.27.7", rails=RAILS)
 
 
 def node(rails=(), without="", **changes):
@@ -28,8 +27,8 @@ def node(rails=(), without="", **changes):
 
 def look(mine, peers=(USUAL,) * 3, bench=None, **facts):
     devices = {name: f"mlx5_{each.pci_address[5]}" for name, each in (mine.rails or {}).items()}
-    return (bench or Bench(RULES)).look(
-        traits=mine,
+    return (bench or Bench(DRIFT_RULES)).look(
+        config=mine,
         peers={f"peer{number}": peer for number, peer in enumerate(peers)},
         rails=tuple(
             RailStatus(name=name, matched_by="name", device=devices[name], port=1) for name in devices
@@ -78,7 +77,7 @@ DIFFERENCES = {
 @pytest.mark.parametrize("evidence", DIFFERENCES)
 def test_the_odd_node_is_told_until_it_is_repaired_and_its_peers_are_not(evidence):
     odd, *expected = DIFFERENCES[evidence]
-    bench = Bench(RULES)
+    bench = Bench(DRIFT_RULES)
     (finding,) = look(odd, bench=bench)
     assert [finding.cause, finding.severity, finding.device, finding.evidence] == [*expected, evidence]
     bench.restart()

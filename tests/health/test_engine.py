@@ -7,8 +7,8 @@ from ringwatch.model.findings import Cause, Component, Severity
 from tests.health.support import Bench
 
 
-def cause(name="made_up", patience=0):
-    return Cause(name, Severity.WARNING, Component.NODE, "meaning", "fix", "clears", patience)
+def cause(name="made_up", grace_period=0):
+    return Cause(name, Severity.WARNING, Component.NODE, "meaning", "fix", "clears", grace_period)
 
 
 class Dial:
@@ -19,19 +19,19 @@ class Dial:
     def values(self, _facts):
         return [(("dial", "value"), self.value)]
 
-    def above_zero(self, _facts, _past):
+    def above_zero(self, _facts, _history):
         if self.value is None:
             yield Undecided()
         elif self.value:
             yield cause().found(f"it reads {self.value}", "dial")
 
-    def below_its_peak(self, _facts, past):
-        if self.value < past.peaks["dial", "value"]:
+    def below_its_peak(self, _facts, history):
+        if self.value < history.peaks["dial", "value"]:
             yield cause().found("it fell", "dial")
 
-    def rising(self, _facts, past):
-        if (rise := past.rises.get(("dial", "value"))) and rise.amount:
-            yield cause().found(f"it rose by {rise.amount:g}", "dial")
+    def rising(self, _facts, history):
+        if (increase := history.increases.get(("dial", "value"))) and increase.amount:
+            yield cause().found(f"it rose by {increase.amount:g}", "dial")
 
 
 @pytest.fixture
@@ -53,17 +53,17 @@ def test_a_finding_stands_while_the_rule_cannot_tell(dial):
 
 
 def test_patience_starts_again_after_a_good_reading(dial):
-    bench = Bench([Rule(cause(patience=30), dial.above_zero)], interval=15)
+    bench = Bench([Rule(cause(grace_period=30), dial.above_zero)], interval=15)
     assert evidence(bench, dial, 1, 1, 0, 1, 1, 2) == ["", "", "", "", "", "it reads 2"]
 
 
 def test_patience_rests_while_the_rule_cannot_tell(dial):
-    bench = Bench([Rule(cause(patience=30), dial.above_zero)], interval=15)
+    bench = Bench([Rule(cause(grace_period=30), dial.above_zero)], interval=15)
     assert evidence(bench, dial, 1, None, None, None, 1, 2) == ["", "", "", "", "", "it reads 2"]
 
 
 def test_a_restart_neither_drops_a_finding_nor_waits_for_it_again(dial):
-    bench = Bench([Rule(cause(patience=15), dial.above_zero)])
+    bench = Bench([Rule(cause(grace_period=15), dial.above_zero)])
     evidence(bench, dial, 1, 1)
     bench.restart()
     assert evidence(bench, dial, None, 2, 0) == ["it reads 1", "it reads 2", ""]
@@ -103,7 +103,7 @@ def test_a_rise_stands_after_a_restart_until_a_whole_window_was_quiet(dial):
 
 
 def test_findings_for_one_device_become_the_worst_with_all_evidence():
-    def check(_facts, _past):
+    def check(_facts, _history):
         yield cause().found("warm", "gpu")
         yield cause().found("on fire", "gpu", severity=Severity.CRITICAL)
 

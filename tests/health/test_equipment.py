@@ -6,18 +6,17 @@ import msgspec
 import pytest
 from msgspec.structs import replace
 
+from ringwatch.collectors.base import TRAINING_SECONDS
 from ringwatch.health.equipment import DRIVER_INSTALL, DRIVER_RELOAD, ENUMERATION, Equipment
 from ringwatch.model.findings import Component
 from ringwatch.model.gpu import GpuReading, UnreadableGpu
-from ringwatch.model.health import Part
-from ringwatch.model.memory import Memory
-from ringwatch.model.netdev import NetdevReading
+from ringwatch.model.health import DeviceIdentity
+from ringwatch.model.network import NetdevReading, RdmaReading
 from ringwatch.model.pci import CardState, PciCard, PciReading
-from ringwatch.model.rdma import RdmaReading
-from ringwatch.sensors.training import TRAINING_SECONDS
+from ringwatch.model.state import SavedState
 from tests.health.gpu_support import h100
 from tests.health.support import Bench
-from tests.probes.nodes import infiniband, interface
+from tests.topology.nodes import infiniband, interface
 
 STEP = 15
 GPUS = [h100(index, serial=f"S{index}") for index in range(3)]
@@ -67,8 +66,8 @@ class Node:
         return sorted((each.cause, each.device) for each in self.findings if each.severity == "critical")
 
     def restart(self, *, reboot=False):
-        saved = msgspec.json.encode(Memory(equipment=self.equipment.items))
-        memory = msgspec.json.decode(saved, type=Memory)
+        saved = msgspec.json.encode(SavedState(equipment=self.equipment.items))
+        memory = msgspec.json.decode(saved, type=SavedState)
         self.equipment = Equipment((memory.after_reboot() if reboot else memory).items())
         if reboot:
             self.bench = Bench()
@@ -214,6 +213,6 @@ def test_a_card_that_is_pulled_during_a_hold_is_missed_only_afterwards():
 
 
 def test_a_clouds_ordinary_card_in_a_state_file_of_the_first_release_may_move(node):
-    part = Part(device="mana_0", component=Component.RDMA, pci_address="7870:00:00.0")
-    node.equipment = Equipment(Memory(parts=(part,)).after_reboot().items())
+    part = DeviceIdentity(device="mana_0", component=Component.RDMA, pci_address="7870:00:00.0")
+    node.equipment = Equipment(SavedState(parts=(part,)).after_reboot().items())
     assert node.run(DRIVER_INSTALL, ports=[infiniband("mana_0", 0x50, driver="mana")]) == []

@@ -4,10 +4,10 @@ import pytest
 
 from ringwatch.health.fitness import FitnessKeeper
 from ringwatch.model.catalogue import CATALOGUE
-from ringwatch.model.memory import Hold
+from ringwatch.model.node import NodeConfig, RailConfig
 from ringwatch.model.rings import Profile
 from ringwatch.model.snapshot import CollectorStatus, RailStatus
-from ringwatch.model.traits import RailTraits, Traits
+from ringwatch.model.state import Hold
 from tests.labs.snapshots import lane, snapshot
 
 XID = CATALOGUE["xid_fatal"].found("Xid 79", "GPU-1")
@@ -17,7 +17,7 @@ RAILS = tuple(RailStatus(name=f"r{port}", matched_by="", device="mlx5_0", port=p
 
 def peer(*critical, failing=(), gpus=8):
     rails = {rail.name: rail.name in failing for rail in RAILS}
-    return Profile(node="", version="", critical=critical, failing=rails, traits=Traits(gpus=gpus))
+    return Profile(node="", version="", critical=critical, failing=rails, config=NodeConfig(gpus=gpus))
 
 
 FINE, HOT, DARK = peer(), peer("xid_fatal"), peer("ib_port_down", failing=["r1"])
@@ -106,7 +106,7 @@ async def test_what_could_hide_a_fault_leaves_it_unknown(seen):
 
 @pytest.mark.parametrize(("theirs", "fit"), [("0", None), ("another", True)])
 async def test_a_rail_that_has_never_passed_counts_only_if_peers_have_it(theirs, fit):
-    peers = [Traits(rails={theirs: RailTraits()})]
+    peers = [NodeConfig(rails={theirs: RailConfig()})]
     assert (await verdict(node(lanes=(lane(has_passed=False),)), peers)).fit is fit
 
 

@@ -5,12 +5,11 @@ from unittest.mock import AsyncMock
 
 import pytest
 
-from ringwatch.health.rules.gpu import RULES
+from ringwatch.collectors.base import CollectorHungError, CollectorLoop
+from ringwatch.health.rules import GPU_RULES
 from ringwatch.model.health import Expect
 from ringwatch.model.kernel import EventCount, KernelReading
 from ringwatch.model.snapshot import CollectorStatus
-from ringwatch.sensors.base import SensorHungError
-from ringwatch.sensors.collector import Collector
 from tests.health.gpu_support import h100, lost, node
 from tests.health.support import Bench
 
@@ -31,7 +30,7 @@ LOSSES = {
 
 @pytest.fixture
 def bench():
-    bench = Bench(RULES)
+    bench = Bench(GPU_RULES)
     assert bench.look(gpu=BOTH) == []
     bench.restart()
     return bench
@@ -71,7 +70,7 @@ def test_every_gpu_may_go(bench):
     ],
 )
 def test_a_gpu_that_was_lost_before_the_agent_came(reading, severity, evidence):
-    bench = Bench(RULES)
+    bench = Bench(GPU_RULES)
     (finding,) = bench.look(gpu=reading)
     assert (finding.device, finding.severity) == ("", severity)
     assert evidence in finding.evidence
@@ -82,7 +81,7 @@ def test_a_gpu_that_was_lost_before_the_agent_came(reading, severity, evidence):
 @pytest.mark.parametrize(("address", "severity"), [(ADDRESS, "critical"), ("0000:ff:00.0", "warning")])
 def test_an_unlisted_gpu_is_surely_lost_if_the_driver_could_not_start_it(address, severity):
     failure = EventCount(event="init_failed", pci_address=address, count=1, last_seen=0)
-    findings = Bench(RULES).look(
+    findings = Bench(GPU_RULES).look(
         gpu=node(h100(0), unlisted=(ADDRESS,)), kmsg=KernelReading(events=(failure,))
     )
     assert summary(findings) == [("gpu_lost", "", severity)]
@@ -90,7 +89,7 @@ def test_an_unlisted_gpu_is_surely_lost_if_the_driver_could_not_start_it(address
 
 @pytest.mark.parametrize("reading", [node(), BOTH])
 def test_fewer_than_expected(reading):
-    bench = Bench(RULES, expect=Expect(gpus=3))
+    bench = Bench(GPU_RULES, expect=Expect(gpus=3))
     assert bench.look(gpu=None) == []
     (finding,) = bench.look(gpu=reading)
     assert (finding.severity, finding.evidence) == (
@@ -135,9 +134,9 @@ def test_a_hang_that_lasts_is_a_finding_through_a_restart_until_nvml_answers(ben
 
 
 async def test_a_hold_does_not_cure_a_hang(bench):
-    sensor = AsyncMock(**{"read.side_effect": SensorHungError("no answer")})
+    collector = AsyncMock(**{"read.side_effect": CollectorHungError("no answer")})
     changed = asyncio.Event()
-    collector = Collector("gpu", sensor, 3600, changed.set)
+    collector = CollectorLoop("gpu", collector, 3600, changed.set)
     running = asyncio.create_task(collector.run())
     await changed.wait()
     found = bench.hold(30, collectors=(collector.status(),))

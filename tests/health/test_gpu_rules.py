@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from ringwatch.health.rules.gpu import RULES
+from ringwatch.health.rules import GPU_RULES
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.gpu import Fabric, Gpu, GpuReading, MemoryHealth, NvLink, NvLinks, Throttle
 from ringwatch.model.health import Expect
@@ -19,7 +19,7 @@ ASLEEP = {"use": IDLE, "performance_state": 8, "throttles": (Throttle.IDLE,)}
 
 @pytest.fixture
 def bench():
-    bench = Bench(RULES)
+    bench = Bench(GPU_RULES)
     assert bench.look(gpu=board()) == []
     return bench
 
@@ -70,8 +70,8 @@ FAULTS = [
 
 @pytest.mark.parametrize(("cause", "evidence", "fault"), FAULTS)
 def test_a_fault_fires_after_its_patience_stands_while_unreadable_and_clears(bench, cause, evidence, fault):
-    if patience := CATALOGUE[cause].patience:
-        assert bench.hold(patience - bench.interval, gpu=board(**fault)) == []
+    if grace_period := CATALOGUE[cause].grace_period:
+        assert bench.hold(grace_period - bench.interval, gpu=board(**fault)) == []
     (finding,) = bench.look(gpu=board(**fault))
     assert (finding.cause, finding.device, finding.severity) == (cause, GPU, CATALOGUE[cause].severity)
     assert evidence in finding.evidence
@@ -111,7 +111,7 @@ HEALTHY = {
 
 @pytest.mark.parametrize("reading", HEALTHY.values(), ids=HEALTHY)
 def test_a_healthy_machine_has_no_finding(reading):
-    assert Bench(RULES, interval=60).hold(LONG, gpu=reading) == []
+    assert Bench(GPU_RULES, interval=60).hold(LONG, gpu=reading) == []
 
 
 @pytest.mark.parametrize(
@@ -130,7 +130,7 @@ def test_a_change_that_is_no_fault(bench, reading):
 
 
 def test_probes_that_wake_an_idle_gpu_trip_nothing():
-    bench = Bench(RULES)
+    bench = Bench(GPU_RULES)
     for replays in range(0, 100, 10):  # each change of speed costs a few
         slow, fast = pcie(generation=1, replays=replays), pcie(replays=replays)
         waking, probed = board(pcie=slow, use=IDLE), board(pcie=fast)
@@ -157,7 +157,7 @@ def test_a_slow_link_stands_while_idle_and_a_repaired_width_does_not(bench):
     ],
 )
 def test_a_link_that_was_bad_from_boot_shows_beside_its_siblings(fault, evidence):
-    (finding,) = Bench(RULES).hold(60, gpu=board(**fault))
+    (finding,) = Bench(GPU_RULES).hold(60, gpu=board(**fault))
     assert evidence in finding.evidence
 
 
@@ -184,8 +184,8 @@ def test_what_was_cleared_stays_so_until_it_gets_worse(bench, cause, fault, wors
 
 def test_expect_is_the_yardstick_of_a_lone_gpu():
     reading = node(h100(0, pcie=pcie(width=8, max_width=8), nvlinks=nvlinks(down=range(6))))
-    assert Bench(RULES, expect=Expect(pcie_width=8, nvlinks=12)).hold(60, gpu=reading) == []
-    findings = Bench(RULES, expect=Expect(pcie_width=16, nvlinks=18)).hold(60, gpu=reading)
+    assert Bench(GPU_RULES, expect=Expect(pcie_width=8, nvlinks=12)).hold(60, gpu=reading) == []
+    findings = Bench(GPU_RULES, expect=Expect(pcie_width=16, nvlinks=18)).hold(60, gpu=reading)
     assert {each.cause: each.evidence.rpartition("but ")[2] for each in findings} == {
         "gpu_pcie_degraded": "`expect` says 16",
         "nvlink_down": "`expect` says 18",
@@ -202,7 +202,7 @@ JUST_STARTED = {"power_watts": 60, "energy_joules": 3000}
     ids=["Hopper", "Ampere"],
 )
 def test_links_that_have_yet_to_train_are_not_down(before, start):
-    bench = Bench(RULES, expect=Expect(nvlinks=18))
+    bench = Bench(GPU_RULES, expect=Expect(nvlinks=18))
     bench.look(gpu=before)
     assert bench.hold(120, gpu=board(nvlinks=nvlinks(down=range(18)), **start)) == []
     assert bench.look(gpu=board()) == []
@@ -216,7 +216,7 @@ def test_a_link_that_a_reset_does_not_bring_back_stays_down(bench):
 
 @pytest.mark.parametrize(("switched", "causes"), [(False, set()), (True, {("nvlink_down", GPU)})])
 def test_mig_takes_down_the_links_that_lead_straight_to_that_gpu(switched, causes):
-    bench = Bench(RULES)
+    bench = Bench(GPU_RULES)
     bench.look(gpu=node(*(h100(index, nvlinks=nvlinks(switched=switched)) for index in range(2))))
     bench.look(gpu=node(h100(0, nvlinks=nvlinks(down=range(6), switched=switched)), h100_mig(1)))
     assert bench.causes() == causes
@@ -274,13 +274,13 @@ def test_errors_at_a_normal_rate_and_a_reset_are_quiet(bench):
 
 
 def test_a_link_that_misses_a_reading_does_not_make_its_old_errors_new():
-    bench, old = Bench(RULES), nvlinks(recovery=5)
+    bench, old = Bench(GPU_RULES), nvlinks(recovery=5)
     unread = replace(old, links=(*old.links[:3], NvLink(active=True), *old.links[4:]))
     assert [bench.look(gpu=board(nvlinks=each)) for each in (old, unread, old)] == [[], [], []]
 
 
 def test_an_a100_board_whose_fabric_manager_never_started_needs_no_expect():
-    bench = Bench(RULES)
+    bench = Bench(GPU_RULES)
     untrained = replace(all_alike(fabric=None, nvlinks=nvlinks(down=range(18), switched=False)), nvswitches=6)
     assert bench.hold(240, gpu=untrained) == []
     bench.hold(60, gpu=untrained)
@@ -292,7 +292,7 @@ def test_a_starved_worker_neither_raises_nor_clears_a_hung_driver():
     def failed(error, *, hung):
         return (CollectorStatus(name="gpu", success=False, error=error, hung=hung, duration_seconds=10),)
 
-    bench, starved = Bench(RULES), failed("no answer, for want of CPU time", hung=False)
+    bench, starved = Bench(GPU_RULES), failed("no answer, for want of CPU time", hung=False)
     assert bench.hold(LONG, collectors=starved) == []
     found = bench.hold(30, collectors=failed("no answer", hung=True))
     assert bench.look(collectors=starved) == found != []

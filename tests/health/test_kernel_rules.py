@@ -5,13 +5,12 @@ import time
 import msgspec
 import pytest
 
-from ringwatch.health.rules import kernel
+from ringwatch.collectors.kmsg import KmsgCollector
+from ringwatch.health.rules import kmsg
 from ringwatch.model.catalogue.kernel import WARNING_SECONDS
 from ringwatch.model.gpu import Gpu, GpuCheckpoint, GpuReading
-from ringwatch.model.netdev import Interface, NetdevReading
+from ringwatch.model.network import Interface, NetdevReading, RdmaPort, RdmaReading
 from ringwatch.model.pci import CardState, PciCard, PciDevice, PciReading
-from ringwatch.model.rdma import RdmaPort, RdmaReading
-from ringwatch.sensors.kmsg import KernelLogSensor
 from tests.health.support import Bench
 from tests.labs import support
 from tests.labs.kmsg import KernelLog, aer, mlx5, sxid, xid
@@ -115,21 +114,21 @@ class Node:
     def __init__(self, log):
         self.log = log
         self.gpus = gpus()
-        self.bench = Bench(kernel.RULES, **NODE)
-        self.sensor = KernelLogSensor(log.path, lambda: self.gpus)
+        self.bench = Bench(kmsg.KMSG_RULES, **NODE)
+        self.collector = KmsgCollector(log.path, lambda: self.gpus)
 
     async def look(self, *lines, later=0):
         """Log the lines, and return each finding's cause, device and severity."""
         self.log.print(*lines, uptime=time.monotonic())
         self.bench.uptime += later
-        self.bench.look(kmsg=await self.sensor.read(), gpu=self.gpus, time=time.time() + later)
+        self.bench.look(kmsg=await self.collector.read(), gpu=self.gpus, time=time.time() + later)
         return {(each.cause, each.device, each.severity) for each in self.bench.engine.findings()}
 
     async def restart(self):
-        await self.sensor.close()
-        saved = msgspec.json.encode(self.sensor.checkpoints())
-        self.sensor = KernelLogSensor(self.log.path, lambda: self.gpus)
-        self.sensor.restore(msgspec.json.decode(saved, type=dict[str, GpuCheckpoint]))
+        await self.collector.close()
+        saved = msgspec.json.encode(self.collector.checkpoints())
+        self.collector = KmsgCollector(self.log.path, lambda: self.gpus)
+        self.collector.restore(msgspec.json.decode(saved, type=dict[str, GpuCheckpoint]))
         self.bench.restart()
 
     @property
@@ -142,7 +141,7 @@ class Node:
 async def node(tmp_path, caplog):
     node = Node(KernelLog(tmp_path / "kmsg"))
     yield node
-    await node.sensor.close()
+    await node.collector.close()
     assert not caplog.get_records("call")  # the engine logs a rule that raises
 
 
@@ -215,7 +214,7 @@ async def test_a_healthy_node_is_quiet(node):
 
 
 async def test_a_virtual_function_is_not_blamed_before_the_bus_is_read(node):
-    node.bench = Bench(kernel.RULES, **NODE | {"pci": None})
+    node.bench = Bench(kmsg.KMSG_RULES, **NODE | {"pci": None})
     found = await node.look(mlx5(VF, FIRMWARE_DIED), mlx5(CARD, FIRMWARE_DIED))
     assert found == {("nic_firmware_fault", "mlx5_0", "critical")}
 
@@ -297,10 +296,10 @@ async def test_a_reading_from_before_the_driver_asked_for_a_reset_is_no_reset(no
 
 async def test_the_checkpoints_of_a_working_node_do_not_change_with_each_reading(node):
     await node.look("eth0: link up")
-    saved = node.sensor.checkpoints()
+    saved = node.collector.checkpoints()
     node.gpus = gpus(energy_joules=9.5e6)
     await node.look("eth0: link down", xid(GPU, 13))
-    assert node.sensor.checkpoints() == saved != {}
+    assert node.collector.checkpoints() == saved != {}
 
 
 async def test_an_xid_that_may_have_followed_the_reset_stays(node):
@@ -356,7 +355,7 @@ async def test_corrected_errors_that_firmware_reports_count_too(node):
 async def test_an_uncorrected_error_that_firmware_reports_is_graded_by_its_bits(node, bits, mask, severity):
     found = await node.look(aer_status(bits, mask), f"nvidia {GPU}: AER: aer_uncor_severity: 0x00462030")
     assert found == {("pcie_errors", "GPU-a", severity)}
-    assert [event.count for event in (await node.sensor.read()).events] == [1]
+    assert [event.count for event in (await node.collector.read()).events] == [1]
 
 
 @pytest.mark.parametrize("action", [3, 5], ids=["Drain P2P", "IMEX"])

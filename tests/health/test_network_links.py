@@ -6,10 +6,9 @@ import subprocess
 import pytest
 from msgspec.structs import replace
 
-from ringwatch.model.netdev import Interface, NetdevReading
-from ringwatch.model.rdma import RdmaReading
+from ringwatch.collectors.rdma import RdmaCollector
+from ringwatch.model.network import Interface, NetdevReading, RdmaReading
 from ringwatch.model.snapshot import RailStatus
-from ringwatch.sensors.rdma import RdmaSensor
 from tests.health.network_support import Node, address, card, down, infiniband, roce, virtual
 from tests.labs.support import third_party_data
 from tests.labs.sysfs import SysfsTree
@@ -102,17 +101,17 @@ def test_a_card_that_pods_take_and_hand_back_is_no_fault(node, addresses, in_pod
 
 async def test_a_port_has_time_to_train_after_a_driver_reload(node, tmp_path):
     tree = SysfsTree(tmp_path)
-    sensor = RdmaSensor(tree.root, 30)
+    collector = RdmaCollector(tree.root, 30)
     tree.add_rdma_device("mlx5_0", pci_address=address(0))
-    node.see(rdma=await sensor.read())
+    node.see(rdma=await collector.read())
     tree.remove_device("mlx5_0")
-    assert node.see(rdma=await sensor.read()) == QUIET
+    assert node.see(rdma=await collector.read()) == QUIET
     tree.add_rdma_device("mlx5_0", pci_address=address(0))
     for state in ("1: DOWN", "2: INIT", "4: ACTIVE"):
         tree.set_port_file("mlx5_0", "state", state)
-        assert node.see(rdma=await sensor.read(), seconds=30) == QUIET
+        assert node.see(rdma=await collector.read(), seconds=30) == QUIET
     tree.set_port_state("mlx5_0", up=False)
-    assert node.see(rdma=await sensor.read()) == PORT_DOWN
+    assert node.see(rdma=await collector.read()) == PORT_DOWN
 
 
 @pytest.mark.parametrize(
@@ -179,7 +178,7 @@ def test_unused_cards_and_pods_links_may_come_and_go(node):
         node.see(*parts)
         assert node.see(*(down(each, carrier_drops=pod) for each in parts)) == QUIET
         assert node.see() == QUIET
-    assert node.engine.memories() == {}
+    assert node.engine.saved_states() == {}
 
 
 def bond(*states, up=True):
@@ -257,4 +256,6 @@ def test_the_trees_of_other_projects_are_healthy(tmp_path):
     for archive in archives:
         (sysfs := tmp_path / archive.name).mkdir()
         subprocess.run(["tar", "-xzf", archive, "-C", sysfs], check=True)
-        assert Node().see(rdma=asyncio.run(RdmaSensor(sysfs, 30).read()), seconds=600) == QUIET, archive.name
+        assert Node().see(rdma=asyncio.run(RdmaCollector(sysfs, 30).read()), seconds=600) == QUIET, (
+            archive.name
+        )

@@ -2,8 +2,7 @@
 
 import pytest
 
-from ringwatch.model.netdev import Qos
-from ringwatch.model.rdma import HealthReporter, RdmaReading
+from ringwatch.model.network import HealthReporter, Qos, RdmaReading
 from ringwatch.model.snapshot import RailStatus
 from tests.health.network_support import Node, address, card, roce, virtual
 from tests.labs.ethtool import mlx5_statistics

@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from ringwatch.model.ethtool import ALLOWED
+from ringwatch.model.network import ALLOWED
 from tests.health.network_support import Node, card, down, infiniband, roce, virtual
 from tests.labs.ethtool import mlx5_statistics
 from tests.labs.sysfs import HW_COUNTERS, ROCE_HW_COUNTERS

@@ -7,15 +7,15 @@ import pytest
 from msgspec.structs import replace
 
 from ringwatch.health.engine import Engine
-from ringwatch.health.journal import Journal
-from ringwatch.health.rules.network import RULES
-from ringwatch.health.tickets import Locator
+from ringwatch.health.monitor import Journal
+from ringwatch.health.rules import NETWORK_RULES
+from ringwatch.metrics.agent import agent_metrics
 from ringwatch.model.health import Cable
-from ringwatch.model.nics import Nic
-from ringwatch.model.rdma import RdmaReading
+from ringwatch.model.network import RdmaReading
+from ringwatch.model.node import Nic
 from ringwatch.model.snapshot import Readings
-from ringwatch.web.metrics.agent import agent_metrics
-from ringwatch.web.overview.ports import port_rows
+from ringwatch.topology.cabling import Locator
+from ringwatch.views.rows import port_rows
 from tests.health.network_support import Node, card, down, infiniband, roce, virtual
 from tests.labs.snapshots import snapshot
 
@@ -56,11 +56,11 @@ def test_a_port_that_cannot_be_read_keeps_only_its_own_finding(node):
 def test_a_saved_finding_that_names_no_port_goes_on_without_a_gap(node):
     slow = infiniband(port=2, gigabits=100)
     node.see(FIRST, slow, seconds=60)
-    memory = node.engine.memories()["port_slow"]
+    memory = node.engine.saved_states()["port_slow"]
     (symptom,) = memory.symptoms.values()
     old = replace(symptom, finding=replace(symptom.finding, port=None))
     assert b'"port"' not in msgspec.json.encode(old)
-    node.engine = Engine(RULES, {"port_slow": replace(memory, symptoms={"mlx5_0": old})})
+    node.engine = Engine(NETWORK_RULES, {"port_slow": replace(memory, symptoms={"mlx5_0": old})})
     node.see(FIRST, slow)
     assert places(node) == ["mlx5_0:2"]
 

@@ -1,4 +1,4 @@
-from ringwatch.health.stuck_workers import PATIENCE, StuckWorkers
+from ringwatch.health.monitor import PATIENCE, StuckWorkers
 
 
 def test_a_worker_that_is_slow_to_die_is_no_finding_and_one_that_stays_is():

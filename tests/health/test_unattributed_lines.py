@@ -5,9 +5,10 @@ import time
 
 import pytest
 
-from ringwatch.health.rules import gpu, kernel
+from ringwatch.collectors.kmsg import KmsgCollector
+from ringwatch.health import rules
+from ringwatch.health.rules import kmsg
 from ringwatch.model.catalogue.kernel import WARNING_SECONDS
-from ringwatch.sensors.kmsg import KernelLogSensor
 from tests.health.gpu_support import board, h100_mig, lost, node
 from tests.health.support import Bench
 from tests.labs import support
@@ -31,22 +32,22 @@ LINES = {
 class Node:
     def __init__(self, log):
         self.log = log
-        self.sensor = KernelLogSensor(log.path)
-        self.bench = Bench([*gpu.RULES, *kernel.RULES])
+        self.collector = KmsgCollector(log.path)
+        self.bench = Bench([*rules.GPU_RULES, *kmsg.KMSG_RULES])
 
     async def look(self, *lines, gpus=None, later=0):
         """Log the lines, wait out any patience, and return each finding's cause, device and severity."""
         self.log.print(*lines, uptime=time.monotonic())
-        facts = {"kmsg": await self.sensor.read(), "gpu": gpus or board(), "time": time.time() + later}
+        facts = {"kmsg": await self.collector.read(), "gpu": gpus or board(), "time": time.time() + later}
         return {(each.cause, each.device, each.severity) for each in self.bench.hold(300, **facts)}
 
 
 @pytest.fixture
 async def host(tmp_path, caplog):
     host = Node(KernelLog(tmp_path / "kmsg"))
-    await host.sensor.read()
+    await host.collector.read()
     yield host
-    await host.sensor.close()
+    await host.collector.close()
     assert not caplog.get_records("call")  # the engine logs a rule that raises
 
 

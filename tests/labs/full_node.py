@@ -10,7 +10,7 @@ from tests.labs.own_namespace import own_namespace
 from tests.labs.sysfs import SysfsTree
 
 GPUS, PORTS, RAILS = 8, 9, 8
-MOST_SERIES = 1000
+MAX_SERIES = 1000
 # What a lane gains once it passes: bandwidth, latency, last success, and NCCL's transport and GPUDirect.
 SERIES_OF_A_PASS = {"rdma": 3, "nccl": 5}
 

@@ -1,10 +1,9 @@
 """Small snapshots, for what real agents cannot be brought to say on demand."""
 
 from ringwatch.model.gpu import GpuReading
-from ringwatch.model.netdev import NetdevReading
-from ringwatch.model.rdma import RdmaReading
+from ringwatch.model.network import NetdevReading, RdmaReading
 from ringwatch.model.rings import Hop, Result, Ring
-from ringwatch.model.snapshot import LaneStatus, Probe, Readings, Snapshot, State
+from ringwatch.model.snapshot import LaneStatus, ProbeRecord, Readings, Snapshot, State
 
 NOW = 1_800_000_000.0
 ME = "me:1"
@@ -40,4 +39,4 @@ def probe(partners, result=Result.OK, *, age=5, error=""):
         Hop(sender=sender, receiver=receiver, result=result, phase="hop", error=error)
         for sender, receiver in zip(members, [*members[1:], ME], strict=True)
     )
-    return Probe(time=NOW - age, result=result, ring=Ring(hops=hops, nodes=nodes))
+    return ProbeRecord(time=NOW - age, result=result, ring=Ring(hops=hops, nodes=nodes))

@@ -9,7 +9,7 @@ from dashboards.files import FOLDER
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.faults import Kind, Scope
 from ringwatch.model.findings import Component, Severity
-from ringwatch.rings.blame.evidence import CAUSES_BY_KIND, CAUSES_BY_SCOPE
+from ringwatch.rings.blame.state import CAUSES_BY_KIND, CAUSES_BY_SCOPE
 from scripts.generate_docs import DOCS, metric_families
 from tests.labs.prometheus import DEPLOYED
 from tests.labs.support import require_programs

@@ -3,7 +3,7 @@
 import asyncio
 
 from ringwatch.config.settings import Settings
-from ringwatch.probes.paddle_library import PaddleLibrary
+from ringwatch.probes.backends.library import PaddleLibrary
 
 
 async def inspected(python, **settings):

@@ -7,13 +7,13 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from ringwatch.collectors.base import CollectorError
 from ringwatch.model.backends import MIB
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, UnreadableGpu
-from ringwatch.model.owners import Owner, OwnersReading, SchedulerAnswer
-from ringwatch.model.rings import Skip, Waiver
+from ringwatch.model.node import Owner, OwnersReading, SchedulerAnswer
+from ringwatch.model.rings import AdmissionOverride, SkipReason
 from ringwatch.probes import admission as admission_module
 from ringwatch.probes.admission import PROBE_AFTERGLOW, GpuAdmission, owner_of
-from ringwatch.sensors.base import SensorError
 from tests.labs.support import require_root
 
 IDLE = GpuUse(processes=(), memory_used_bytes=0, utilization_ratio=0, mig=False, shareable=True)
@@ -65,14 +65,14 @@ class Gpus:
 
     async def _read_owners(self):
         if self.owners is None:
-            raise SensorError("the kubelet is down")
+            raise CollectorError("the kubelet is down")
         return OwnersReading(self.owners)
 
     async def _read_use(self):
         self.reads.put_nowait(None)
         await self.nvml_answers.wait()
         if self.uses is None:
-            raise SensorError("NVML hangs")
+            raise CollectorError("NVML hangs")
         return self.uses
 
 
@@ -241,11 +241,11 @@ async def test_a_waiver_lifts_the_wait_and_the_callers_own_allocation_only():
     gpus = Gpus(idle_time=300)
     admission = gpus.admission
     assert "idle for less" in gpus.collect().detail
-    assert admission.obstacle(Waiver()) is None
+    assert admission.obstacle(AdmissionOverride()) is None
 
     gpus.owners = (POD,)
-    assert await admission.admit(Waiver("team/train-0")) is None
-    for other in (None, Waiver(), Waiver("team/train-1")):
+    assert await admission.admit(AdmissionOverride("team/train-0")) is None
+    for other in (None, AdmissionOverride(), AdmissionOverride("team/train-1")):
         assert "pod team/train-0" in admission.obstacle(other).detail
     assert "pod team/train-0" in (await admission.confirm_idle()).detail  # as the ring inside the node asks
 
@@ -261,7 +261,7 @@ async def test_a_waiver_lifts_the_wait_and_the_callers_own_allocation_only():
 async def test_a_probe_under_a_waiver_gives_way_like_any_other(change, words):
     gpus = Gpus(idle_time=300)
     gpus.owners = (POD,)
-    watching = asyncio.create_task(gpus.admission.watch("a", WORKER, Waiver("team/train-0")))
+    watching = asyncio.create_task(gpus.admission.watch("a", WORKER, AdmissionOverride("team/train-0")))
     for _ in range(3):
         await gpus.reads.get()
     assert not watching.done()
@@ -275,7 +275,7 @@ async def test_a_late_look_stops_the_probe_and_leaves_the_idle_time_running(monk
     gpus.collect()
     gpus.now += 300
     gpus.nvml_answers.clear()
-    assert (await gpus.admission.admit()).reason is Skip.NO_READINGS
+    assert (await gpus.admission.admit()).reason is SkipReason.NO_READINGS
     assert "within 0.04 s" in (await gpus.admission.watch_several("abcdefgh", WORKER)).detail
     gpus.nvml_answers.set()
     assert await gpus.admission.admit() is None
@@ -325,10 +325,10 @@ async def test_a_prolog_is_judged_by_a_new_answer_in_which_its_own_job_does_not_
     gpus.collect()
     gpus.scheduler.answer, gpus.scheduler.age = old, 20
     gpus.scheduler.truth = SchedulerAnswer((Owner(job="7"),))
-    assert gpus.admission.obstacle(Waiver("7")) is None
-    assert await gpus.admission.confirm_idle(Waiver("7")) is None
+    assert gpus.admission.obstacle(AdmissionOverride("7")) is None
+    assert await gpus.admission.confirm_idle(AdmissionOverride("7")) is None
     gpus.scheduler.age = 20
-    assert "Slurm job 7" in (await gpus.admission.confirm_idle(Waiver("8"))).detail
+    assert "Slurm job 7" in (await gpus.admission.confirm_idle(AdmissionOverride("8"))).detail
 
 
 async def test_a_finished_pod_that_the_kubelet_still_lists_is_no_owner():

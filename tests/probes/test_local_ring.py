@@ -8,12 +8,11 @@ from pathlib import Path
 
 import pytest
 
+from ringwatch.collectors.gpu import GpuCollector
 from ringwatch.model.gpu import Gpu
-from ringwatch.model.rings import Skip
-from ringwatch.probes.local_ring import check_local_ring
-from ringwatch.probes.local_ring_gpus import visible_gpus
-from ringwatch.probes.local_ring_trial import TrialRunner
-from ringwatch.sensors.gpu import GpuSensor
+from ringwatch.model.rings import SkipReason
+from ringwatch.probes.local_ring.run import check_local_ring, visible_gpus
+from ringwatch.probes.local_ring.trial import LocalTrialRunner
 from tests.labs.agent import is_running
 from tests.labs.local_ring import BIND_FAILED, LocalRingLab
 from tests.labs.nccl import NcclLab
@@ -26,17 +25,17 @@ async def lab(tmp_path, monkeypatch):
     for name, value in lab.environment.items():
         monkeypatch.setenv(name, value)
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    sensor = GpuSensor(tmp_path, timeout=30)
+    collector = GpuCollector(tmp_path, timeout=30)
 
     async def check(python=None, timeout=60, **variables):
-        reading = await sensor.read()
+        reading = await collector.read()
         return await check_local_ring(
-            python, os.environ | variables, reading, sensor.read_use, timeout=timeout
+            python, os.environ | variables, reading, collector.read_use, timeout=timeout
         )
 
     lab.check = check
     yield lab
-    await sensor.close()
+    await collector.close()
 
 
 async def hanging(lab, **options):
@@ -58,7 +57,7 @@ class TestWithWorkers:
     async def test_fewer_than_two_are_not_checked(self, lab):
         assert "only one is visible" in (await lab.check(CUDA_VISIBLE_DEVICES="1")).obstacle.detail
         lab.nvml.change(0, processes=[(4242, 500)])
-        assert (await lab.check(CUDA_VISIBLE_DEVICES="0,1")).obstacle.reason is Skip.GPU_OWNED
+        assert (await lab.check(CUDA_VISIBLE_DEVICES="0,1")).obstacle.reason is SkipReason.GPU_OWNED
         assert lab.trials() == []
 
     async def test_a_crash_with_any_three_blames_no_gpu_even_behind_a_wrapper(self, lab, tmp_path):
@@ -103,7 +102,7 @@ class TestWithWorkers:
             for each in (pid, hog.pid):
                 os.sched_setaffinity(each, [min(os.sched_getaffinity(0))])
             lab.fail("spin")
-            assert (await check).obstacle.reason is Skip.STARVED
+            assert (await check).obstacle.reason is SkipReason.STARVED
         finally:
             hog.kill()
             await hog.wait()
@@ -119,12 +118,12 @@ class TestWithWorkers:
         limits = await asyncio.to_thread(Path(f"/proc/{pid}/limits").read_text)
         assert int(limits.partition("Max core file size")[2].split()[0]) <= 1
         os.kill(pid, signal.SIGKILL)
-        assert (await check).obstacle.reason is Skip.WORKER_FAILED
+        assert (await check).obstacle.reason is SkipReason.WORKER_FAILED
 
     async def test_what_keeps_it_from_running_is_no_finding(self, lab, tmp_path):
         assert "cannot start" in (await lab.check(python=str(tmp_path / "none"))).obstacle.detail
         lab.fail("error", warning="Cuda failure 2 'out of memory'")
-        assert (await lab.check()).obstacle.reason is Skip.GPU_OWNED
+        assert (await lab.check()).obstacle.reason is SkipReason.GPU_OWNED
 
     @pytest.mark.parametrize(
         ("status", "cause"),
@@ -139,7 +138,7 @@ class TestWithWorkers:
 
     async def test_cuda_that_sees_no_gpu_is_no_finding(self, lab):
         lab.fail_cuda(100)
-        assert (await lab.check()).obstacle.reason is Skip.NO_GPU
+        assert (await lab.check()).obstacle.reason is SkipReason.NO_GPU
 
     @pytest.mark.parametrize(
         "warning",
@@ -166,7 +165,7 @@ class TestWithWorkers:
         real.set_gpus({lab.uuids[0]: lab.nvml.gpus[0].pci_address})
         libraries = ":".join(map(str, [*real.library_dirs, lab.nvml.library_dir]))
         variables = {**real.environment, "LD_LIBRARY_PATH": libraries, "NCCL_NET": "Socket"}
-        runner = TrialRunner(None, variables, 60, IdleGpus())
+        runner = LocalTrialRunner(None, variables, 60, IdleGpus())
         assert await runner.run(lab.uuids[:1]) is None
         assert len(real.cuda_inits()) == 1
 

@@ -1,8 +1,8 @@
 """Faults that strike only some sets of GPUs, although no single GPU is to blame."""
 
 from ringwatch.model.gpu import Gpu
-from ringwatch.probes.local_ring import examine
-from ringwatch.probes.local_ring_trial import Failure, Phase
+from ringwatch.probes.local_ring.run import examine
+from ringwatch.probes.local_ring.trial import Failure, Phase
 
 GPUS = [Gpu(index=index, uuid=str(index), pci_address="", model="H100") for index in range(8)]
 

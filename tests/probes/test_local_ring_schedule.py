@@ -10,13 +10,12 @@ from benchmarks.simulator.clock import now
 from ringwatch.config.settings import Settings
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse
 from ringwatch.model.kernel import EventCount, KernelReading
-from ringwatch.model.owners import OwnersReading
-from ringwatch.model.rings import Obstacle, Skip, Waiver
-from ringwatch.probes import local_ring_schedule
-from ringwatch.probes.admission import GpuAdmission
-from ringwatch.probes.holds import Holds
-from ringwatch.probes.local_ring_schedule import RETRY, LocalRingSchedule
-from ringwatch.probes.local_ring_trial import Failure, NodeFault, Phase
+from ringwatch.model.node import OwnersReading
+from ringwatch.model.rings import AdmissionOverride, Obstacle, SkipReason
+from ringwatch.probes.admission import GpuAdmission, Holds
+from ringwatch.probes.local_ring import schedule
+from ringwatch.probes.local_ring.schedule import RETRY, LocalRingSchedule
+from ringwatch.probes.local_ring.trial import Failure, NodeFault, Phase
 from tests.rings.support import on_virtual_clock
 
 IDLE = GpuUse(processes=(), memory_used_bytes=0, utilization_ratio=0, mig=False, shareable=True)
@@ -73,7 +72,7 @@ class Node:
         """Return whether it was admitted."""
         if await self.admission.admit():
             return False
-        self.admission.turns.keep_for(seconds)
+        self.admission.gpu_lock.keep_for(seconds)
         await self._occupy(seconds)
         return True
 
@@ -136,7 +135,7 @@ async def test_a_finding_is_retested_with_one_trial_outlasts_skips_and_clears_on
     searched = len(node.starts)
     await node.live(RETRY)
     assert len(node.starts) == searched + 1
-    node.answer = lambda _: Obstacle(Skip.STARVED, "short of CPU")
+    node.answer = lambda _: Obstacle(SkipReason.STARVED, "short of CPU")
     assert (await node.live(RETRY)).results == {"ok": 0, "failed": 2, "skipped": 1}
     assert [finding.cause for finding in node.schedule.findings()] == ["init_crash"]
     node.answer = lambda _: None
@@ -147,7 +146,7 @@ async def test_a_finding_is_retested_with_one_trial_outlasts_skips_and_clears_on
 @pytest.mark.parametrize(
     "answer",
     [
-        Obstacle(Skip.GPU_OWNED, "3000 MiB of its memory are in use"),
+        Obstacle(SkipReason.GPU_OWNED, "3000 MiB of its memory are in use"),
         Failure(Phase.INIT, "Error: failed to extend /dev/shm/nccl-a1b2c3 to 9637892 bytes"),
     ],
 )
@@ -207,8 +206,8 @@ async def test_a_long_search_never_costs_a_rail_two_rounds_running():
 
 
 def test_a_site_that_insists_on_ib_keeps_it(monkeypatch):
-    monkeypatch.setattr(local_ring_schedule, "TrialRunner", lambda _python, variables, *_: variables)
-    variables = local_ring_schedule.agents_runner(Settings(nccl_env={"NCCL_NET": "IB"}), admission=None)
+    monkeypatch.setattr(schedule, "LocalTrialRunner", lambda _python, variables, *_: variables)
+    variables = schedule.agents_runner(Settings(nccl_env={"NCCL_NET": "IB"}), admission=None)
     assert variables["NCCL_NET"] == "IB"
     assert "NCCL_IB_DISABLE" not in variables
 
@@ -217,7 +216,7 @@ def test_a_site_that_insists_on_ib_keeps_it(monkeypatch):
 async def test_the_waiver_of_a_ring_with_peers_does_not_let_it_in():
     node = Node()
     await node.live(240)
-    assert node.admission.obstacle(Waiver()) is None
+    assert node.admission.obstacle(AdmissionOverride()) is None
     assert node.starts == []
 
 

@@ -5,7 +5,7 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from ringwatch.probes.local_ring_search import CONFIRMATIONS, Scope, Verdict, search
+from ringwatch.probes.local_ring.search import CONFIRMATIONS, FailureScope, SearchResult, search
 
 seeded = settings(
     derandomize=True, max_examples=60, deadline=None, database=None, suppress_health_check=list(HealthCheck)
@@ -40,7 +40,7 @@ def some_of(data, gpus, count):
 @seeded
 @given(nodes)
 def test_a_healthy_node_takes_one_trial(gpus):
-    assert run(gpus, lambda _: False) == (Verdict(Scope.PASSED), [(gpus, False)])
+    assert run(gpus, lambda _: False) == (SearchResult(FailureScope.PASSED), [(gpus, False)])
 
 
 @seeded
@@ -48,7 +48,7 @@ def test_a_healthy_node_takes_one_trial(gpus):
 def test_where_the_number_matters_it_is_found_and_no_gpu_is_blamed(gpus, data):
     least = data.draw(st.integers(1, len(gpus)))
     verdict, _ = run(gpus, lambda tried: len(tried) >= least)
-    assert verdict.scope is (Scope.ALL if least == len(gpus) else Scope.ANY)
+    assert verdict.scope is (FailureScope.ALL if least == len(gpus) else FailureScope.ANY)
     assert (len(verdict.failing), verdict.culprits) == (least, ())
 
 
@@ -58,7 +58,7 @@ def test_a_gpu_or_a_pair_is_named_however_much_company_it_needs(gpus, data):
     bad = some_of(data, gpus, data.draw(st.integers(1, min(3, len(gpus) - 1))))
     least = data.draw(st.integers(len(bad), len(gpus) - 1))
     verdict, _ = run(gpus, lambda tried: tried >= set(bad) and len(tried) >= least)
-    assert (verdict.scope, verdict.culprits, len(verdict.failing)) == (Scope.CULPRITS, bad, least)
+    assert (verdict.scope, verdict.culprits, len(verdict.failing)) == (FailureScope.CULPRITS, bad, least)
 
 
 @seeded
@@ -110,7 +110,7 @@ def test_a_fault_that_ends_during_the_search_blames_no_gpu(gpus, lasts, least):
 
 def test_one_failure_is_not_searched():
     answers = iter([True, False])
-    assert run((0, 1, 2, 3), lambda _: next(answers))[0] == Verdict(Scope.UNSTEADY)
+    assert run((0, 1, 2, 3), lambda _: next(answers))[0] == SearchResult(FailureScope.UNSTEADY)
 
 
 @pytest.mark.parametrize("chance", [0.1, 0.3, 0.5, 0.7, 0.9])

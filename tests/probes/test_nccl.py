@@ -2,9 +2,9 @@
 
 import pytest
 
-from ringwatch.probes import nccl_log
-from ringwatch.probes.nccl_environment import probe_environment
-from tests.probes.nodes import infiniband, rails_after, readings
+from ringwatch.probes.backends import nccl
+from ringwatch.probes.backends.nccl import probe_environment
+from tests.topology.nodes import infiniband, rails_after, readings
 
 
 def log(using="[0]mlx5_3:1/RoCE [RO]", channels=("NET/IB/0/GDRDMA/Shared", "NET/IB/0/GDRDMA"), warnings=()):
@@ -16,7 +16,7 @@ def log(using="[0]mlx5_3:1/RoCE [RO]", channels=("NET/IB/0/GDRDMA/Shared", "NET/
         *(f"INFO Channel 00/1 : 0[0] -> 1[0] [send] via {channel}" for channel in channels),
         *(f"WARN {warning}" for warning in warnings),
     ]
-    return nccl_log.parse("".join(f"node1:7:7 [0] NCCL {line}\n" for line in lines))
+    return nccl.parse_log("".join(f"node1:7:7 [0] NCCL {line}\n" for line in lines))
 
 
 def test_gpudirect_needs_the_mark_on_every_channel():

@@ -5,22 +5,20 @@ import itertools
 import pytest
 from msgspec.structs import replace
 
+from ringwatch import isolation
 from ringwatch.config.settings import Settings
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse
-from ringwatch.model.owners import OwnersReading
-from ringwatch.model.rings import End, Report, Skip
-from ringwatch.probes import nccl_library
-from ringwatch.probes.admission import GpuAdmission
-from ringwatch.probes.driver import Node
-from ringwatch.probes.holds import Holds
-from ringwatch.probes.nccl_library import Found
-from ringwatch.probes.paddle import PaddleDriver
-from ringwatch.probes.paddle_library import PaddleLibrary
-from ringwatch.probes.prober import WorkerProber
-from ringwatch.sensors import cpu_starvation
+from ringwatch.model.node import OwnersReading
+from ringwatch.model.rings import End, Report, SkipReason
+from ringwatch.probes.admission import GpuAdmission, Holds
+from ringwatch.probes.backends import library as nccl_library
+from ringwatch.probes.backends.base import NodeView
+from ringwatch.probes.backends.library import Found, PaddleLibrary
+from ringwatch.probes.backends.paddle import PaddleBackend
+from ringwatch.probes.manager import WorkerProber
 from tests.labs.support import shell_script
 from tests.probes.libraries import inspected
-from tests.probes.nodes import OWN_ADDRESS, interface, rails_after, readings, roce
+from tests.topology.nodes import OWN_ADDRESS, interface, rails_after, readings, roce
 
 CPU_BUILD = Found(paddle="3.3.1")
 GPU_BUILD = Found(paddle="2.6.2", cuda=True, version=21605)
@@ -44,12 +42,12 @@ class Bench:
         self.library.found = found
         self.admission = GpuAdmission(read_use, read_owners, idle_time=0)
         self.admission.allocations.observe(OwnersReading())
-        self.driver = PaddleDriver(settings, self.admission, self.library)
+        self.driver = PaddleBackend(settings, self.admission, self.library)
         self.prober = WorkerProber(self.driver, Holds({}, lambda: 0))
         node = readings(roce("mlx5_0", 0x10, "rail0"), interface("rail0", "10.80.0.1/24"))
         node = replace(node, gpu=GpuReading(gpus=(Gpu(index=0, uuid="GPU-a", use=use),) if use else ()))
         (self.rail,) = rails_after(node).values()
-        self.prober.update(Node(rails=[self.rail], readings=node, address=address))
+        self.prober.update(NodeView(rails=[self.rail], readings=node, address=address))
 
     @property
     def lane(self):
@@ -71,13 +69,17 @@ def test_ranks_meet_only_with_the_same_build_and_nccl():
 @pytest.mark.parametrize(
     ("bench", "reason", "causes"),
     [
-        ({"found": Found()}, Skip.NO_LIBRARY, []),
-        ({"found": Found(error="the worker died of signal 4")}, Skip.NO_LIBRARY, ["paddle_unusable"]),
-        ({"found": replace(GPU_BUILD, version=0, error="no .so")}, Skip.NO_LIBRARY, ["nccl_library_missing"]),
-        ({"found": replace(GPU_BUILD, version=2708)}, Skip.NO_LIBRARY, ["nccl_library_missing"]),
-        ({"found": GPU_BUILD, "use": None}, Skip.NO_GPU, []),
-        ({"found": GPU_BUILD, "use": BUSY}, Skip.GPU_OWNED, []),
-        ({"found": CPU_BUILD, "address": "fd00::1"}, Skip.UNSUPPORTED, []),
+        ({"found": Found()}, SkipReason.NO_LIBRARY, []),
+        ({"found": Found(error="the worker died of signal 4")}, SkipReason.NO_LIBRARY, ["paddle_unusable"]),
+        (
+            {"found": replace(GPU_BUILD, version=0, error="no .so")},
+            SkipReason.NO_LIBRARY,
+            ["nccl_library_missing"],
+        ),
+        ({"found": replace(GPU_BUILD, version=2708)}, SkipReason.NO_LIBRARY, ["nccl_library_missing"]),
+        ({"found": GPU_BUILD, "use": None}, SkipReason.NO_GPU, []),
+        ({"found": GPU_BUILD, "use": BUSY}, SkipReason.GPU_OWNED, []),
+        ({"found": CPU_BUILD, "address": "fd00::1"}, SkipReason.UNSUPPORTED, []),
     ],
 )
 def test_what_keeps_a_lane_from_being_probed(bench, reason, causes):
@@ -91,7 +93,7 @@ async def test_the_gpu_build_takes_the_one_turn_and_is_pinned_to_its_port(monkey
     monkeypatch.setenv("PADDLE_XCCL_BACKEND", "npu")
     bench = Bench(GPU_BUILD)
     assert await bench.driver.admit() is None
-    assert (await bench.admission.admit()).reason is Skip.BUSY
+    assert (await bench.admission.admit()).reason is SkipReason.BUSY
     launch = bench.driver.launch([bench.rail])
     expected = {
         "PADDLE_DISTRI_BACKEND": "nccl",
@@ -110,9 +112,9 @@ async def test_the_gpu_build_passes_only_on_the_word_of_nccls_log():
     bench = Bench(GPU_BUILD)
     await bench.driver.admit()
     bench.library.found = CPU_BUILD  # replaced while the probe runs
-    assert bench.driver.review(bench.rail, PASSED, "").reason is Skip.UNPROVEN
+    assert bench.driver.review(bench.rail, PASSED, "").reason is SkipReason.UNPROVEN
     on_sockets = "node:1:1 [0] NCCL INFO Using network Socket"
-    assert bench.driver.review(bench.rail, PASSED, on_sockets).reason is Skip.SOCKET_FALLBACK
+    assert bench.driver.review(bench.rail, PASSED, on_sockets).reason is SkipReason.SOCKET_FALLBACK
 
 
 async def test_the_cpu_build_runs_beside_a_job_and_sees_no_gpu():
@@ -133,11 +135,11 @@ async def test_a_late_import_is_awaited_only_if_it_lacks_a_cpu(tmp_path, monkeyp
     looks = itertools.count()
 
     def threads_of(_pid):  # only a loaded machine could make the kernel's figure rise
-        if (look := next(looks)) > 3 * cpu_starvation.SAMPLES:
+        if (look := next(looks)) > 3 * isolation.SAMPLES:
             release.touch()
-        return {"1": cpu_starvation.Thread(waited=look if starved else 0)}
+        return {"1": isolation.Thread(waited=look if starved else 0)}
 
     monkeypatch.setattr(nccl_library, "TIMEOUT", 0.05)
-    monkeypatch.setattr(cpu_starvation, "threads_of", threads_of)
+    monkeypatch.setattr(isolation, "threads_of", threads_of)
     library = await inspected(python)
     assert library.found == (found or Found(error="the worker did not answer within 0.05 s"))

@@ -2,19 +2,19 @@
 
 import pytest
 
-from ringwatch.config import nccl_variables
+from ringwatch.collectors.rdma import RdmaCollector
+from ringwatch.config import nccl
 from ringwatch.config.settings import Settings
-from ringwatch.model.nics import Nic
-from ringwatch.probes.rails import Rail
-from ringwatch.probes.rdma import RdmaDriver
-from ringwatch.sensors.rdma import RdmaSensor
+from ringwatch.model.node import Nic
+from ringwatch.probes.backends.rdma import RdmaBackend
+from ringwatch.topology.rails import Rail
 from tests.labs.sysfs import SysfsTree
 
 
 @pytest.fixture
 def tree(tmp_path, monkeypatch):
     monkeypatch.setenv("HOME", str(tmp_path))
-    monkeypatch.setattr(nccl_variables, "SYSTEM_FILE", tmp_path / "nccl.conf")
+    monkeypatch.setattr(nccl, "SYSTEM_FILE", tmp_path / "nccl.conf")
     tree = SysfsTree(tmp_path)
     tree.add_rdma_device("roce", pci_address="0000:18:00.0", link_layer="Ethernet", netdev="ens1")
     return tree
@@ -23,11 +23,11 @@ def tree(tmp_path, monkeypatch):
 async def probe_on(tree, *, known_subnet="", subnet=None, **settings):
     """The lane, and the worker's settings."""
     settings = Settings(sysfs=tree.root, **settings)
-    (port,) = (await RdmaSensor(tree.root, 30, traffic=nccl_variables.job_traffic(settings)).read()).ports
+    (port,) = (await RdmaCollector(tree.root, 30, traffic=nccl.job_traffic(settings)).read()).ports
     nic = Nic(device="roce", port=1, netdev=port.netdev, subnet=known_subnet)
     rail, driver = (
         Rail(name="r", matched_by="setting", nic=nic, port=port, subnet=subnet),
-        RdmaDriver(settings),
+        RdmaBackend(settings),
     )
     return driver.lane(rail), driver.launch([rail]).lanes["r"]
 

@@ -7,7 +7,7 @@ from benchmarks.simulator.defects import LEAF_SIZE, leaf_of
 from ringwatch.model.backends import NCCL, RDMA
 from ringwatch.model.faults import Scope
 from ringwatch.model.rings import Result
-from ringwatch.rings.blame.verdicts import RETESTS, SIGHTINGS
+from ringwatch.rings.blame.verdicts import CONFIRMATIONS, RETESTS
 from tests.rings.support import Suspect
 
 backends = st.sampled_from([RDMA, NCCL])
@@ -25,7 +25,7 @@ def ports(sending, receiving, result):
     return lambda hop: result if hop.sender in sending or hop.receiver in receiving else None
 
 
-def after_rounds(suspect, partners, rounds=SIGHTINGS):
+def after_rounds(suspect, partners, rounds=CONFIRMATIONS):
     for _ in range(rounds):
         suspect.ring_with(*partners)
         if suspect.standing.wants_check:
@@ -40,7 +40,7 @@ def test_however_many_other_ports_are_broken_a_healthy_one_is_not_named(
     size, (me, *others) = cluster
     sending, receiving = (data.draw(st.sets(st.sampled_from(others))) | {others[0]} for _ in range(2))
     suspect = Suspect(size, ports(sending, receiving, result), me=me, backend=backend, labelled=labelled)
-    for _ in range(SIGHTINGS + 1):
+    for _ in range(CONFIRMATIONS + 1):
         assert {scope for scope, _ in after_rounds(suspect, others[:3], 1).faults} <= {Scope.UNRESOLVED}
 
 

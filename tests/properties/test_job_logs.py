@@ -3,10 +3,10 @@
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ringwatch.logs.diagnosis import diagnose
-from ringwatch.logs.search import Search, find_plainly
-from tests.logs.stories import STORIES
-from tests.logs.support import TRAINING, causes, sightings
+from ringwatch.diagnose.ranking import diagnose
+from ringwatch.diagnose.search import Search, find_plainly
+from tests.diagnose.stories import STORIES
+from tests.diagnose.support import TRAINING, causes, sightings
 
 CHATTER = "loading shard 7 of 64\n"
 stories = st.sampled_from(list(STORIES.values()))

@@ -7,9 +7,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringwatch.sensors.kmsg import KernelLogSensor
-from ringwatch.sensors.kmsg_messages import recognise
-from ringwatch.sensors.kmsg_tally import Tally
+from ringwatch.collectors.kmsg import EventCounters, KmsgCollector
+from ringwatch.collectors.kmsg_messages import recognise
 from tests.labs.kmsg import USER_PRIORITY, KernelLog, aer, mlx5, sxid, xid
 
 addresses = st.sampled_from(["0000:18:00.0", "0000:9a:00.0", "0008:01:00.0"])
@@ -34,7 +33,7 @@ def counts(reading):
 
 
 def tally_of(*texts):
-    tally = Tally()
+    tally = EventCounters()
     for text in texts:
         tally.expect_replay()
         tally.add(text.encode(), logged_after=0)
@@ -83,11 +82,11 @@ def test_it_does_not_matter_where_a_read_cuts_a_record(path, texts, data):
     cuts = sorted(data.draw(st.lists(st.integers(0, len(text)), max_size=5)))
 
     async def read_in_pieces():
-        sensor = KernelLogSensor(path)
+        collector = KmsgCollector(path)
         for start, end in zip([0, *cuts], [*cuts, len(text)], strict=True):
             log.append(text[start:end])
-            reading = await sensor.read()
-        await sensor.close()
+            reading = await collector.read()
+        await collector.close()
         return reading
 
     assert counts(asyncio.run(read_in_pieces())) == counts(tally_of(text))

@@ -6,8 +6,7 @@ import subprocess
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringwatch.config.nccl_names import Entry, NameList, is_garbled, tidied
-from ringwatch.config.nccl_variables import NEWEST
+from ringwatch.config.nccl import NEWEST, Entry, NameList, is_garbled, tidied
 from ringwatch.doctor.nccl.variables import Variables
 
 LIBC = ctypes.CDLL(None, use_errno=True)

@@ -8,9 +8,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringwatch.model.rings import End, Hop, Obstacle, Plan, Profile, Result, Ring, Skip
-from ringwatch.rings.protocol import VERSION, Finish, Hello, Invite, Prepare, Request, Run
-from ringwatch.rings.surroundings import PeerError
+from ringwatch.model.protocol import VERSION, Finish, Hello, Invite, PeerError, Prepare, Request, Run
+from ringwatch.model.rings import End, Hop, Obstacle, Plan, Profile, Result, Ring, SkipReason
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, status_of
 
 ring_ids = st.sampled_from("ab")
@@ -25,7 +24,7 @@ hops = st.builds(
 outcomes = st.builds(
     Ring,
     hops=st.lists(hops, max_size=4).map(tuple),
-    left_out=st.dictionaries(members, st.builds(Obstacle, st.sampled_from(Skip), texts)),
+    left_out=st.dictionaries(members, st.builds(Obstacle, st.sampled_from(SkipReason), texts)),
     flow_label=st.integers(-1, 2**20),
 )
 plans = st.builds(
@@ -64,9 +63,11 @@ def test_a_message_arrives_as_sent_also_with_a_field_of_a_later_release(request,
         assert msgspec.json.decode(msgspec.json.encode(each), type=Request) == request
 
 
-@given(texts.filter(lambda reason: reason not in list(Skip)))
+@given(texts.filter(lambda reason: reason not in list(SkipReason)))
 def test_a_reason_of_a_later_release_reads_as_other(reason):
-    assert msgspec.json.decode(msgspec.json.encode({"reason": reason}), type=Obstacle).reason is Skip.OTHER
+    assert (
+        msgspec.json.decode(msgspec.json.encode({"reason": reason}), type=Obstacle).reason is SkipReason.OTHER
+    )
 
 
 @pytest.mark.parametrize("field", ["seconds", "latency"])

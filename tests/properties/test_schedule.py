@@ -3,7 +3,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringwatch.rings.schedule import rings_of_round
+from ringwatch.rings.scheduler import rings_of_round
 
 names = st.text(st.characters(codec="utf-8"), min_size=1, max_size=12)
 rounds = st.integers(-(2**40), 2**40)

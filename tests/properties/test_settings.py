@@ -12,10 +12,10 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from ringwatch.config import sources, values
-from ringwatch.config.cabling import read_cabling
 from ringwatch.config.settings import OPTIONS, SettingsError
 from ringwatch.config.values import Address, PeerSource
 from ringwatch.model.health import Cable
+from ringwatch.topology.cabling import read_cabling
 
 names = st.builds("gpu{}{}".format, st.text("a01-_", max_size=4), st.sampled_from(["", ".example"]))
 hosts = names | st.ip_addresses().filter(lambda address: not address.is_unspecified).map(str)

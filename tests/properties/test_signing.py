@@ -4,8 +4,8 @@ import pytest
 from hypothesis import assume, given
 from hypothesis import strategies as st
 
-from ringwatch.web import signing
-from ringwatch.web.signing import MAX_SKEW, UnauthorizedError, Verifier
+from ringwatch.api import signing
+from ringwatch.api.signing import MAX_SKEW, UnauthorizedError, Verifier
 
 NOW = 1_800_000_000
 tokens = st.text("abc", min_size=1, max_size=80).map(str.encode)

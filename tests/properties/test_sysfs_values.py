@@ -8,8 +8,8 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from ringwatch.sensors.rdma import RdmaSensor
-from ringwatch.sensors.sysfs import FileReader
+from ringwatch.collectors.rdma import RdmaCollector
+from ringwatch.collectors.sysfs import FileReader
 from tests.labs.sysfs import SysfsTree
 
 FRAGMENTS = [*"0123456789-+_ .:xe\n\0\u0663\xb2", "N/A (no PMA)", "ACTIVE", " Gb/sec", "9" * 20]
@@ -53,7 +53,7 @@ def card(tmp_path_factory):
         usual = file.read_bytes()
         file.write_bytes(usual if content is None else content)
         try:
-            (port,) = asyncio.run(RdmaSensor(tree.root, timeout=60).read()).ports
+            (port,) = asyncio.run(RdmaCollector(tree.root, timeout=60).read()).ports
         finally:
             file.write_bytes(usual)
         return port

@@ -12,13 +12,12 @@ from benchmarks.simulator.fabric import Fabric
 from benchmarks.simulator.scenario import Layout
 from ringwatch.model.backends import RDMA
 from ringwatch.model.catalogue import CATALOGUE
-from ringwatch.model.faults import LaneMemory
+from ringwatch.model.faults import LaneState
 from ringwatch.model.rings import Lane, LaneProfile, Ring
 from ringwatch.rings.blame.check import check
-from ringwatch.rings.blame.peers import Peers
-from ringwatch.rings.blame.standing import Standing
-from ringwatch.rings.blame.witnesses import Topology
-from ringwatch.rings.judge import judge
+from ringwatch.rings.blame.judge import judge
+from ringwatch.rings.blame.state import FaultState
+from ringwatch.rings.blame.witnesses import Peers, Topology
 
 INTERVAL = 15
 RAIL = "rail0"
@@ -61,7 +60,7 @@ class Suspect:
         self._flow_labels = itertools.count(1)
         self._fabric = Fabric(backend, random.Random(0))
         lane = Lane(backend=backend.name, rail=RAIL, device="mlx5_0", **lane)
-        self.standing = Standing(LaneMemory(lane=lane, has_passed=True), backend, INTERVAL)
+        self.standing = FaultState(LaneState(lane=lane, has_passed=True), backend, INTERVAL)
         self.suffer(defect)
 
     @property
@@ -90,8 +89,8 @@ class Suspect:
         return conclusion
 
     def restart(self):
-        memory = msgspec.json.decode(msgspec.json.encode(self.standing.memory), type=LaneMemory)
-        self.standing = Standing(memory, self._backend, INTERVAL)
+        memory = msgspec.json.decode(msgspec.json.encode(self.standing.memory), type=LaneState)
+        self.standing = FaultState(memory, self._backend, INTERVAL)
 
     def _drive(self, steps, meanwhile):
         rings = None

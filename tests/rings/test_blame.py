@@ -6,13 +6,13 @@ import pytest
 
 from benchmarks.simulator.defects import bad_ports, broken_route, cut_leaf, dead_rail, either, mute_port
 from ringwatch.model.backends import NCCL, RDMA
-from ringwatch.model.rings import LaneProfile, Obstacle, Result, Skip
-from ringwatch.rings.blame import paths
+from ringwatch.model.rings import LaneProfile, Obstacle, Result, SkipReason
+from ringwatch.rings.blame import verdicts
 from ringwatch.rings.blame.check import NoFault
 from ringwatch.rings.blame.witnesses import Topology
 from tests.rings.support import Suspect
 
-PORT_DOWN = Obstacle(Skip.PORT_DOWN, "the port is down")
+PORT_DOWN = Obstacle(SkipReason.PORT_DOWN, "the port is down")
 BROKEN_PAIR = either(broken_route(0, 1), broken_route(1, 0))
 
 
@@ -72,7 +72,7 @@ class TestNode:
         assert checked(9, bad_ports([0, first_witness])).faults == [("node", "down")]
 
     @pytest.mark.parametrize(
-        ("backend", "kind", "sidelined"),
+        ("backend", "kind", "quarantined"),
         [
             (RDMA, "down", True),
             (RDMA, "slow", False),
@@ -82,11 +82,11 @@ class TestNode:
             (NCCL, "slow", False),
         ],
     )
-    def test_leaves_the_rings_only_if_down_or_if_it_would_stop_them(self, backend, kind, sidelined):
+    def test_leaves_the_rings_only_if_down_or_if_it_would_stop_them(self, backend, kind, quarantined):
         suspect = Suspect(9, bad_ports([0], Result(kind)), backend=backend)
         suspect.ring_with(1, 2)
         suspect.check()
-        assert (suspect.faults, suspect.standing.sidelined) == ([("node", kind)], sidelined)
+        assert (suspect.faults, suspect.standing.quarantined) == ([("node", kind)], quarantined)
 
     def test_an_outage_that_ends_before_the_witnesses_meet_is_nobodys(self):
         suspect = Suspect(9, dead_rail)
@@ -124,7 +124,7 @@ class TestDomain:
     @pytest.mark.parametrize(("times", "faults"), [(2, []), (3, [("domain", "down")])])
     def test_takes_three_rounds(self, times, faults):
         suspect = checked(48, cut_leaf(0), times, partner=20, labelled=True)
-        assert (suspect.faults, suspect.standing.sidelined) == (faults, bool(faults))
+        assert (suspect.faults, suspect.standing.quarantined) == (faults, bool(faults))
 
     def test_the_rest_of_the_cluster_has_nothing(self):
         assert checked(48, cut_leaf(0), times=3, me=20, labelled=True).faults == []
@@ -137,7 +137,7 @@ class TestDomain:
 
     def test_ports_that_are_all_down_point_at_their_switch(self):
         suspect = Suspect(48, labelled=True, obstacle=PORT_DOWN)
-        suspect.answers |= {str(node): LaneProfile(obstacle=Skip.PORT_DOWN) for node in range(1, 16)}
+        suspect.answers |= {str(node): LaneProfile(obstacle=SkipReason.PORT_DOWN) for node in range(1, 16)}
         suspect.check(3)
         assert suspect.faults == [("domain", "down")]
 
@@ -148,7 +148,7 @@ class TestPath:
         assert suspect.faults == []
         suspect.check()
         assert [(fault.scope, fault.peer) for fault in suspect.standing.faults] == [("path", "1")]
-        assert not suspect.standing.sidelined
+        assert not suspect.standing.quarantined
         suspect.suffer(None)
         suspect.check(2)
         assert suspect.faults == []
@@ -174,7 +174,7 @@ class TestPath:
     def test_outlasts_a_gap_in_discovery_but_not_the_peers_removal(self):
         suspect = checked(9, BROKEN_PAIR, times=3)
         suspect.topology, suspect.answers = Topology({"0": ""}), {}
-        suspect.check(paths.UNLISTED_CHECKS - 1)
+        suspect.check(verdicts.UNLISTED_CHECKS - 1)
         assert suspect.faults == [("path", "down")]
         suspect.check()
         assert suspect.faults == []
@@ -188,7 +188,7 @@ class TestUnresolved:
         suspect = checked(size, defect, times=2)
         assert suspect.faults == []
         suspect.check()
-        assert (suspect.faults, suspect.standing.sidelined) == ([("unresolved", "down")], False)
+        assert (suspect.faults, suspect.standing.quarantined) == ([("unresolved", "down")], False)
 
     def test_a_lane_that_never_passed_has_no_fault(self):
         suspect = Suspect(9, dead_rail)

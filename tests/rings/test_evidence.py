@@ -2,13 +2,12 @@ import pytest
 from msgspec.structs import replace
 
 from benchmarks.simulator.defects import bad_ports
-from ringwatch.model.faults import Fault, Kind, LaneMemory, Scope
-from ringwatch.model.rings import Hop, Lane, LaneProfile, Obstacle, Result, Ring, Skip
+from ringwatch.model.faults import Fault, Kind, LaneState, Scope
+from ringwatch.model.rings import Hop, Lane, LaneProfile, Obstacle, Result, Ring, SkipReason
 from ringwatch.rings.blame.check import Conclusion
-from ringwatch.rings.blame.evidence import fault_of, finding_of
-from ringwatch.rings.blame.peers import Peers
-from ringwatch.rings.blame.trials import Answer, Outcome, Trial
-from ringwatch.rings.blame.witnesses import Topology
+from ringwatch.rings.blame.judge import Outcome, Trial, TrialResult
+from ringwatch.rings.blame.state import fault_of, finding_of
+from ringwatch.rings.blame.witnesses import Peers, Topology
 from tests.rings.support import Suspect
 
 LANE = Lane(backend="rdma", rail="rail0", device="mlx5_0")
@@ -29,7 +28,7 @@ def test_it_tells_who_tried_what_in_which_phase_and_the_error():
 
 
 def test_a_port_that_is_down_comes_first():
-    down = Obstacle(Skip.PORT_DOWN, "mlx5_0 port 1 is DOWN")
+    down = Obstacle(SkipReason.PORT_DOWN, "mlx5_0 port 1 is DOWN")
     assert evidence(obstacle=down) == "mlx5_0 port 1 is DOWN; 1 passed with 2 (1 -> 2 took 0.5 ms)"
 
 
@@ -40,9 +39,9 @@ def test_an_mtu_is_told_only_if_it_is_unlike_the_peers():
 
 def test_a_failure_after_connecting_points_at_the_switchs_mtu():
     hop = Hop(sender="a", receiver="b", result=Result.DOWN, phase="hop", error="timed out")
-    outcome = Outcome(Trial("a", "b"), Answer.FAILED, Ring(hops=(hop,)), (hop,))
+    outcome = Outcome(Trial("a", "b"), TrialResult.FAILED, Ring(hops=(hop,)), (hop,))
     peers = Peers("a", Topology({"a": "", "b": ""}), {"b": LaneProfile(mtu=9000)})
-    memory = LaneMemory(lane=replace(LANE, mtu=9000))
+    memory = LaneState(lane=replace(LANE, mtu=9000))
     fault = fault_of(Scope.NODE, Conclusion(Scope.NODE, [outcome]), memory, peers)
     assert fault.evidence.startswith("small packets pass and full-sized ones do not")
 

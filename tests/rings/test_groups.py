@@ -1,7 +1,7 @@
 """Whole agents on the virtual clock, on separate fabrics that share a member list."""
 
 from benchmarks.simulator import clock
-from ringwatch.model.place import Place
+from ringwatch.model.node import Location
 from ringwatch.model.rings import Result
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, status_of
 
@@ -11,7 +11,7 @@ def split(site, *sizes):
     groups = [[next(agents) for _ in range(size)] for size in sizes]
     for number, group in enumerate(groups):
         for agent in group:
-            agent.place = Place(group=f"fabric{number}" if number else "")
+            agent.place = Location(group=f"fabric{number}" if number else "")
     return groups
 
 
@@ -33,7 +33,7 @@ async def test_groups_never_ring_compare_or_stand_in_as_neighbours():
             await clock.sleep_until((number + 0.95) * INTERVAL)
             for group in groups:
                 for agent in group:
-                    assert partners(agent) | agent.service.peers_traits().keys() <= names(group)
+                    assert partners(agent) | agent.service.peer_configs().keys() <= names(group)
         for group in groups:
             for agent in group:
                 assert (status_of(agent).state, agent.service.findings()) == ("ok", [])
@@ -59,7 +59,7 @@ async def test_a_member_that_changes_its_group_is_taken_in():
 async def test_members_that_do_not_know_their_group_ring_with_nobody():
     site = site_of(4)
     for agent in site.agents[:2]:
-        agent.place = Place(group=None)
+        agent.place = Location(group=None)
     async with site.running():
         await clock.sleep_until(5 * INTERVAL)
         assert [status_of(agent).results[Result.OK] > 0 for agent in site.agents] == [

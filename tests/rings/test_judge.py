@@ -2,7 +2,7 @@ import pytest
 
 from ringwatch.model.backends import RDMA
 from ringwatch.model.rings import End, Report
-from ringwatch.rings.judge import judge
+from ringwatch.rings.blame.judge import judge
 
 FAST = End(phase="hop", seconds=0.001)
 SLOW = End(phase="hop", seconds=0.1)

@@ -10,11 +10,11 @@ from benchmarks.simulator import fabric
 from benchmarks.simulator.defects import bad_ports
 from ringwatch.config.settings import Settings
 from ringwatch.model.backends import RDMA
-from ringwatch.model.nics import Nic
+from ringwatch.model.node import Nic
 from ringwatch.model.rings import End, Result
+from ringwatch.probes.backends.rdma import RdmaBackend
 from ringwatch.probes.probe import WorkerProbe
-from ringwatch.probes.rails import Rail
-from ringwatch.probes.rdma import RdmaDriver
+from ringwatch.topology.rails import Rail
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of
 
 TIMED_OUT = End(phase="hop", error="timed out after 2 s")
@@ -38,7 +38,7 @@ def with_a_job(agent, send_error):
                     {"reports": {name: as_raw(each) for name, each in reports.items()}}, kind
                 )
 
-            probe = WorkerProbe(RdmaDriver(Settings()), [rail], agent.prober.timing, None)
+            probe = WorkerProbe(RdmaBackend(Settings()), [rail], agent.prober.timing, None)
             probe.worker = SimpleNamespace(pid=0, send=lambda _message: None, receive=receive)
             return await probe.run(plans)
 

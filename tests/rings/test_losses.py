@@ -3,8 +3,8 @@
 import pytest
 
 from benchmarks.simulator.defects import bad_ports, mute_port
-from ringwatch.model.rings import LaneProfile, Obstacle, Ring, Skip
-from ringwatch.rings.blame import losses
+from ringwatch.model.rings import LaneProfile, Obstacle, Ring, SkipReason
+from ringwatch.rings.blame import verdicts
 from tests.rings.support import Suspect
 
 
@@ -34,7 +34,7 @@ def test_sixteen_losses_name_the_node():
     suspect = among(20)
     assert lose(suspect, range(1, 16)) == []
     assert lose(suspect, [16]) == [("node", "flaky")]
-    assert (suspect.standing.faulted, suspect.standing.sidelined) == (True, False)
+    assert (suspect.standing.faulted, suspect.standing.quarantined) == (True, False)
     assert (
         suspect.standing.faults[0].evidence
         == "16 hops failed in the last 16 rings; its neighbours' median is 0"
@@ -67,7 +67,7 @@ def test_losses_with_faulted_peers_do_not_count():
 def test_old_losses_leave_the_window():
     suspect = among(20)
     lose(suspect, range(1, 16))
-    pass_rings(suspect, losses.WINDOW)
+    pass_rings(suspect, verdicts.WINDOW)
     assert lose(suspect, range(1, 16)) == []
 
 
@@ -85,7 +85,9 @@ def test_the_last_to_clear_after_a_spine_repair_is_not_blamed():
     for suspect, clean_rings in ((first, 30), (last, 29)):
         lose(suspect, range(1, 18))
         pass_rings(suspect, clean_rings)
-    last.answers = dict.fromkeys(last.answers, LaneProfile(loss_rate=losses.rate(first.standing.memory, 20)))
+    last.answers = dict.fromkeys(
+        last.answers, LaneProfile(loss_rate=verdicts.loss_rate(first.standing.memory, 20))
+    )
     assert (first.faults, lose(last, [18])) == ([], [("unresolved", "flaky")])
 
 
@@ -108,6 +110,6 @@ def test_peers_that_die_one_after_another_do_not_add_up_to_flaky():
             suspect.ring_with(dead)
         suspect.check()
         suspect.standing.note_ring(
-            Ring(left_out={str(dead): Obstacle(Skip.FAULTED)}), suspect.me, suspect.now
+            Ring(left_out={str(dead): Obstacle(SkipReason.FAULTED)}), suspect.me, suspect.now
         )
     assert suspect.faults == []

@@ -1,6 +1,6 @@
 import pytest
 
-from ringwatch.rings.preflight.names import Names
+from ringwatch.rings.preflight.run import Names
 
 FULL, ADDRESS, SAME_HOST, IPV6 = (
     "gpu01.example.com:19476",

@@ -7,12 +7,10 @@ import pytest
 from benchmarks.simulator import durations
 from benchmarks.simulator.prober import ModelProber
 from ringwatch.model.backends import NCCL, PADDLE, RDMA
-from ringwatch.model.rings import Hop, Obstacle, Plan, Profile, Result, Ring, Skip
-from ringwatch.rings.lanes import Lanes
+from ringwatch.model.protocol import VERSION, Finish, Invite, PeerError, Prepare, Run
+from ringwatch.model.rings import Hop, Obstacle, Plan, Profile, Result, Ring, SkipReason
+from ringwatch.rings.lane import LaneRecord, Lanes
 from ringwatch.rings.participant import Participant
-from ringwatch.rings.protocol import VERSION, Finish, Invite, Prepare, Run
-from ringwatch.rings.record import LaneRecord
-from ringwatch.rings.surroundings import PeerError
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, status_of
 
 
@@ -44,10 +42,10 @@ def reasons(answer):
 @pytest.mark.parametrize(
     ("backend", "request_", "reason"),
     [
-        (RDMA, invite(protocol=VERSION + 1), Skip.PROTOCOL),
-        (RDMA, invite(backend=NCCL), Skip.NO_DEVICE),
-        (RDMA, invite(rails=["storage"]), Skip.NO_DEVICE),
-        (NCCL, invite(backend=NCCL, rails=["rail0", "rail1"]), Skip.PROTOCOL),
+        (RDMA, invite(protocol=VERSION + 1), SkipReason.PROTOCOL),
+        (RDMA, invite(backend=NCCL), SkipReason.NO_DEVICE),
+        (RDMA, invite(rails=["storage"]), SkipReason.NO_DEVICE),
+        (NCCL, invite(backend=NCCL, rails=["rail0", "rail1"]), SkipReason.PROTOCOL),
     ],
 )
 @on_virtual_clock
@@ -65,7 +63,7 @@ async def test_workers_are_capped(backend):
     for ring in rings:
         await ask(invite(ring, backend, caller=f"caller{ring}"))
         await ask(Prepare(ring, [RAIL]))
-    assert reasons(await ask(invite("more", backend))) == {Skip.BUSY}
+    assert reasons(await ask(invite("more", backend))) == {SkipReason.BUSY}
     assert len(agent.prober.open_probes) == backend.max_workers
     await ask(Finish(rings[0], {}))
     assert (await ask(invite("more", backend))).accepted == [RAIL]
@@ -85,9 +83,9 @@ async def test_a_node_is_in_one_gpu_ring_at_a_time_and_looks_for_a_partner_later
         each.name: Lanes(ModelProber(0, each, [RAIL], None), [], lambda: 0) for each in (NCCL, PADDLE, RDMA)
     }
     profile = Profile(node="me", version="0")
-    ask = Participant(lanes, lambda _waiver: profile, lambda _: None, 1 << 30, lambda: None).answer
+    ask = Participant(lanes, lambda _override: profile, lambda _: None, 1 << 30, lambda: None).answer
     assert (await ask(invite("first", NCCL))).accepted == [RAIL]
-    assert reasons(await ask(invite("second", PADDLE))) == {Skip.BUSY}
+    assert reasons(await ask(invite("second", PADDLE))) == {SkipReason.BUSY}
     assert not lanes["paddle"].records()[RAIL].reached
     assert (await ask(invite("third", RDMA))).accepted == [RAIL]
     await ask(Finish("first", {}))
@@ -100,7 +98,7 @@ async def test_bytes_are_capped_for_each_lane_and_round():
     for request in (invite(), PREPARE, run(), Finish("r", {}), invite("reserved")):
         await ask(request)
     answer = await ask(invite("third", rails=["rail0", "rail1"]))
-    assert (answer.accepted, reasons(answer)) == (["rail1"], {Skip.OVER_BUDGET})
+    assert (answer.accepted, reasons(answer)) == (["rail1"], {SkipReason.OVER_BUDGET})
     await asyncio.sleep(INTERVAL)
     assert (await ask(invite("later"))).accepted == [RAIL]
 
@@ -135,7 +133,7 @@ async def test_a_request_out_of_turn_is_refused(requests):
 async def test_it_takes_one_seat_in_a_ring():
     _, ask = member()
     await ask(invite())
-    assert reasons(await ask(invite())) == {Skip.BUSY}
+    assert reasons(await ask(invite())) == {SkipReason.BUSY}
 
 
 @pytest.mark.parametrize(("result", "at_once"), [(Result.OK, 1), (Result.DOWN, 0)])
@@ -175,8 +173,8 @@ async def test_the_end_of_an_unknown_ring_changes_nothing():
 async def test_a_job_that_starts_after_the_invitation_keeps_the_worker_from_starting():
     agent, ask = member()
     await ask(invite())
-    agent.prober.change_lanes(obstacle=Obstacle(Skip.GPU_OWNED))
-    assert (await ask(PREPARE)).obstacles == {RAIL: Obstacle(Skip.GPU_OWNED)}
+    agent.prober.change_lanes(obstacle=Obstacle(SkipReason.GPU_OWNED))
+    assert (await ask(PREPARE)).obstacles == {RAIL: Obstacle(SkipReason.GPU_OWNED)}
     assert agent.prober.most_open == 0
 
 

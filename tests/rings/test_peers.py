@@ -5,9 +5,9 @@ import asyncio
 import pytest
 
 from benchmarks.simulator import clock
+from ringwatch.model.node import NodeConfig, RailConfig
+from ringwatch.model.protocol import PeerError
 from ringwatch.model.rings import Mismatch
-from ringwatch.model.traits import RailTraits, Traits
-from ringwatch.rings.surroundings import PeerError
 from tests.rings.support import INTERVAL, on_virtual_clock, site_of
 
 
@@ -54,11 +54,11 @@ async def test_an_agent_that_many_peers_refuse_says_why_until_they_stop(size, od
 
 def set_mtu(agents, mtu):
     for agent in agents:
-        agent.service.describe_node(Traits(rails={"rail0": RailTraits(mtu=mtu)}), {})
+        agent.service.describe_node(NodeConfig(rails={"rail0": RailConfig(mtu=mtu)}), {})
 
 
 def others_mtus(agent):
-    return {peer.rails["rail0"].mtu for peer in agent.service.peers_traits().values()}
+    return {peer.rails["rail0"].mtu for peer in agent.service.peer_configs().values()}
 
 
 @on_virtual_clock

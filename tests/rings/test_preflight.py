@@ -7,19 +7,18 @@ from msgspec.structs import replace
 
 from benchmarks.simulator import clock, defects
 from benchmarks.simulator.scenario import JOB
-from ringwatch.cli.probe.results import status_of
+from ringwatch.api.messages import ProbeId
+from ringwatch.cli.probe import status_of
+from ringwatch.model import protocol
 from ringwatch.model.backends import NCCL, RDMA, TCP
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.catalogue.network import PORT_ERRORS, PORT_FLAPPING
-from ringwatch.model.fitness import Fitness
-from ringwatch.model.preflight import Grade, LinkChanges, Order
-from ringwatch.model.rings import Obstacle, Result, Skip
-from ringwatch.rings import protocol
-from ringwatch.rings.preflight import courier, errands
-from ringwatch.rings.preflight.roll_call import UnknownNodeError
-from ringwatch.rings.surroundings import PeerError
-from ringwatch.web import probe_desk
-from ringwatch.web.probe_messages import ProbeId
+from ringwatch.model.health import Fitness
+from ringwatch.model.protocol import Grade, LinkChanges, PeerError, ProbeRequest
+from ringwatch.model.rings import Obstacle, Result, SkipReason
+from ringwatch.rings.preflight import tasks
+from ringwatch.rings.preflight.run import UnknownNodeError
+from ringwatch.server import routes
 from tests.rings.support import INTERVAL, RAIL, clear, on_virtual_clock, site_of
 
 FLAPPING = PORT_FLAPPING.found("it has dropped its link 5 times", "nic-rail0")
@@ -30,7 +29,9 @@ def names(site, *nodes):
 
 
 async def probe(site, *nodes, through=0, **order):
-    return await site.agents[through].service.campaign(Order(nodes=names(site, *nodes), **order)).run()
+    return (
+        await site.agents[through].service.preflight(ProbeRequest(nodes=names(site, *nodes), **order)).run()
+    )
 
 
 def flaws(results):
@@ -126,7 +127,7 @@ async def test_a_node_without_a_rail_that_most_have_does_not_pass(lacking, statu
 @on_virtual_clock
 async def test_a_port_that_is_down_is_a_fault_and_not_merely_unprobed():
     async with site_of(4).running(rounds=False) as site:
-        site.agents[1].prober.change_lanes(obstacle=Obstacle(Skip.PORT_DOWN, "mlx5_0 is DOWN"))
+        site.agents[1].prober.change_lanes(obstacle=Obstacle(SkipReason.PORT_DOWN, "mlx5_0 is DOWN"))
         assert flaws(await probe(site)) == {(1, RAIL, Grade.FAULTY)}
 
 
@@ -188,12 +189,14 @@ async def test_a_node_that_cannot_be_probed_never_passes_and_the_others_do(troub
         elif trouble == "owned":
             odd.prober.change_lanes(obstacle=JOB)
         else:
-            old = replace(odd.service.profile(), runs_errands=False)
-            odd.service.participant._profile = lambda _waiver: old
+            old = replace(odd.service.profile(), runs_tasks=False)
+            odd.service.participant._profile = lambda _override: old
         results = await probe(site)
         assert [status_of([node]) for node in results] == [0, 0, 3, 0, 0]
         (why,) = results[2].obstacles or [results[2].lanes[0].obstacle]
-        assert why.reason == {"owned": Skip.GPU_OWNED, "old": Skip.PROTOCOL}.get(trouble, Skip.SILENT)
+        assert why.reason == {"owned": SkipReason.GPU_OWNED, "old": SkipReason.PROTOCOL}.get(
+            trouble, SkipReason.SILENT
+        )
 
 
 @pytest.mark.parametrize("victim", [1, 2, 3, 4])
@@ -212,19 +215,19 @@ async def test_an_agent_that_dies_in_mid_ring_costs_only_its_own_result(victim):
 async def test_a_lone_member_and_a_backend_that_is_not_run_do_not_pass():
     async with site_of(1).running(rounds=False) as site:
         (result,) = await probe(site, backends=("rdma", "nccl"))
-        assert result.lanes[0].obstacle.reason is Skip.NO_PARTNER
+        assert result.lanes[0].obstacle.reason is SkipReason.NO_PARTNER
         assert [each.detail for each in result.obstacles] == ["it does not run nccl rings"]
 
 
 @on_virtual_clock
 async def test_an_unknown_name_is_refused_unless_it_may_be_a_silent_members():
     async with site_of(4).running(rounds=False) as site:
-        order = Order(nodes=("site0-gpu1", "site0-gpu33"))
+        order = ProbeRequest(nodes=("site0-gpu1", "site0-gpu33"))
         with pytest.raises(UnknownNodeError, match="called site0-gpu33; did you mean site0-gpu3"):
-            await site.agents[0].service.campaign(order).run()
+            await site.agents[0].service.preflight(order).run()
         assert not any(agent.prober.lanes_run for agent in site.agents)
         await site.agents[2].stop()
-        results = await site.agents[1].service.campaign(order).run()
+        results = await site.agents[1].service.preflight(order).run()
         assert [status_of([node]) for node in results] == [0, 3]
 
 
@@ -251,17 +254,17 @@ async def test_the_cap_on_bytes_holds_whoever_asks():
     async with site.running(rounds=False):
         answers = [await probe(site) for _ in range(3)]
         assert list(map(status_of, answers)) == [0, 0, 3]
-        assert answers[2][0].lanes[0].obstacle.reason is Skip.OVER_BUDGET
+        assert answers[2][0].lanes[0].obstacle.reason is SkipReason.OVER_BUDGET
         assert [agent.prober.lanes_run for agent in site.agents] == [2, 2]
 
 
 @on_virtual_clock
 async def test_an_agent_runs_only_so_many_errands():
     async with site_of(2).running(rounds=False) as site:
-        soak = protocol.Soak(waiver=protocol.Waiver(), backends=["rdma"], seconds=60)
+        soak = protocol.Soak(override=protocol.AdmissionOverride(), backends=["rdma"], seconds=60)
         answer = site.agents[0].service.answer
-        for ticket in range(errands.MOST_RUNNING):
-            await answer(protocol.Begin(str(ticket), soak))
+        for task_id in range(tasks.MAX_RUNNING):
+            await answer(protocol.Begin(str(task_id), soak))
         with pytest.raises(PeerError, match="too many"):
             await answer(protocol.Begin("one more", soak))
 
@@ -287,7 +290,7 @@ async def test_a_soak_ends_when_the_agent_that_asked_falls_silent():
         running = asyncio.create_task(probe(site, 1, soak_seconds=3600))
         await asyncio.sleep(60)
         site.agents[0].freeze(10_000)
-        await asyncio.sleep(courier.LEASE_SECONDS + 1)
+        await asyncio.sleep(tasks.LEASE_SECONDS + 1)
         rings = site.agents[1].prober.lanes_run
         await asyncio.sleep(600)
         assert (site.agents[1].prober.lanes_run, workers(site)) == (rings, 0)
@@ -297,12 +300,12 @@ async def test_a_soak_ends_when_the_agent_that_asked_falls_silent():
 @on_virtual_clock
 async def test_a_probe_goes_on_only_while_its_caller_polls():
     async with site_of(4).running(rounds=False) as site:
-        desk, prober = probe_desk.ProbeDesk(site.agents[0].service.campaign), site.agents[0].prober
-        assert "no backend udp" in (await desk.begin(Order(backends=("udp",)))).refusal
-        soak = ProbeId((await desk.begin(Order(soak_seconds=3600))).id)
+        desk, prober = routes.ProbeHandler(site.agents[0].service.preflight), site.agents[0].prober
+        assert "no backend udp" in (await desk.begin(ProbeRequest(backends=("udp",)))).refusal
+        soak = ProbeId((await desk.begin(ProbeRequest(soak_seconds=3600))).id)
         while clock.now() < 100:
             assert (await desk.poll(soak)).nodes is None
-        await asyncio.sleep(probe_desk.LEASE_SECONDS + 0.1)
+        await asyncio.sleep(routes.LEASE_SECONDS + 0.1)
         rings = prober.lanes_run
         await asyncio.sleep(600)
         assert (prober.lanes_run, workers(site)) == (rings, 0)
@@ -402,7 +405,7 @@ async def test_a_soak_ends_when_a_retest_of_its_fault_fails():
         while not exported(site.agents[1]):  # noqa: ASYNC110
             await asyncio.sleep(INTERVAL)
         # It sends to 2 in its retests alone, which repeat the flow label that failed.
-        labels = site.agents[1].service.memories()[0].flow_labels.values()
+        labels = site.agents[1].service.saved_states()[0].flow_labels.values()
         route = defects.broken_route(1, 2)
         site.fabric.damage({RAIL: lambda hop: route(hop) if hop.flow_label in labels else None})
         start = clock.now()

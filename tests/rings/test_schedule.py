@@ -1,7 +1,7 @@
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from ringwatch.rings.schedule import rings_of_round
+from ringwatch.rings.scheduler import rings_of_round
 
 seeded = settings(derandomize=True, max_examples=25, deadline=None, database=None)
 member_lists = st.integers(2, 70).map(lambda size: [f"gpu{number}:19476" for number in range(size)])

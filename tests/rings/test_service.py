@@ -6,10 +6,11 @@ import pytest
 
 from benchmarks.simulator import clock, defects
 from benchmarks.simulator.scenario import JOB
+from ringwatch.model import protocol
 from ringwatch.model.backends import NCCL, RDMA
-from ringwatch.model.rings import Obstacle, Offers, Result, Skip
-from ringwatch.rings import participant, protocol
-from ringwatch.rings.schedule import rings_of_round
+from ringwatch.model.rings import Obstacle, Offers, Result, SkipReason
+from ringwatch.rings import participant
+from ringwatch.rings.scheduler import rings_of_round
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, status_of
 
 
@@ -56,7 +57,10 @@ async def test_a_lone_member_is_unknown_and_starts_no_worker():
     async with site_of(1).running() as site:
         await until_after_round(2)
         (agent,) = site.agents
-        assert (status_of(agent).state, status_of(agent).why_unknown.reason) == ("unknown", Skip.NO_PARTNER)
+        assert (status_of(agent).state, status_of(agent).why_unknown.reason) == (
+            "unknown",
+            SkipReason.NO_PARTNER,
+        )
         assert agent.prober.most_open == 0
 
 
@@ -86,7 +90,7 @@ async def test_a_busy_lane_is_unknown_and_says_why():
     async with site.running():
         await until_after_round(1)
         status = status_of(site.agents[0])
-        assert (status.state, status.why_unknown, status.skips) == ("unknown", JOB, {Skip.GPU_OWNED: 1})
+        assert (status.state, status.why_unknown, status.skips) == ("unknown", JOB, {SkipReason.GPU_OWNED: 1})
 
 
 @on_virtual_clock
@@ -143,7 +147,7 @@ async def test_a_coordinator_that_dies_leaves_no_probe_open(seconds):
         await coordinator.stop()
         await until_after_round(1, NCCL.default_interval)
         assert not any(agent.prober.open_probes for agent in site.agents)
-        assert all(status_of(agent).skips.get(Skip.PARTNER_LEFT) for agent in rest)
+        assert all(status_of(agent).skips.get(SkipReason.PARTNER_LEFT) for agent in rest)
         assert failures(rest) == 0
 
 
@@ -154,9 +158,9 @@ async def test_a_worker_that_fails_is_a_finding_on_its_own_node_only():
     open_probe = broken.open
 
     async def no_offer():
-        return Offers(obstacles={RAIL: Obstacle(Skip.WORKER_FAILED, "cannot open the device")})
+        return Offers(obstacles={RAIL: Obstacle(SkipReason.WORKER_FAILED, "cannot open the device")})
 
-    def open_broken(rails, _waiver):
+    def open_broken(rails, _override):
         probe = open_probe(rails)
         probe.offer = no_offer
         return probe
@@ -173,7 +177,7 @@ async def test_a_port_that_drops_is_named_before_the_next_round():
     async with site_of(4).running() as site:
         await until_after_round(0)
         agent = site.agents[0]
-        agent.prober.change_lanes(obstacle=Obstacle(Skip.PORT_DOWN, "the port is down"))
+        agent.prober.change_lanes(obstacle=Obstacle(SkipReason.PORT_DOWN, "the port is down"))
         agent.service.lanes_changed()
         await clock.sleep_until(INTERVAL - 0.01)
         assert causes(agent) == ["link_down"]

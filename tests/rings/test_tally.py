@@ -1,12 +1,12 @@
-from ringwatch.model.rings import End, Lane, Obstacle, Report, Result, Ring, Skip
-from ringwatch.model.snapshot import Probe
-from ringwatch.rings.tally import HISTORY, TROUBLE_ROUNDS, Tally
+from ringwatch.model.rings import End, Lane, Obstacle, Report, Result, Ring, SkipReason
+from ringwatch.model.snapshot import ProbeRecord
+from ringwatch.rings.lane import HISTORY, TROUBLE_ROUNDS, ProbeCounters
 
-CRASH, JOB = Obstacle(Skip.WORKER_FAILED, "it crashed"), Obstacle(Skip.GPU_OWNED)
+CRASH, JOB = Obstacle(SkipReason.WORKER_FAILED, "it crashed"), Obstacle(SkipReason.GPU_OWNED)
 
 
 def test_a_workers_trouble_is_forgotten_once_a_job_keeps_it_from_being_retried():
-    tally, lane = Tally(), {"backend": "nccl", "rail": "a", "device": "mlx5_0"}
+    tally, lane = ProbeCounters(), {"backend": "nccl", "rail": "a", "device": "mlx5_0"}
     tally.add_skip(Lane(**lane), CRASH)
     assert tally.lasting_trouble is None
     tally.add_skip(Lane(**lane), CRASH)
@@ -17,8 +17,8 @@ def test_a_workers_trouble_is_forgotten_once_a_job_keeps_it_from_being_retried()
 
 
 def test_the_log_of_a_failure_outlasts_the_retests():
-    tally, lane = Tally(), Lane(backend="nccl", rail="0", device="mlx5_0")
+    tally, lane = ProbeCounters(), Lane(backend="nccl", rail="0", device="mlx5_0")
     report = Report(sent=End(phase="hop"), received=End(phase="hop"), log_tail="NCCL WARN")
     for each in (report, *[None] * HISTORY):
-        tally.add_probe(lane, Probe(time=0, result=Result.DOWN, ring=Ring(), report=each), "me")
+        tally.add_probe(lane, ProbeRecord(time=0, result=Result.DOWN, ring=Ring(), report=each), "me")
     assert tally.last_logged_failure.report is report

@@ -7,13 +7,13 @@ from tests.rings.support import INTERVAL
 
 def accuse(verdict, scope, times=1, now=0, kind=Kind.DOWN):
     for _ in range(times):
-        verdicts.accuse(verdict, Fault(scope=scope, kind=kind, evidence=""), now, INTERVAL)
+        verdicts.record_failure(verdict, Fault(scope=scope, kind=kind, evidence=""), now, INTERVAL)
     return verdict
 
 
 def passes_to_clear(verdict, now=0):
     for count in range(1, 1000):
-        verdicts.acquit(verdict, now)
+        verdicts.record_pass(verdict, now)
         if verdict.fault is None:
             return count
     return None
@@ -33,7 +33,11 @@ def test_other_scopes_take_three_rounds(scope):
 
 @pytest.mark.parametrize(
     "interrupt",
-    [verdicts.doubt, lambda each: verdicts.acquit(each, 0), lambda each: accuse(each, Scope.UNRESOLVED)],
+    [
+        verdicts.record_inconclusive,
+        lambda each: verdicts.record_pass(each, 0),
+        lambda each: accuse(each, Scope.UNRESOLVED),
+    ],
     ids=["mixed", "clean", "another scope"],
 )
 def test_the_three_rounds_must_be_running(interrupt):
@@ -44,8 +48,8 @@ def test_the_three_rounds_must_be_running(interrupt):
 
 def test_the_two_retests_must_be_running():
     verdict = accuse(Verdict(), Scope.NODE)
-    verdicts.acquit(verdict, 0)
-    verdicts.doubt(verdict)
+    verdicts.record_pass(verdict, 0)
+    verdicts.record_inconclusive(verdict)
     assert passes_to_clear(verdict) == 2
 
 

@@ -7,19 +7,17 @@ import socket
 import pytest
 
 from ringwatch.config.settings import Settings
-from ringwatch.model.rings import Plan, Skip
-from ringwatch.probes.admission import GpuAdmission
-from ringwatch.probes.driver import Node
-from ringwatch.probes.holds import Holds
-from ringwatch.probes.nccl_library import Found
-from ringwatch.probes.paddle import PaddleDriver
-from ringwatch.probes.paddle_library import PaddleLibrary
-from ringwatch.probes.prober import WorkerProber
+from ringwatch.model.rings import Plan, SkipReason
+from ringwatch.probes.admission import GpuAdmission, Holds
+from ringwatch.probes.backends.base import NodeView
+from ringwatch.probes.backends.library import Found, PaddleLibrary
+from ringwatch.probes.backends.paddle import PaddleBackend
+from ringwatch.probes.manager import WorkerProber
 from tests.labs import paddle
 from tests.labs.nccl import NCCL_VERSION, install_libnccl
 from tests.labs.support import until
 from tests.probes.libraries import inspected
-from tests.probes.nodes import interface, rails_after, readings
+from tests.topology.nodes import interface, rails_after, readings
 
 pytestmark = [pytest.mark.lab, pytest.mark.soak, pytest.mark.timeout(900)]
 
@@ -37,8 +35,8 @@ async def members(count, python, timeout=60):
     settings = Settings(backend=("paddle",), python=str(python), probe_timeout={"*": timeout})
     library = PaddleLibrary(settings, lambda: None)
     library.found = Found(paddle="any")
-    prober = WorkerProber(PaddleDriver(settings, GpuAdmission(None, None, 0), library), Holds({}, lambda: 0))
-    prober.update(Node(rails=rails, readings=node, address=ADDRESS))
+    prober = WorkerProber(PaddleBackend(settings, GpuAdmission(None, None, 0), library), Holds({}, lambda: 0))
+    prober.update(NodeView(rails=rails, readings=node, address=ADDRESS))
     probes = [prober.open([RAIL]) for _ in range(count)]
     try:
         offers = await asyncio.gather(*(probe.offer() for probe in probes))
@@ -116,7 +114,7 @@ async def test_a_partner_that_never_comes_is_named_at_the_deadline(wheel):
 async def test_a_malformed_offer_is_no_link_failure():
     async with members(1, paddle.cpu_python()) as ((probe,), offers):
         obstacle = await run(probe, 0, [*offers, {"address": "a,b", "port": 1}])
-    assert obstacle.reason is Skip.WORKER_FAILED
+    assert obstacle.reason is SkipReason.WORKER_FAILED
 
 
 async def test_the_gpu_wheel_needs_the_unversioned_libnccl(tmp_path):

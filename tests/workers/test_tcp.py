@@ -12,14 +12,14 @@ import pytest
 
 from ringwatch.config.settings import Settings
 from ringwatch.model.backends import TCP
-from ringwatch.model.rings import Obstacle, Plan, Report, Skip
-from ringwatch.probes.driver import Node
-from ringwatch.probes.holds import Holds
-from ringwatch.probes.prober import WorkerProber
-from ringwatch.probes.tcp import TcpDriver
-from ringwatch.rings.judge import judge
+from ringwatch.model.rings import Obstacle, Plan, Report, SkipReason
+from ringwatch.probes.admission import Holds
+from ringwatch.probes.backends.base import NodeView
+from ringwatch.probes.backends.tcp import TcpBackend
+from ringwatch.probes.manager import WorkerProber
+from ringwatch.rings.blame.judge import judge
 from tests.labs.strays import curt, leaving, resetting, silent, talkative
-from tests.probes.nodes import interface, rails_after, readings
+from tests.topology.nodes import interface, rails_after, readings
 
 RAIL = "management"
 
@@ -31,10 +31,10 @@ async def open_probe(tmp_path):
     def open_probe(timeout=10):
         node = readings(interface("lo", "127.0.0.1/8"))
         prober = WorkerProber(
-            TcpDriver(Settings(probe_timeout={"*": timeout}, sysfs=tmp_path)), Holds({}, lambda: 0)
+            TcpBackend(Settings(probe_timeout={"*": timeout}, sysfs=tmp_path)), Holds({}, lambda: 0)
         )
         rails = list(rails_after(node, own_address="127.0.0.1").values())
-        prober.update(Node(rails=rails, readings=node, address="127.0.0.1"))
+        prober.update(NodeView(rails=rails, readings=node, address="127.0.0.1"))
         opened.append((prober, prober.open([RAIL])))
         return opened[-1][1]
 
@@ -129,20 +129,20 @@ async def test_a_missing_sender_is_a_dead_link_unless_strays_may_have_crowded_it
     if count == 5:
         assert (outcome.received.phase, outcome.received.error) == ("connect", "timed out after 0.5 s")
     else:
-        assert outcome == Obstacle(Skip.STRAYS, "connections from outside the ring held up its port")
+        assert outcome == Obstacle(SkipReason.STRAYS, "connections from outside the ring held up its port")
 
 
 @pytest.mark.parametrize(
     ("name", "address", "reason"),
-    [("lo", "192.0.2.1", Skip.NO_ADDRESS), ("gone0", "127.0.0.1", Skip.NO_DEVICE)],
+    [("lo", "192.0.2.1", SkipReason.NO_ADDRESS), ("gone0", "127.0.0.1", SkipReason.NO_DEVICE)],
 )
 async def test_what_has_gone_since_the_last_reading_is_no_failure_of_the_worker(
     tmp_path, name, address, reason
 ):
     node = readings(interface(name, f"{address}/24"))
-    prober = WorkerProber(TcpDriver(Settings(sysfs=tmp_path)), Holds({}, lambda: 0))
+    prober = WorkerProber(TcpBackend(Settings(sysfs=tmp_path)), Holds({}, lambda: 0))
     rails = list(rails_after(node, own_address=address).values())
-    prober.update(Node(rails=rails, readings=node, address=address))
+    prober.update(NodeView(rails=rails, readings=node, address=address))
     probe = prober.open([RAIL])
     offered = await probe.offer()
     await prober.close(probe)
@@ -193,7 +193,7 @@ async def test_no_payload_goes_to_a_port_that_is_not_a_probes(open_probe):
 
 async def test_a_malformed_offer_is_not_a_dead_link(open_probe):
     probe = open_probe(timeout=1)
-    assert (await run(probe, 0, [*await offers_of([probe]), {}])).reason is Skip.WORKER_FAILED
+    assert (await run(probe, 0, [*await offers_of([probe]), {}])).reason is SkipReason.WORKER_FAILED
 
 
 async def test_a_worker_that_was_frozen_past_its_deadline_says_that_it_was_starved(open_probe):
@@ -236,6 +236,6 @@ async def test_a_hop_that_runs_out_of_time_counts_only_if_no_job_was_loading_the
             connection.sendall(b"ringwatch ready\n")
             outcome = await running
     if job_bytes:
-        assert outcome.reason is Skip.LOADED
+        assert outcome.reason is SkipReason.LOADED
     else:
         assert (outcome.sent.phase, outcome.sent.error) == ("hop", "timed out")

@@ -2,26 +2,17 @@
 
 import contextlib
 import errno
+import importlib
 import os
 import sys
 import traceback
 from pathlib import Path
-from typing import NoReturn
+from typing import NoReturn, cast
 
 import click
 
 from ringwatch import __version__
-from ringwatch.cli.bundle import bundle
-from ringwatch.cli.clear import clear
-from ringwatch.cli.demo import demo
-from ringwatch.cli.diagnose import diagnose
-from ringwatch.cli.doctor import doctor
-from ringwatch.cli.exit_status import ExitStatus
-from ringwatch.cli.hold import hold, release
-from ringwatch.cli.probe import probe
-from ringwatch.cli.remove_conditions import remove_conditions
-from ringwatch.cli.run import run
-from ringwatch.cli.status import status
+from ringwatch.cli.output import ExitStatus
 from ringwatch.config.settings import SettingsError
 
 EXAMPLES = """\b
@@ -34,12 +25,36 @@ Examples:
 Exit status: 0 nothing wrong, 1 a finding, 2 bad usage or input, 3 could not tell.
 """
 OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT)
+COMMANDS = (
+    "bundle",
+    "clear",
+    "demo",
+    "diagnose",
+    "doctor",
+    "hold",
+    "probe",
+    "release",
+    "remove-conditions",
+    "run",
+    "status",
+)
 
 
 class Commands(click.Group):
-    """Click ends with status 1 on an interrupt or a closed pipe, and a prolog would drain the node for it."""
+    """Imports a command's module only when it is used, so that the agent loads no other's libraries."""
+
+    def list_commands(self, ctx: click.Context) -> list[str]:
+        return list(COMMANDS)
+
+    def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
+        if cmd_name not in COMMANDS:
+            return None
+        name = cmd_name.replace("-", "_")
+        module = importlib.import_module(f"{__name__}.{'hold' if name == 'release' else name}")
+        return cast(click.Command, getattr(module, name))
 
     def invoke(self, ctx: click.Context) -> object:
+        """Click ends with status 1 on an interrupt or a closed pipe, and a prolog would drain the node."""
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
@@ -50,7 +65,6 @@ class Commands(click.Group):
 
 @click.group(
     cls=Commands,
-    commands=[run, demo, status, probe, bundle, doctor, diagnose, hold, release, clear, remove_conditions],
     epilog=EXAMPLES,
     context_settings={"help_option_names": ["-h", "--help"]},
 )

@@ -5,14 +5,12 @@ from pathlib import Path
 
 import click
 
-from ringwatch.cli.agent_calls import call_agent
-from ringwatch.cli.agent_options import agent_options, parsed
-from ringwatch.cli.exit_status import ExitStatus
-from ringwatch.cli.layout import print_lines, wrapped
+from ringwatch.api.messages import CLEAR_PATH, ClearReply, ClearRequest
+from ringwatch.cli.agent import agent_options, call_agent, parsed
+from ringwatch.cli.output import ExitStatus, print_lines, wrapped
 from ringwatch.config import values
 from ringwatch.config.values import Address
 from ringwatch.model.catalogue import CATALOGUE
-from ringwatch.web.clear_messages import CLEAR_PATH, ClearReply, ClearRequest
 
 EXAMPLES = """\b
 Examples:

@@ -9,13 +9,21 @@ from typing import TYPE_CHECKING
 
 import click
 
-from ringwatch.cli import report
-from ringwatch.cli.exit_status import ExitStatus
+from ringwatch.cli.output import (
+    WIDEST,
+    ExitStatus,
+    echo,
+    exit_status,
+    json_option,
+    print_findings,
+    print_json,
+)
 from ringwatch.model.catalogue.job import UNRECOGNISED_FAILURE
 from ringwatch.model.findings import Severity
 
 if TYPE_CHECKING:
-    from ringwatch.logs.diagnosis import Diagnosis
+    from ringwatch.diagnose.ranking import Diagnosis
+
 
 EXAMPLES = """\b
 Examples:
@@ -33,35 +41,40 @@ LIBRARY_DIRECTORIES = (
 
 @click.command(epilog=EXAMPLES)
 @click.argument("logs", metavar="LOG...", nargs=-1)
-@report.json_option
+@json_option
 def diagnose(logs: tuple[str, ...], as_json: bool) -> None:
     """Name the cause of a failed job from its logs: files, directories, or - for standard input."""
-    from ringwatch.logs import advice, diagnosis, files, job_logs  # noqa: PLC0415 - not for the daemon
+    from ringwatch.diagnose import (  # noqa: PLC0415
+        advice,
+        files,
+        job_logs,
+    )
+    from ringwatch.diagnose.ranking import diagnose  # noqa: PLC0415 - not for the daemon
 
     if not logs and sys.stdin and sys.stdin.isatty():
         raise click.UsageError("name a log or a directory of logs, or pipe one in")
     missing = [path for path in logs if path != files.STANDARD_INPUT and _is_missing(path)]
     for path in missing:
-        report.echo(f"ringwatch: {path} does not exist", err=True)
+        echo(f"ringwatch: {path} does not exist", err=True)
     if missing:
         sys.exit(ExitStatus.BAD_INPUT)
 
     job = job_logs.read_job(logs or [files.STANDARD_INPUT])
     for file, problem in job.problems.items():
-        report.echo(f"ringwatch: {file} {problem}", err=True)
+        echo(f"ringwatch: {file} {problem}", err=True)
     if not job.read:
         sys.exit(ExitStatus.BAD_INPUT)
 
-    result = diagnosis.diagnose(job.sightings, nccl_directory=_directory_without_link())
+    result = diagnose(job.sightings, nccl_directory=_directory_without_link())
     summary = _summary(result, is_whole=job.is_whole)
     if as_json:
-        report.print_json(result.findings, summary=summary, read=job.read, problems=job.problems)
+        print_json(result.findings, summary=summary, read=job.read, problems=job.problems)
     else:
-        width = min(shutil.get_terminal_size().columns, report.WIDEST)
+        width = min(shutil.get_terminal_size().columns, WIDEST)
         wrapped = textwrap.fill(summary, width, break_long_words=False, break_on_hyphens=False)
-        report.echo(wrapped + "\n" * bool(result.findings))
-        report.print_findings(result.findings, advice.MEANINGS)
-    sys.exit(report.exit_status(result.findings, could_tell=job.is_whole and result.healthy is not None))
+        echo(wrapped + "\n" * bool(result.findings))
+        print_findings(result.findings, advice.MEANINGS)
+    sys.exit(exit_status(result.findings, could_tell=job.is_whole and result.healthy is not None))
 
 
 def _is_missing(path: str) -> bool:

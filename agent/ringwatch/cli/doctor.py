@@ -3,13 +3,25 @@
 import logging
 import os
 import sys
+from collections import Counter
+from collections.abc import Sequence
 from pathlib import Path
 
 import click
 
-from ringwatch.cli import report
+from ringwatch.cli.output import (
+    echo,
+    exit_status,
+    finding_lines,
+    json_option,
+    print_json,
+    print_lines,
+    wrapped,
+)
 from ringwatch.config import sources, values
 from ringwatch.config.settings import SettingsError
+from ringwatch.doctor.check import Check, CheckStatus
+from ringwatch.model.findings import ranked
 
 EXAMPLES = """\b
 Examples:
@@ -17,6 +29,15 @@ Examples:
   ringwatch doctor --python /opt/conda/bin/python
   NCCL_IB_HCA=mlx5_0 ringwatch doctor --no-ring --json
 """
+
+NAME_WIDTH = 20
+SECTIONS = {
+    CheckStatus.PASSED: ("Passed", "green"),
+    CheckStatus.NOT_CHECKED: ("Not checked", None),
+    CheckStatus.NO_ANSWER: ("No answer", "yellow"),
+    CheckStatus.NOTED: ("Worth knowing", "cyan"),
+    CheckStatus.FAILED: ("Failed", "red"),
+}
 
 
 @click.command(epilog=EXAMPLES)
@@ -34,7 +55,7 @@ Examples:
     type=click.Path(path_type=Path, readable=False),
     help="The agent's settings, for expect, disable_rules and the like.",
 )
-@report.json_option
+@json_option
 def doctor(config: Path | None, timeout: str, no_ring: bool, as_json: bool, **flags: str | None) -> None:
     """Check this node, or this container, for what would fail a job.
 
@@ -49,13 +70,31 @@ def doctor(config: Path | None, timeout: str, no_ring: bool, as_json: bool, **fl
 
     import asyncio  # noqa: PLC0415
 
-    from ringwatch.cli.checklist import print_checks  # noqa: PLC0415
     from ringwatch.doctor.examination import examine  # noqa: PLC0415
 
     result = asyncio.run(examine(settings, dict(os.environ), timeout=seconds, ring=not no_ring))
     if as_json:
         checks = [{"name": each.name, "status": each.status, "detail": each.detail} for each in result.checks]
-        report.print_json(result.findings, checks=checks, nccl=result.plan and result.plan.for_programs())
+        print_json(result.findings, checks=checks, nccl=result.plan and result.plan.for_programs())
     else:
         print_checks(result.checks)
-    sys.exit(report.exit_status(result.findings, could_tell=result.could_tell))
+    sys.exit(exit_status(result.findings, could_tell=result.could_tell))
+
+
+# MERGED: Prints doctor's checks for people. What failed comes last, where a terminal leaves it in sight.
+
+
+def print_checks(checks: Sequence[Check]) -> None:
+    for status, (title, colour) in SECTIONS.items():
+        if section := [check for check in checks if check.status is status]:
+            echo(title, colour=colour)
+            for check in section:
+                print_lines(wrapped(f"  {check.name}".ljust(NAME_WIDTH), check.detail))
+            echo()
+    for finding in ranked(finding for check in checks for finding in check.findings):
+        print_lines(finding_lines(finding))
+        echo()
+    counts = Counter(check.status for check in checks)
+    passed = counts[CheckStatus.PASSED] + counts[CheckStatus.NOTED]
+    unchecked = counts[CheckStatus.NOT_CHECKED] + counts[CheckStatus.NO_ANSWER]
+    echo(f"{counts[CheckStatus.FAILED]} failed, {passed} passed, {unchecked} could not be checked.")

@@ -9,13 +9,7 @@ from typing import Any
 
 import click
 
-from ringwatch.cli.agent_calls import call_agent
-from ringwatch.cli.agent_options import agent_options, parsed
-from ringwatch.cli.exit_status import ExitStatus
-from ringwatch.cli.report import echo
-from ringwatch.config import values
-from ringwatch.config.values import Address
-from ringwatch.web.hold_messages import (
+from ringwatch.api.messages import (
     HOLD_NAME,
     HOLD_PATH,
     LONGEST_HOLD,
@@ -24,6 +18,10 @@ from ringwatch.web.hold_messages import (
     HoldRequest,
     ReleaseRequest,
 )
+from ringwatch.cli.agent import agent_options, call_agent, parsed
+from ringwatch.cli.output import ExitStatus, echo
+from ringwatch.config import values
+from ringwatch.config.values import Address
 
 EXAMPLES = """\b
 Examples:

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import click
 
-from ringwatch.cli.exit_status import ExitStatus
+from ringwatch.cli.output import ExitStatus
 from ringwatch.config import values
 from ringwatch.config.settings import OPTIONS
 
@@ -45,9 +45,12 @@ def remove_conditions(service_account_dir: Path, kubernetes_service: values.Serv
 
 async def _remove_from_all(account_dir: Path, service: values.Service | None) -> list[str]:
     """Return the errors. One node's does not stop the others."""
-    from ringwatch.cluster.conditions.verdict import TYPES  # noqa: PLC0415
+    from ringwatch.cluster.conditions import TYPES  # noqa: PLC0415
     from ringwatch.cluster.kubernetes import nodes  # noqa: PLC0415
-    from ringwatch.cluster.kubernetes.api import ApiError, KubernetesApi  # noqa: PLC0415
+    from ringwatch.cluster.kubernetes.api import (  # noqa: PLC0415
+        ApiError,
+        KubernetesApi,
+    )
 
     turns = asyncio.Semaphore(AT_ONCE)
     errors = []

@@ -7,12 +7,11 @@ from pathlib import Path
 
 import click
 
-from ringwatch.cli import logs
-from ringwatch.cli.exit_status import ExitStatus
+from ringwatch.cli.output import ExitStatus
 from ringwatch.config import sources
+from ringwatch.config.secrets import read_tls, read_tokens
 from ringwatch.config.settings import OPTIONS
-from ringwatch.config.tls import read_tls
-from ringwatch.config.tokens import read_tokens
+from ringwatch.daemon.logging import configure
 
 EXAMPLES = """\b
 Examples:
@@ -49,8 +48,8 @@ def run(config: Path | None, **flags: str | None) -> None:
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(ExitStatus.NOTHING_WRONG))
     settings = sources.load(config, os.environ, flags)
     tokens, tls = read_tokens(settings), read_tls(settings)
-    logs.configure(settings.log_format, settings.log_level)
+    configure(settings.log_format, settings.log_level)
 
-    from ringwatch import daemon  # noqa: PLC0415
+    from ringwatch.daemon.process import run  # noqa: PLC0415
 
-    daemon.run(settings, tokens, tls)
+    run(settings, tokens, tls)

@@ -10,17 +10,40 @@ import socket
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from ringwatch.blocking import Offloader
-from ringwatch.cluster.routes import is_own_address, source_address
+from ringwatch.blocking import ThreadRunner
 from ringwatch.config.values import Address, PeerSource
-from ringwatch.model.place import Place
+from ringwatch.model.node import Location
 from ringwatch.model.rings import Member
+
+ANY_PORT = 9
 
 log = logging.getLogger(__name__)
 
 LOOKUP_TIMEOUT = 10
 LOOKUPS_AT_ONCE = 8
 HOST_REFRESH = 300  # a list of thousands of host names must not be looked up every round
+
+
+# MERGED: Asks the kernel about addresses. Connecting a UDP socket only picks a route, and sends nothing.
+
+
+def source_address(destination: str, wanted: str = "") -> str | None:
+    """The address that packets to `destination` would come from, or None if there is no route."""
+    family = socket.AF_INET6 if ":" in destination else socket.AF_INET
+    try:
+        with socket.socket(family, socket.SOCK_DGRAM) as unsent:
+            if wanted:
+                unsent.bind((wanted, 0))
+            unsent.connect((destination, ANY_PORT))
+            return str(unsent.getsockname()[0])
+    except OSError:
+        return None
+
+
+def is_own_address(address: str) -> bool:
+    """Binding alone proves nothing where `ip_nonlocal_bind` is set."""
+    # Unless told, IPv4 sends to a secondary address from the primary one. IPv6 would take any that is told.
+    return source_address(address, wanted="" if ":" in address else address) == address
 
 
 class _Answer(NamedTuple):
@@ -32,7 +55,7 @@ class Discovery:
     """Keeps the member list. When a lookup fails, its last answer stands."""
 
     def __init__(
-        self, sources: Sequence[PeerSource], listen: Address, bound: str, refresh: float, place: Place
+        self, sources: Sequence[PeerSource], listen: Address, bound: str, refresh: float, place: Location
     ) -> None:
         """`bound` is the IP address that `listen` came to, which may be a wildcard."""
         self._sources = sources
@@ -42,7 +65,7 @@ class Discovery:
         self._refresh = refresh
         self._answers: dict[str, _Answer] = {}
         self._failing: set[str] = set()
-        self._offloader = Offloader()
+        self._threads = ThreadRunner()
         self._lookups = asyncio.Semaphore(LOOKUPS_AT_ONCE)
         self.place = place
         self.me = Member(str(listen), bound, listen.port)
@@ -64,9 +87,7 @@ class Discovery:
         host = source.host
         try:
             async with self._lookups:
-                found = await self._offloader.run(
-                    host, functools.partial(self._resolve, host), LOOKUP_TIMEOUT
-                )
+                found = await self._threads.run(host, functools.partial(self._resolve, host), LOOKUP_TIMEOUT)
         except OSError as error:
             if host not in self._failing:
                 log.warning("cannot look up the peer %s: %s", host, error.strerror or "no answer")

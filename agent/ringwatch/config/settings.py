@@ -8,9 +8,9 @@ from typing import Any, NamedTuple, TypeVar
 
 from ringwatch.config import values
 from ringwatch.config.values import Address, PeerSource, Raw, Service
-from ringwatch.model.backends import Backend, Timing
+from ringwatch.model.backends import BackendSpec, Timing
 from ringwatch.model.health import Expect
-from ringwatch.model.place import EVERY
+from ringwatch.model.node import EVERY
 
 T = TypeVar("T")
 
@@ -249,7 +249,7 @@ class Settings:
     def node(self) -> str:
         return self.node_name or socket.gethostname()
 
-    def timing(self, backend: Backend) -> Timing:
+    def timing(self, backend: BackendSpec) -> Timing:
         return Timing(
             interval=self.interval.get(backend.name, self.interval.get(EVERY, backend.default_interval)),
             timeout=self.probe_timeout.get(

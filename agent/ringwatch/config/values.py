@@ -13,14 +13,14 @@ from typing import Any, NamedTuple
 from ringwatch.model.backends import BACKENDS
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.health import Expect
-from ringwatch.model.place import EVERY
+from ringwatch.model.node import EVERY
 
 Raw = str | list[str] | dict[str, str]
 
 DEFAULT_PORT = 19476
 SECONDS_PER_UNIT = {"": 1, "ms": 0.001, "s": 1, "m": 60, "h": 3600}
 MAX_SECONDS = 366 * 24 * 3600
-LEAST_SIZE = 64 << 20  # less would not leave room for a check
+MIN_SIZE = 64 << 20  # less would not leave room for a check
 WILDCARDS = ("0.0.0.0", "::")
 HOST_NAME = re.compile(r"(?!-)[a-z0-9_-]{1,63}(\.(?!-)[a-z0-9_-]{1,63})*\.?")
 
@@ -134,9 +134,9 @@ def whole_number(most: int, least: int = 0) -> Callable[[Raw], int]:
 
 def size(raw: Raw) -> int:
     match = re.fullmatch(r"(\d{1,9}) ?(Mi|Gi)B?", text(raw), re.ASCII)
-    if not match or (count := int(match[1]) << (20 if match[2] == "Mi" else 30)) < LEAST_SIZE:
+    if not match or (count := int(match[1]) << (20 if match[2] == "Mi" else 30)) < MIN_SIZE:
         raise ValueError(
-            f"{text(raw)!r} is not a size such as 512MiB or 1GiB, of at least {LEAST_SIZE >> 20}MiB"
+            f"{text(raw)!r} is not a size such as 512MiB or 1GiB, of at least {MIN_SIZE >> 20}MiB"
         )
     return count
 

@@ -6,40 +6,49 @@ import logging
 import os
 import random
 import time
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 
 from msgspec.structs import replace
 
 from ringwatch import __version__
-from ringwatch.cluster.conditions.fabric import failing_rails
-from ringwatch.cluster.conditions.verdict import critical
-from ringwatch.cluster.discovery import is_loopback
-from ringwatch.cluster.parts import ClusterParts
+from ringwatch.api.client import AgentClient
+from ringwatch.cluster.conditions import AskNeighbours, ConditionReporter, critical, failing_rails
+from ringwatch.cluster.discovery import Discovery, is_loopback
+from ringwatch.cluster.kubernetes.api import KubernetesApi
+from ringwatch.cluster.kubernetes.discovery import KubernetesDiscovery
+from ringwatch.cluster.kubernetes.oom_group import keep_oom_group_off
+from ringwatch.collectors.base import STALE_INTERVALS, CollectorLoop
+from ringwatch.collectors.manager import CollectorManager
 from ringwatch.config.settings import Settings
 from ringwatch.health.fitness import FitnessKeeper
-from ringwatch.health.journal import Journal
-from ringwatch.health.links import LinkHealth
-from ringwatch.health.monitor import HealthMonitor
-from ringwatch.health.stuck_workers import StuckWorkers
+from ringwatch.health.monitor import HealthMonitor, Journal, StuckWorkers
+from ringwatch.health.soak import LinkHealth
+from ringwatch.jobs.owners import (
+    OwnersCollector,
+    Scheduler,
+    Sources,
+    api_in_pod,
+    is_in_pod,
+    kubelet_socket,
+)
+from ringwatch.jobs.slurm import SlurmController
+from ringwatch.model.backends import BACKENDS, NCCL
 from ringwatch.model.findings import Finding
-from ringwatch.model.fitness import Fitness
-from ringwatch.model.memory import Memory
+from ringwatch.model.gpu import GpuReading
+from ringwatch.model.health import Fitness
+from ringwatch.model.node import Location, NodeConfig, Owner, OwnersReading
 from ringwatch.model.rings import Member, Profile
-from ringwatch.model.snapshot import Platform, Readings, Snapshot
-from ringwatch.model.traits import Traits
-from ringwatch.probes.holds import Holds
-from ringwatch.probes.rail_table import RailTable
-from ringwatch.probes.station import ProbeStation
+from ringwatch.model.snapshot import CollectorStatus, Platform, Readings, Snapshot
+from ringwatch.model.state import SavedState
+from ringwatch.probes.admission import Holds
+from ringwatch.probes.manager import ProbeManager
 from ringwatch.rings.service import RingService
-from ringwatch.sensors.collector import STALE_INTERVALS
-from ringwatch.sensors.machine import Machine
+from ringwatch.server.app import SnapshotCache
+from ringwatch.server.routes import ClearHandler, Handlers, HoldHandler, ProbeHandler
 from ringwatch.state import LAST_SAVE_TIMEOUT, StateKeeper
-from ringwatch.web.clear_desk import ClearDesk
-from ringwatch.web.client import AgentClient
-from ringwatch.web.hold_desk import HoldDesk
-from ringwatch.web.pages import Pages
-from ringwatch.web.probe_desk import ProbeDesk
-from ringwatch.web.signed_routes import Desks
+from ringwatch.topology.rail_table import RailTable
+
+MAX_DISCOVERY_INTERVAL = 30
 
 log = logging.getLogger(__name__)
 
@@ -48,9 +57,106 @@ PUBLISH_PAUSE = 0.2  # gathers a burst of changes, such as all sensors' readings
 KERNEL = "{0.sysname} {0.release} {0.machine}".format(os.uname())
 
 
+# MERGED: The parts that deal with the cluster around the node, as far as the settings call for them.
+
+
+def _may_probe_gpus(settings: Settings) -> bool:
+    return any(name == "auto" or (name in BACKENDS and BACKENDS[name].on_gpus) for name in settings.backend)
+
+
+class ClusterParts:
+    def __init__(
+        self,
+        settings: Settings,
+        *,
+        bound: str,
+        remembered: Location | None,
+        known_gpus: Callable[[], GpuReading],
+        ask_neighbours: AskNeighbours,
+        changed: Callable[[], None],
+    ) -> None:
+        """Raises SettingsError if the settings need the Kubernetes API, and this is no pod."""
+        needs_api = settings.has_kubernetes_peers or settings.node_conditions
+        api = KubernetesApi(settings.service_account_dir) if needs_api else None
+        refresh = min(settings.collect_interval, MAX_DISCOVERY_INTERVAL)
+        self.discovery: Discovery | KubernetesDiscovery
+        if api and settings.has_kubernetes_peers:
+            self.discovery = KubernetesDiscovery(api, settings, bound, refresh, remembered, changed)
+        else:
+            place = Location(domains=settings.domain, group=settings.group or "")
+            self.discovery = Discovery(settings.peers, settings.listen, bound, refresh, place)
+        self._conditions = None
+        if api and settings.node_conditions:
+            self._conditions = ConditionReporter(api, settings, ask_neighbours, changed)
+        self.owners_collector = OwnersCollector(
+            kubelet_socket(settings, os.environ), settings.sysfs, known_gpus
+        )
+        self._owners = CollectorLoop("owners", self.owners_collector, settings.collect_interval, changed)
+        self._settings = settings
+        self._known_gpus = known_gpus
+        pods_api = api or api_in_pod(settings, os.environ)
+        self._api = pods_api if isinstance(pods_api, KubernetesApi) else None
+        self.scheduler = Scheduler(
+            Sources(SlurmController(settings.node), pods_api, settings.node_name),
+            settings.timing(NCCL),
+            agents=lambda: len(self.discovery.members),
+            changed=changed,
+        )
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                for part in (self.discovery, self._owners, self._conditions):
+                    if part:
+                        tasks.create_task(part.run())
+                if _may_probe_gpus(self._settings):
+                    tasks.create_task(self.scheduler.recheck_while(self._needs_scheduler))
+                if is_in_pod(os.environ):
+                    tasks.create_task(keep_oom_group_off(self._settings.sysfs / "fs" / "cgroup"))
+        finally:
+            if self._api:
+                await self._api.aclose()
+
+    @property
+    def owners(self) -> OwnersReading | None:
+        return self._owners.reading
+
+    def all_owners(self) -> tuple[Owner, ...]:
+        """Returns the owners that the node shows, and those that only the scheduler knows."""
+        return *self._owners_on_node(), *self._owners_only_in_answer()
+
+    def _owners_on_node(self) -> tuple[Owner, ...]:
+        return self.owners.owners if self.owners else ()
+
+    def _owners_only_in_answer(self) -> list[Owner]:
+        on_node = {each.name for each in self._owners_on_node()}
+        return [each for each in self.scheduler.answer.owners if each.name not in on_node]
+
+    def _needs_scheduler(self) -> bool:
+        """Whether only a new answer can show that the GPUs are free again."""
+        answer = self.scheduler.answer
+        # Before Kubernetes 1.34, the kubelet goes on listing a pod that has finished.
+        has_pod = any(each.pod and each.name not in answer.finished for each in self._owners_on_node())
+        may_have_finished = has_pod and not any(gpu.use.processes for gpu in self._known_gpus().gpus)
+        return bool(answer.error or self._owners_only_in_answer() or may_have_finished)
+
+    def statuses(self) -> tuple[CollectorStatus, ...]:
+        statuses = (
+            self.discovery.status() if isinstance(self.discovery, KubernetesDiscovery) else None,
+            self._owners.status() if self.owners_collector.has_source else None,
+            self.scheduler.status(),
+            self._conditions.status() if self._conditions else None,
+        )
+        return tuple(filter(None, statuses))
+
+    def report(self, snapshot: Snapshot) -> None:
+        if self._conditions:
+            self._conditions.note(snapshot)
+
+
 class Agent:
     def __init__(
-        self, settings: Settings, client: AgentClient, state: StateKeeper, memory: Memory, bound: str
+        self, settings: Settings, client: AgentClient, state: StateKeeper, memory: SavedState, bound: str
     ) -> None:
         self._settings = settings
         self._changed = asyncio.Event()
@@ -63,24 +169,24 @@ class Agent:
         self._state = state
         self._holds = Holds(memory.holds, time.time, time.monotonic)
         loopback = ["lo"] if settings.peers and all(is_loopback(each.host) for each in settings.peers) else []
-        self._machine = Machine(settings, [*settings.rails.values(), *loopback], changed)
-        self._machine.kernel_log.restore(memory.gpu_checkpoints)
+        self._collector_manager = CollectorManager(settings, [*settings.rails.values(), *loopback], changed)
+        self._collector_manager.kernel_log.restore(memory.gpu_checkpoints)
         self._cluster = ClusterParts(
             settings,
             bound=bound,
             remembered=memory.place,
-            known_gpus=self._machine.known_gpus,
+            known_gpus=self._collector_manager.known_gpus,
             ask_neighbours=self._ask_neighbours,
             changed=changed,
         )
         self._discovery = self._cluster.discovery
         self._rails = RailTable(settings, memory.nics, memory.layouts)
-        self._station = ProbeStation(
+        self._probe_manager = ProbeManager(
             settings,
             self._rails,
             self._holds,
-            self._machine.read_gpu_use,
-            self._cluster.owners_sensor.read,
+            self._collector_manager.read_gpu_use,
+            self._cluster.owners_collector.read,
             changed,
             memory.local_ring,
             self._cluster.scheduler,
@@ -89,7 +195,7 @@ class Agent:
             node=settings.node,
             cluster=self._discovery,
             network=client,
-            probers=self._station.probers,
+            probers=self._probe_manager.probers,
             health=LinkHealth(self._health, settings, self._commit),
             assess=self._assess,
             remembered=memory.lanes,
@@ -103,13 +209,13 @@ class Agent:
             self.rings.ask_sample, self.rings.ask_neighbours, 4 * settings.collect_interval, changed
         )
         keepers = self._health.clear, self._rails.clear, self.rings.clear, self._clear_local_ring
-        self.desks = Desks(
+        self.handlers = Handlers(
             rings=self.rings,
-            probes=ProbeDesk(self.rings.campaign),
-            holds=HoldDesk(self._holds, self._station, self._machine, self._commit, state),
-            clearing=ClearDesk(keepers, self._findings, self._commit),
+            probes=ProbeHandler(self.rings.preflight),
+            holds=HoldHandler(self._holds, self._probe_manager, self._collector_manager, self._commit, state),
+            clearing=ClearHandler(keepers, self._findings, self._commit),
         )
-        self.pages = Pages(
+        self.pages = SnapshotCache(
             max_age=STALE_INTERVALS * max(settings.collect_interval, 1),
             detail=settings.detailed_metrics,
             dcgm=settings.dcgm_metrics,
@@ -119,19 +225,19 @@ class Agent:
         if not self._settings.peers:
             log.info("no peers are set, so this agent only watches its own node")
         if self._holds.stop_readings:
-            await self._machine.release_gpus()
+            await self._collector_manager.release_gpus()
         try:
             async with asyncio.TaskGroup() as tasks:
-                for part in (self._machine, self._cluster, self._station):
+                for part in (self._collector_manager, self._cluster, self._probe_manager):
                     tasks.create_task(part.run())
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._machine.first_readings(), FIRST_READINGS_WAIT)
+                    await asyncio.wait_for(self._collector_manager.first_readings(), FIRST_READINGS_WAIT)
                 for job in (
                     self._keep_publishing(),
                     self._keep_saving(),
                     self.rings.run(),
                     self._fitness.run(),
-                    self.desks.probes.run(),
+                    self.handlers.probes.run(),
                 ):
                     tasks.create_task(job)
         finally:
@@ -144,7 +250,7 @@ class Agent:
         return await self.rings.ask_neighbours(rail)
 
     def _clear_local_ring(self, finding: Finding) -> None:
-        self._station.local_ring.clear(finding.cause, finding.device)
+        self._probe_manager.local_ring.clear(finding.cause, finding.device)
 
     async def _assess(self) -> Fitness:
         await self._publish()
@@ -167,18 +273,18 @@ class Agent:
         if self._state.error != error:
             self._changed.set()
 
-    def _memory(self) -> Memory:
-        return Memory(
+    def _memory(self) -> SavedState:
+        return SavedState(
             nics=self._rails.nics,
             layouts=self._rails.layouts,
-            lanes=self.rings.memories(),
+            lanes=self.rings.saved_states(),
             holds=self._holds.active(),
             parts=self._health.parts,
             equipment=self._health.equipment.items,
-            rules=self._health.engine.memories(),
+            rules=self._health.engine.saved_states(),
             place=self._discovery.place,
-            local_ring=self._station.local_ring.memory(),
-            gpu_checkpoints=self._machine.kernel_log.checkpoints(),
+            local_ring=self._probe_manager.local_ring.memory(),
+            gpu_checkpoints=self._collector_manager.kernel_log.checkpoints(),
         )
 
     async def _keep_publishing(self) -> None:
@@ -195,13 +301,13 @@ class Agent:
 
     async def _publish(self) -> None:
         if not self._holds.stop_readings:
-            self._machine.resume_gpus()
-        readings = self._machine.readings()
-        self._station.allocations.observe(self._cluster.owners)
+            self._collector_manager.resume_gpus()
+        readings = self._collector_manager.readings()
+        self._probe_manager.allocations.observe(self._cluster.owners)
         peers_met = self.rings.peers_met()
         self._update_rails(readings, peers_met)
         self._judge(readings)
-        findings, traits, place = self._findings(), self.rings.traits, self.rings.place
+        findings, config, place = self._findings(), self.rings.config, self.rings.place
         self._journal.note(findings)
         snapshot = Snapshot(
             findings=findings,
@@ -211,57 +317,59 @@ class Agent:
             time=time.time(),
             members=self.rings.members,
             group=place.group or "",
-            platform=Platform(product=traits.product, kernel=KERNEL, nccl=traits.nccl),
+            platform=Platform(product=config.product, kernel=KERNEL, nccl=config.nccl),
             holds=self._holds.active(),
-            backends=self._station.backends(),
-            rails=self._station.rails(place),
+            backends=self._probe_manager.backends(),
+            rails=self._probe_manager.rails(place),
             lanes=self.rings.statuses(),
-            local_ring=self._station.local_ring.status(),
-            collectors=(*self._machine.statuses(), *self._cluster.statuses()),
+            local_ring=self._probe_manager.local_ring.status(),
+            collectors=(*self._collector_manager.statuses(), *self._cluster.statuses()),
             readings=readings,
             parts=self._health.parts,
             cables=self._health.cables(),
             owners=self._cluster.all_owners(),
-            known_gpus=self._machine.known_gpus(),
+            known_gpus=self._collector_manager.known_gpus(),
             isolated_rails=self.rings.isolated_rails(),
             awaited=tuple(self._health.equipment.awaited()),
         )
         snapshot = replace(snapshot, fitness=self._fitness.judge(snapshot, peers_met))
         self.rings.critical = tuple({each.cause: None for each in critical(findings)})
-        self.rings.failing = failing_rails(snapshot, traits)
+        self.rings.failing = failing_rails(snapshot, config)
         self._cluster.report(snapshot)
         await self.pages.publish(snapshot)
         self._published.set()
 
-    def _update_rails(self, readings: Readings, peers_met: Collection[Traits]) -> None:
+    def _update_rails(self, readings: Readings, peers_met: Collection[NodeConfig]) -> None:
         equipment, address = self._health.equipment, self._discovery.me.address
         if equipment.start_afresh_if_moved(readings):
             log.info("none of the GPUs was here before the reboot, so this counts as another machine")
             self.rings.start_afresh()
         self._rails.await_only({item.slot for item in equipment.items})
         self._rails.update(readings, address, peers_met, self.rings.slots_without_rdma())
-        self._station.update(readings, address)
-        self.rings.describe_node(self._station.traits(readings), self._rails.leaves())
+        self._probe_manager.update(readings, address)
+        self.rings.describe_node(self._probe_manager.config(readings), self._rails.leaves())
         self.rings.lanes_changed()
 
     def _judge(self, readings: Readings) -> None:
-        collectors = self._machine.statuses()
+        collectors = self._collector_manager.statuses()
         # The rules are most of a snapshot's cost, and the end of a ring gives them nothing new.
-        if (facts := (readings, collectors, self.rings.traits)) == self._judged:
+        if (facts := (readings, collectors, self.rings.config)) == self._judged:
             return
         self._judged = facts
         self._health.look(
             readings,
             collectors=collectors,
             nics=self._rails.nics,
-            rails=self._station.rails(self.rings.place),
-            traits=self.rings.traits,
-            peers=self.rings.peers_traits(),
+            rails=self._probe_manager.rails(self.rings.place),
+            config=self.rings.config,
+            peers=self.rings.peer_configs(),
             held=self._holds.stop_readings,
         )
 
     def _findings(self) -> tuple[Finding, ...]:
-        survivors = self._machine.survivors() | self._station.survivors()
-        stuck = self._stuck_workers.findings(survivors, time.monotonic())
-        parts = (self._state, self._station, self.rings)
+        unkillable_workers = (
+            self._collector_manager.unkillable_workers() | self._probe_manager.unkillable_workers()
+        )
+        stuck = self._stuck_workers.findings(unkillable_workers, time.monotonic())
+        parts = (self._state, self._probe_manager, self.rings)
         return self._health.findings([*stuck, *(finding for part in parts for finding in part.findings())])

@@ -8,20 +8,18 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringwatch.cluster.kubernetes.api import KubernetesApi
-from ringwatch.cluster.owners.scheduler import Sources
-from ringwatch.cluster.owners.sensor import OwnersSensor
-from ringwatch.cluster.owners.squeue import SlurmController
-from ringwatch.cluster.parts import api_in_pod, is_in_pod, kubelet_socket
+from ringwatch.collectors.base import CollectorError
 from ringwatch.config.settings import Settings
+from ringwatch.jobs.owners import OwnersCollector, Sources, api_in_pod, is_in_pod, kubelet_socket
+from ringwatch.jobs.slurm import SlurmController
 from ringwatch.model.gpu import Gpu, GpuReading
-from ringwatch.model.owners import OwnersReading, SchedulerAnswer
-from ringwatch.model.rings import Obstacle, Skip
-from ringwatch.probes.allocations import ReadOwners
-from ringwatch.sensors.base import SensorError
+from ringwatch.model.node import OwnersReading, SchedulerAnswer
+from ringwatch.model.rings import Obstacle, SkipReason
+from ringwatch.probes.admission import ReadOwners
 
 GKE_DRIVER = Path("/usr/local/nvidia/lib64/libcuda.so.1")  # mounted only into a container that has GPUs
 NOT_THE_PODS_OWN = Obstacle(
-    Skip.GPU_OWNED,
+    SkipReason.GPU_OWNED,
     "this pod sees all GPUs of the node (NVIDIA_VISIBLE_DEVICES=all), and cannot tell which are other pods'; "
     "give it a limit on nvidia.com/gpu",
 )
@@ -45,7 +43,9 @@ async def permit_for_ring(
     kubelet = kubelet_socket(settings, environment)
     if kubelet and not settings.pod_resources and not os.access(kubelet, os.W_OK):
         if not is_in_pod(environment):
-            return Obstacle(Skip.GPU_OWNED, "a kubelet runs here, and only root may ask it who has the GPUs")
+            return Obstacle(
+                SkipReason.GPU_OWNED, "a kubelet runs here, and only root may ask it who has the GPUs"
+            )
         if (own := _given_to_pod(visible, reading, environment)) is None:
             return NOT_THE_PODS_OWN
         visible, kubelet = own, None
@@ -59,10 +59,10 @@ async def permit_for_ring(
         if isinstance(api, KubernetesApi):
             own_names.add(f"{api.namespace}/{socket.gethostname()}")
             await api.aclose()
-    sensor = OwnersSensor(kubelet, settings.sysfs, lambda: reading)
+    collector = OwnersCollector(kubelet, settings.sysfs, lambda: reading)
 
     async def read_owners() -> OwnersReading:
-        owners = (await sensor.read()).owners
+        owners = (await collector.read()).owners
         return OwnersReading(tuple(each for each in owners if each.name not in own_names | answer.finished))
 
     try:
@@ -70,11 +70,13 @@ async def permit_for_ring(
             *(await read_owners()).owners,
             *(each for each in answer.owners if each.name not in own_names),
         ]
-    except SensorError as error:
-        return Obstacle(Skip.NO_READINGS, f"the GPUs' owners cannot be read: {error}")
+    except CollectorError as error:
+        return Obstacle(SkipReason.NO_READINGS, f"the GPUs' owners cannot be read: {error}")
     if others:
-        return Obstacle(Skip.GPU_OWNED, f"{others[0]} has an allocation here; run doctor in a job with GPUs")
-    return Obstacle(Skip.NO_READINGS, answer.error) if answer.error else Permit(visible, read_owners)
+        return Obstacle(
+            SkipReason.GPU_OWNED, f"{others[0]} has an allocation here; run doctor in a job with GPUs"
+        )
+    return Obstacle(SkipReason.NO_READINGS, answer.error) if answer.error else Permit(visible, read_owners)
 
 
 async def _no_owners() -> OwnersReading:

@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from ringwatch.model.findings import COMMAND_INDENT, Finding, Severity, ranked
 
 
-class Status(StrEnum):
+class CheckStatus(StrEnum):
     PASSED = "passed"
     NOTED = "noted"  # its findings are all `info`
     FAILED = "failed"
@@ -19,7 +19,7 @@ class Status(StrEnum):
 
 class Check(Struct, frozen=True):
     name: str
-    status: Status
+    status: CheckStatus
     detail: str
     findings: tuple[Finding, ...] = ()
 
@@ -28,16 +28,18 @@ def judged(name: str, detail: str, findings: Iterable[Finding] = ()) -> Check:
     """`detail` says what was seen, and must hold whatever the findings are."""
     found = ranked(findings)
     if not found:
-        return Check(name, Status.PASSED, detail)
-    return Check(name, Status.NOTED if found[0].severity is Severity.INFO else Status.FAILED, detail, found)
+        return Check(name, CheckStatus.PASSED, detail)
+    return Check(
+        name, CheckStatus.NOTED if found[0].severity is Severity.INFO else CheckStatus.FAILED, detail, found
+    )
 
 
 def not_checked(name: str, why: str) -> Check:
-    return Check(name, Status.NOT_CHECKED, why)
+    return Check(name, CheckStatus.NOT_CHECKED, why)
 
 
 def no_answer(name: str, why: str) -> Check:
-    return Check(name, Status.NO_ANSWER, why)
+    return Check(name, CheckStatus.NO_ANSWER, why)
 
 
 def as_note(finding: Finding) -> Finding:

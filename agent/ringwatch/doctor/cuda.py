@@ -3,17 +3,17 @@
 from collections.abc import Iterator, Mapping, Sequence
 
 from ringwatch.doctor.check import Check, judged, no_answer, not_checked, with_commands
-from ringwatch.doctor.libraries import Cuda, Framework
+from ringwatch.doctor.software import Cuda, Framework
 from ringwatch.isolation import WorkerError
-from ringwatch.model.catalogue.doctor import GPU_UNUSABLE
 from ringwatch.model.catalogue.gpu import FABRIC_MANAGER_DOWN
 from ringwatch.model.catalogue.job import CUDA_DRIVER_MISMATCH, DUPLICATE_GPU, GPU_HARDWARE_FAULT
+from ringwatch.model.catalogue.node import GPU_UNUSABLE
 from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.gpu import Gpu
-from ringwatch.model.rings import Obstacle, Skip
-from ringwatch.model.wording import counted
+from ringwatch.model.rings import Obstacle, SkipReason
+from ringwatch.model.text import counted
 from ringwatch.probes.admission import owner_of
-from ringwatch.probes.local_ring_gpus import visible_gpus
+from ringwatch.probes.local_ring.run import visible_gpus
 
 DRIVER, VISIBLE = "CUDA driver", "Visible GPUs"
 CAUSES_BY_STATUS = {
@@ -64,7 +64,7 @@ def driver_check(cuda: Cuda | WorkerError, frameworks: Sequence[Framework], *, g
 def visible_check(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> Check:
     visible = visible_gpus(gpus, environment)
     if isinstance(visible, Obstacle):
-        if visible.reason is Skip.NO_GPU:
+        if visible.reason is SkipReason.NO_GPU:
             return judged(VISIBLE, "none", [DUPLICATE_GPU.found(visible.detail)])
         return not_checked(VISIBLE, visible.detail)
     idle = sum(not owner_of(gpu.use) for gpu in visible)

@@ -6,35 +6,33 @@ import dataclasses
 from collections.abc import AsyncIterator, Mapping
 from typing import NamedTuple
 
-from ringwatch.config.nccl_variables import NEWEST
+from ringwatch.collectors.manager import CollectorManager
+from ringwatch.config.nccl import NEWEST
 from ringwatch.config.settings import Settings
 from ringwatch.doctor import cuda, software
 from ringwatch.doctor.allocation import permit_for_ring
-from ringwatch.doctor.check import Check, Status, judged, no_answer, not_checked
-from ringwatch.doctor.endpoints import is_multi_node
-from ringwatch.doctor.libraries import Inspector, Nccl, Software, find_software
+from ringwatch.doctor.check import Check, CheckStatus, judged, no_answer, not_checked
 from ringwatch.doctor.limits import shm_check
-from ringwatch.doctor.nccl.plan import Plan
-from ringwatch.doctor.network import Network, network_checks, read_network
+from ringwatch.doctor.nccl.network import NcclNetwork, network_checks, read_network
+from ringwatch.doctor.nccl.ports import TransportPlan
 from ringwatch.doctor.node import node_checks
-from ringwatch.doctor.rendezvous import ports_check, try_endpoints
+from ringwatch.doctor.rendezvous import is_multi_node, ports_check, try_endpoints
+from ringwatch.doctor.software import Inspector, Nccl, Software, find_software
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.isolation import WorkerError
 from ringwatch.model.findings import Finding, ranked
 from ringwatch.model.gpu import GpuReading
-from ringwatch.model.memory import Memory
-from ringwatch.model.rings import Obstacle, Skip
-from ringwatch.probes.local_ring import check_local_ring, too_few
-from ringwatch.probes.local_ring_gpus import visible_gpus
-from ringwatch.sensors.machine import Machine
+from ringwatch.model.rings import Obstacle, SkipReason
+from ringwatch.model.state import SavedState
+from ringwatch.probes.local_ring.run import check_local_ring, too_few, visible_gpus
 
 RING = "GPU ring"
-RING_SHOULD_HAVE_RUN = (Skip.WORKER_FAILED, Skip.STARVED, Skip.UNPROVEN)
+RING_SHOULD_HAVE_RUN = (SkipReason.WORKER_FAILED, SkipReason.STARVED, SkipReason.UNPROVEN)
 
 
 class Examination(NamedTuple):
     checks: list[Check]
-    plan: Plan | None
+    plan: TransportPlan | None
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -42,7 +40,7 @@ class Examination(NamedTuple):
 
     @property
     def could_tell(self) -> bool:
-        return all(check.status is not Status.NO_ANSWER for check in self.checks)
+        return all(check.status is not CheckStatus.NO_ANSWER for check in self.checks)
 
 
 async def examine(
@@ -51,16 +49,16 @@ async def examine(
     """`timeout` is what each driver and library gets. Raises SettingsError for a bad cabling file."""
     # A sensor's deadline follows its interval. One that hangs must have time left to say so.
     settings = dataclasses.replace(settings, collect_interval=timeout / 2)
-    monitor = HealthMonitor(settings, Memory())
+    monitor = HealthMonitor(settings, SavedState())
     finding_software = asyncio.create_task(find_software(settings.python, environment, timeout))
 
-    async def read_jobs_network() -> Network | Check:
+    async def read_jobs_network() -> NcclNetwork | Check:
         python, found = await finding_software
         nccl = found.jobs_nccl if isinstance(found, Software) else None
         version = nccl.version if nccl else NEWEST
         return await read_network(environment, version, settings.sysfs, Inspector(python, timeout), timeout)
 
-    async with _running(Machine(settings, (), changed=lambda: None)) as machine:
+    async with _running(CollectorManager(settings, (), changed=lambda: None)) as machine:
         reading_network = asyncio.create_task(read_jobs_network())
         dialling = asyncio.create_task(try_endpoints(environment, timeout))
         with contextlib.suppress(TimeoutError):
@@ -81,7 +79,7 @@ async def examine(
         checks += _software_checks(
             answer, python, environment, gpu_job=gpu_job, python_given=bool(settings.python)
         )
-        if isinstance(network, Network):
+        if isinstance(network, NcclNetwork):
             checks += network_checks(network, environment, attempts, gpus=len(gpus), gpu_job=gpu_job)
         else:
             checks.append(network)
@@ -96,11 +94,11 @@ async def examine(
                 await _ring_check(settings, python, _with(nccl, environment), readings.gpu, machine, timeout)
             )
     wanted = [_without_turned_off(check, monitor) for check in checks]
-    return Examination(wanted, network.plan if isinstance(network, Network) else None)
+    return Examination(wanted, network.plan if isinstance(network, NcclNetwork) else None)
 
 
 @contextlib.asynccontextmanager
-async def _running(machine: Machine) -> AsyncIterator[Machine]:
+async def _running(machine: CollectorManager) -> AsyncIterator[CollectorManager]:
     task = asyncio.create_task(machine.run())
     try:
         yield machine
@@ -138,7 +136,7 @@ async def _ring_check(
     python: str,
     environment: Mapping[str, str],
     reading: GpuReading,
-    machine: Machine,
+    machine: CollectorManager,
     timeout: float,
 ) -> Check:
     visible = visible_gpus(reading.gpus, environment)
@@ -146,7 +144,7 @@ async def _ring_check(
         return not_checked(RING, visible.detail)
     permit = too_few(visible) or await permit_for_ring(settings, environment, reading, visible, timeout)
     if isinstance(permit, Obstacle):
-        return (no_answer if permit.reason is Skip.NO_READINGS else not_checked)(RING, permit.detail)
+        return (no_answer if permit.reason is SkipReason.NO_READINGS else not_checked)(RING, permit.detail)
     permitted = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in permit.gpus)}
     outcome = await check_local_ring(
         python, permitted, reading, machine.read_gpu_use, read_owners=permit.read_owners

@@ -8,7 +8,7 @@ from ringwatch.doctor.check import Check, as_note, judged, not_checked, with_com
 from ringwatch.model.backends import MIB
 from ringwatch.model.catalogue.job import MEMLOCK_LIMIT, SHM_EXHAUSTED
 from ringwatch.model.findings import Severity
-from ringwatch.probes.memlock import ENOUGH, memlock_limit
+from ringwatch.probes.backends.base import ENOUGH, memlock_limit
 
 MEMLOCK, SHARED_MEMORY = "Locked memory", "/dev/shm"
 SHM = Path("/dev/shm")

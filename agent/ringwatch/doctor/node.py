@@ -7,15 +7,15 @@ from ringwatch.config.settings import Settings
 from ringwatch.doctor.check import Check, judged, no_answer, not_checked
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.model.catalogue import bus, drift, gpu, kernel, network
-from ringwatch.model.catalogue.doctor import GPU_UNUSABLE
 from ringwatch.model.catalogue.job import CUDA_DRIVER_MISMATCH
+from ringwatch.model.catalogue.node import GPU_UNUSABLE
 from ringwatch.model.findings import Cause, Finding, Severity
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.snapshot import CollectorStatus, Readings
-from ringwatch.model.wording import counted
-from ringwatch.probes import inventory
-from ringwatch.probes.rails import find_rails
-from ringwatch.probes.traits import traits_of
+from ringwatch.model.text import counted
+from ringwatch.topology import inventory
+from ringwatch.topology.rail_table import config_of
+from ringwatch.topology.rails import find_rails
 
 GPUS, KERNEL, BUS, LINKS, GPUDIRECT = "GPUs", "Kernel log", "PCI bus", "Links", "GPUDirect"
 NO_ADDRESS = "0.0.0.0"  # an agent's would pick its management interface
@@ -30,9 +30,9 @@ def node_checks(
     statuses: Sequence[CollectorStatus],
     nccl_version: str,
 ) -> Iterator[Check]:
-    nics = inventory.updated((), readings, keep_virtual=bool(settings.rails))
-    traits = traits_of(readings, find_rails(settings.rails, nics, readings, NO_ADDRESS), nccl_version)
-    monitor.look(readings, collectors=statuses, nics=nics, rails=(), traits=traits, peers={})
+    nics = inventory.updated_nics((), readings, keep_virtual=bool(settings.rails))
+    config = config_of(readings, find_rails(settings.rails, nics, readings, NO_ADDRESS), nccl_version)
+    monitor.look(readings, collectors=statuses, nics=nics, rails=(), config=config, peers={})
     symptoms = monitor.symptoms()
     by_name = {status.name: status for status in statuses}
     of_gpudirect = [

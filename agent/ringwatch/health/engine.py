@@ -2,28 +2,84 @@
 
 import logging
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections import defaultdict, deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ringwatch.health.counters import Counters
-from ringwatch.health.rule import Facts, Key, Past, Rule, Undecided
+from ringwatch.collectors.base import STALE_INTERVALS
+from ringwatch.health.rule import Facts, Increase, Key, Rule, RuleHistory, Undecided, Values
 from ringwatch.model.findings import Finding, ranked
-from ringwatch.model.health import RuleMemory, Symptom
-from ringwatch.sensors.collector import STALE_INTERVALS
+from ringwatch.model.health import RuleState, Symptom
+
+SAMPLES_PER_WINDOW = 30
 
 log = logging.getLogger(__name__)
 
 PORT_IN_KEY = re.compile(r"\S*/(\d+) ")  # as in "0000:18:00.0/2 rate"
 
 
+# MERGED: Turns totals into what they rose by lately. A total from before the agent started is history.
+
+
+class _Sample(NamedTuple):
+    time: float
+    value: float
+    # Sums since the first sample, so that any two samples give the rise between them.
+    amount: float = 0
+    rising_seconds: float = 0
+
+    def next(self, time: float, value: float) -> "_Sample":
+        if value <= self.value:
+            return self._replace(time=time, value=value)
+        return _Sample(time, value, self.amount + value - self.value, self.rising_seconds + time - self.time)
+
+
+class Counters:
+    def __init__(self, window: float) -> None:
+        self._window = window
+        self._samples: dict[Key, deque[_Sample]] = {}
+
+    def add(self, values: Values, now: float, longest_gap: float) -> None:
+        """A counter that has gone unread for longer than its window and `longest_gap` starts afresh."""
+        oldest = now - max(self._window, longest_gap)
+        self._samples = {key: each for key, each in self._samples.items() if each[-1].time >= oldest}
+        for key, value in values:
+            if value is None:
+                continue
+            if samples := self._samples.get(key):
+                self._append(samples, samples[-1].next(now, value))
+            else:
+                self._samples[key] = deque([_Sample(now, value)])
+
+    def increases(self) -> dict[Key, Increase]:
+        ends = ((key, each[0], each[-1]) for key, each in self._samples.items() if len(each) > 1)
+        return {
+            key: Increase(
+                last.amount - first.amount, last.time - first.time, last.rising_seconds - first.rising_seconds
+            )
+            for key, first, last in ends
+            if last.time > first.time
+        }
+
+    def forget(self, is_meant: Callable[[Key], bool]) -> None:
+        self._samples = {key: each for key, each in self._samples.items() if not is_meant(key)}
+
+    def _append(self, samples: deque[_Sample], sample: _Sample) -> None:
+        if len(samples) > 1 and samples[-1].time - samples[-2].time < self._window / SAMPLES_PER_WINDOW:
+            samples.pop()
+        samples.append(sample)
+        while len(samples) > 2 and samples[1].time <= sample.time - self._window:
+            samples.popleft()
+
+
 class Engine:
     """Times are in seconds after boot, which go on through a restart of the agent."""
 
-    def __init__(self, rules: Sequence[Rule], remembered: Mapping[str, RuleMemory]) -> None:
+    def __init__(self, rules: Sequence[Rule], remembered: Mapping[str, RuleState]) -> None:
         self._runners = {
-            rule.cause.name: _Runner(rule, remembered.get(rule.cause.name, RuleMemory())) for rule in rules
+            rule.cause.name: _Runner(rule, remembered.get(rule.cause.name, RuleState())) for rule in rules
         }
 
     def look(self, facts: Facts, now: float) -> None:
@@ -43,13 +99,13 @@ class Engine:
         if runner := self._runners.get(cause):
             runner.clear(device, port)
 
-    def memories(self) -> dict[str, RuleMemory]:
-        memories = {cause: runner.memory() for cause, runner in self._runners.items()}
-        return {cause: memory for cause, memory in memories.items() if memory != RuleMemory()}
+    def saved_states(self) -> dict[str, RuleState]:
+        saved_states = {cause: runner.memory() for cause, runner in self._runners.items()}
+        return {cause: memory for cause, memory in saved_states.items() if memory != RuleState()}
 
 
 class _Runner:
-    def __init__(self, rule: Rule, memory: RuleMemory) -> None:
+    def __init__(self, rule: Rule, memory: RuleState) -> None:
         self._rule = rule
         self.symptoms = dict(memory.symptoms)  # by place
         self._peaks = _flat(memory.peaks)
@@ -65,7 +121,7 @@ class _Runner:
     def look(self, facts: Facts, now: float) -> None:
         try:
             self._note(facts, now)
-            verdicts = list(self._rule.check(facts, self._past()))
+            verdicts = list(self._rule.check(facts, self._history()))
         except Exception:
             if not self._has_failed:  # a bug in one rule must not silence the others
                 log.exception("internal error in the rule %s", self._rule.cause.name)
@@ -96,8 +152,8 @@ class _Runner:
         self._counters.forget(is_meant)
         self._dismissed |= {key: self._peaks.pop(key) for key in list(self._peaks) if is_meant(key)}
 
-    def memory(self) -> RuleMemory:
-        return RuleMemory(
+    def memory(self) -> RuleState:
+        return RuleState(
             symptoms=dict(self.symptoms), peaks=_nested(self._peaks), dismissed=_nested(self._dismissed)
         )
 
@@ -118,22 +174,22 @@ class _Runner:
             if value is not None:
                 self._peaks[key] = max(value, self._peaks.get(key, value))
         # A reading that is seen twice would pass for a spell in which nothing rose.
-        reading = getattr(facts.readings, rule.sensor) if rule.sensor else facts.readings
+        reading = getattr(facts.readings, rule.collector) if rule.collector else facts.readings
         if reading is not self._counted:
             self._counted = reading
             self._counters.add(rule.counters(facts), now, STALE_INTERVALS * facts.collect_interval)
 
-    def _past(self) -> Past:
-        return Past(
+    def _history(self) -> RuleHistory:
+        return RuleHistory(
             peaks=self._peaks,
             dismissed=self._dismissed,
-            rises=self._counters.rises(),
+            increases=self._counters.increases(),
             standing={place: symptom.finding for place, symptom in self.symptoms.items()},
         )
 
     def _confirmed(self, finding: Finding, now: float) -> Symptom:
         before = self.symptoms.get(finding.place) or Symptom(finding=finding, since=now, raised=False)
-        is_due = now - before.since >= self._rule.cause.patience
+        is_due = now - before.since >= self._rule.cause.grace_period
         return replace(before, finding=finding, raised=before.raised or is_due)
 
 

@@ -9,15 +9,14 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
+from ringwatch.collectors.base import TRAINING_SECONDS
 from ringwatch.health.rule import Facts
-from ringwatch.health.rules.network.links import Network
+from ringwatch.health.rules.links import Links
 from ringwatch.model.catalogue import bus, gpu, network
-from ringwatch.model.equipment import Item, ItemKind
 from ringwatch.model.findings import Finding, Severity
-from ringwatch.model.incidental_rdma import incidental_cards
+from ringwatch.model.health import Item, ItemKind
 from ringwatch.model.pci import CardState
-from ringwatch.model.snapshot import Readings
-from ringwatch.sensors.training import TRAINING_SECONDS
+from ringwatch.model.snapshot import Readings, incidental_cards
 
 # Seconds for which a part may be missing.
 ENUMERATION = 30  # for a GPU after NVML's first answer, and for a card that is not on the bus
@@ -38,7 +37,7 @@ class Absence(NamedTuple):
     why: str
 
 
-class Survey(NamedTuple):
+class Presence(NamedTuple):
     """What the readings show of one kind."""
 
     present: Sequence[Item]
@@ -164,7 +163,7 @@ def _unmatched(known: Sequence[Item], present: Sequence[Item]) -> list[Item]:
     return left
 
 
-def _surveys(facts: Facts) -> dict[ItemKind, Survey | None]:
+def _surveys(facts: Facts) -> dict[ItemKind, Presence | None]:
     """None where a sensor gives no reading, as while a driver is being installed."""
     readings = facts.readings
     has_ports = readings.rdma is not None and not readings.rdma.stalled
@@ -176,7 +175,7 @@ def _surveys(facts: Facts) -> dict[ItemKind, Survey | None]:
     }
 
 
-def _gpus(facts: Facts) -> Survey:
+def _gpus(facts: Facts) -> Presence:
     reading = facts.readings.gpu
     assert reading
     present = [
@@ -191,10 +190,10 @@ def _gpus(facts: Facts) -> Survey:
             return None
         return Absence(ENUMERATION, f"NVML now finds {len(reading.gpus)} GPUs without it")
 
-    return Survey(present, absence)
+    return Presence(present, absence)
 
 
-def _cards(facts: Facts) -> Survey:
+def _cards(facts: Facts) -> Presence:
     rdma, pci = facts.readings.rdma, facts.readings.pci
     assert rdma
     assert pci
@@ -221,19 +220,19 @@ def _cards(facts: Facts) -> Survey:
         is_installing = item.from_earlier_boot and not present
         return Absence(DRIVER_INSTALL if is_installing else DRIVER_RELOAD, "now has no RDMA device")
 
-    return Survey(list(present.values()), absence)
+    return Presence(list(present.values()), absence)
 
 
-def _ports(facts: Facts) -> Survey:
+def _ports(facts: Facts) -> Presence:
     def items(*, up: bool) -> Iterator[Item]:
-        for port in (link.port for link in Network(facts).port_links() if link.port and link.up is up):
+        for port in (link.port for link in Links(facts).port_links() if link.port and link.up is up):
             yield Item(kind=ItemKind.PORT, device=port.device, pci_address=port.pci_address, port=port.port)
 
     return _links(list(items(up=True)), list(items(up=False)))
 
 
-def _interfaces(facts: Facts) -> Survey:
-    links, pci = Network(facts), facts.readings.pci
+def _interfaces(facts: Facts) -> Presence:
+    links, pci = Links(facts), facts.readings.pci
     cards = pci.network_functions if pci else ()
     interfaces = [link.interface for link in links.interface_links() if link.interface]
 
@@ -251,11 +250,13 @@ def _interfaces(facts: Facts) -> Survey:
             return Absence(ENUMERATION, "its card is no longer on the bus")
         return survey.absence(item)
 
-    return Survey(survey.present, absence)
+    return Presence(survey.present, absence)
 
 
-def _links(up: Sequence[Item], down: Sequence[Item]) -> Survey:
+def _links(up: Sequence[Item], down: Sequence[Item]) -> Presence:
     """A link that is neither up nor down is in a pod, is excluded, or has gone with its card."""
     slots = {(item.pci_address or item.device, item.port) for item in down}
     absence = Absence(TRAINING_SECONDS, "has not come up since")
-    return Survey(up, lambda item: absence if (item.pci_address or item.device, item.port) in slots else None)
+    return Presence(
+        up, lambda item: absence if (item.pci_address or item.device, item.port) in slots else None
+    )

@@ -8,13 +8,14 @@ import asyncio
 import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 
-from ringwatch.model.catalogue import drift, peers, ring
+from ringwatch.model.catalogue import drift, ring
+from ringwatch.model.catalogue import ring as peers
 from ringwatch.model.findings import Component, Finding, Severity
-from ringwatch.model.fitness import Fitness
+from ringwatch.model.health import Fitness
+from ringwatch.model.node import NodeConfig
 from ringwatch.model.rings import Profile
 from ringwatch.model.snapshot import Snapshot
-from ringwatch.model.traits import Traits
-from ringwatch.model.wording import counted
+from ringwatch.model.text import counted
 
 Key = tuple[str, str]  # a finding's cause and place
 Profiles = Sequence[Profile | None]  # None is a member that does not answer
@@ -28,7 +29,7 @@ UNTESTED = {
 }
 
 
-def fitness(snapshot: Snapshot, shared: Mapping[Key, bool], peers_met: Sequence[Traits]) -> Fitness:
+def fitness(snapshot: Snapshot, shared: Mapping[Key, bool], peers_met: Sequence[NodeConfig]) -> Fitness:
     """`shared` says for each critical finding whether others have it too, once they have been asked."""
     critical = _critical(snapshot)
     own = tuple(each for each in critical if shared.get(_key(each)) is False)
@@ -51,7 +52,7 @@ def is_shared(
         return all(_fails_on_leaf(rail, neighbours[rail]) or _most(_votes(rail, sample)) for rail in rails)
     answers = [each for each in sample if each]
     if finding.component is Component.GPU:  # a node without GPUs has no say
-        answers = [each for each in answers if each.traits.gpus != 0 or finding.cause in each.critical]
+        answers = [each for each in answers if each.config.gpus != 0 or finding.cause in each.critical]
     return _most([finding.cause in each.critical for each in answers])
 
 
@@ -70,11 +71,11 @@ class FitnessKeeper:
         self._interval = interval
         self._changed = changed
         self._snapshot: Snapshot | None = None
-        self._peers_met: Sequence[Traits] = ()
+        self._peers_met: Sequence[NodeConfig] = ()
         self._shared: dict[Key, bool] = {}
         self._is_due = asyncio.Event()
 
-    def judge(self, snapshot: Snapshot, peers_met: Sequence[Traits]) -> Fitness:
+    def judge(self, snapshot: Snapshot, peers_met: Sequence[NodeConfig]) -> Fitness:
         """Give the verdict by the latest answers. A new finding has the peers asked at once."""
         self._snapshot, self._peers_met = snapshot, peers_met
         keys = set(map(_key, _critical(snapshot)))
@@ -120,7 +121,7 @@ def _critical(snapshot: Snapshot) -> list[Finding]:
     ]
 
 
-def _untested(snapshot: Snapshot, peers_met: Sequence[Traits]) -> Iterator[str]:
+def _untested(snapshot: Snapshot, peers_met: Sequence[NodeConfig]) -> Iterator[str]:
     causes = dict.fromkeys(each.cause for each in snapshot.findings if each.cause in UNTESTED)
     yield from (f"it has {cause}" for cause in causes)
     never = {lane.rail for lane in snapshot.lanes} - {lane.rail for lane in snapshot.lanes if lane.has_passed}

@@ -1,27 +1,32 @@
 """The node's health: gathers the facts, has the rules judge them, and prepares findings for people."""
 
+import logging
 import time
 from collections.abc import Iterable, Mapping, Sequence
 from fnmatch import fnmatchcase
 
-from ringwatch.config.cabling import read_cabling
 from ringwatch.config.settings import Settings
-from ringwatch.health import parts
 from ringwatch.health.engine import Engine
 from ringwatch.health.equipment import Equipment
 from ringwatch.health.rule import Facts
 from ringwatch.health.rules import RULES
-from ringwatch.health.tickets import Locator
+from ringwatch.model.catalogue import node as causes
 from ringwatch.model.findings import Finding, ranked
 from ringwatch.model.health import Cable
-from ringwatch.model.memory import Memory
-from ringwatch.model.nics import Nic
+from ringwatch.model.node import Nic, NodeConfig
 from ringwatch.model.snapshot import CollectorStatus, RailStatus, Readings
-from ringwatch.model.traits import Traits
+from ringwatch.model.state import SavedState
+from ringwatch.topology.cabling import Locator, read_cabling
+from ringwatch.topology.inventory import updated_parts
+
+log = logging.getLogger(__name__)
+
+# Freeing a CUDA context, or a verbs call that waits for ARP, holds up SIGKILL for a second or more.
+PATIENCE = 10
 
 
 class HealthMonitor:
-    def __init__(self, settings: Settings, memory: Memory) -> None:
+    def __init__(self, settings: Settings, memory: SavedState) -> None:
         """Raises SettingsError for a bad cabling file."""
         self._settings = settings
         self._cabling = read_cabling(settings.cabling_file, settings.node)
@@ -38,11 +43,11 @@ class HealthMonitor:
         collectors: Sequence[CollectorStatus],
         nics: Sequence[Nic],
         rails: Sequence[RailStatus],
-        traits: Traits,
-        peers: Mapping[str, Traits],
+        config: NodeConfig,
+        peers: Mapping[str, NodeConfig],
         held: bool = False,
     ) -> None:
-        self.parts = parts.updated(self.parts, readings)
+        self.parts = updated_parts(self.parts, readings)
         interfaces = readings.netdev.interfaces if readings.netdev else ()
         self._locator = Locator(self.parts, nics, interfaces, self._cabling)
         self.facts = Facts(
@@ -54,7 +59,7 @@ class HealthMonitor:
             nics=tuple(nics),
             rails=tuple(rails),
             expect=self._settings.expect,
-            traits=traits,
+            config=config,
             peers=peers,
             held=held,
         )
@@ -85,3 +90,38 @@ class HealthMonitor:
 
     def prepared(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
         return ranked(self._locator.located(each) for each in findings if not self.is_turned_off(each))
+
+
+# MERGED: Writes the start and the end of each finding to the log.
+
+
+class Journal:
+    def __init__(self) -> None:
+        self._open: dict[tuple[str, str], Finding] = {}
+
+    def note(self, findings: Iterable[Finding]) -> None:
+        before, self._open = self._open, {(each.cause, each.place): each for each in findings}
+        for key, each in self._open.items():
+            if key not in before:
+                log.warning("%s %s: %s. Fix: %s", each.severity, each.cause, each.evidence, each.fix)
+        for cause, place in before.keys() - self._open.keys():
+            log.info("%s has cleared%s", cause, f" on {place}" if place else "")
+
+
+# MERGED: Tells a worker that is stuck in a driver from one that is only slow to die.
+
+
+class StuckWorkers:
+    def __init__(self) -> None:
+        self._since: dict[int, float] = {}
+
+    def findings(self, unkillable_workers: Mapping[int, str], now: float) -> list[Finding]:
+        """`survivors` are the workers that SIGKILL has not ended yet: their pids, and what each was for."""
+        self._since = {pid: self._since.get(pid, now) for pid in unkillable_workers}
+        return [
+            causes.WORKER_STUCK.found(
+                f"the {unkillable_workers[pid]} worker, process {pid}, cannot be killed"
+            )
+            for pid, since in self._since.items()
+            if now - since >= PATIENCE
+        ]

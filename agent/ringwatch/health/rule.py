@@ -6,10 +6,9 @@ from dataclasses import dataclass
 from msgspec import Struct
 
 from ringwatch.model.findings import Cause, Component, Finding
-from ringwatch.model.health import Expect, Part
-from ringwatch.model.nics import Nic
+from ringwatch.model.health import DeviceIdentity, Expect
+from ringwatch.model.node import Nic, NodeConfig
 from ringwatch.model.snapshot import CollectorStatus, RailStatus, Readings
-from ringwatch.model.traits import Traits
 
 Key = tuple[str, str]  # a finding's device, and a name of the rule's choice
 
@@ -20,18 +19,18 @@ class Facts(Struct, frozen=True, kw_only=True):
     collect_interval: float = 15
     held: bool = False  # for maintenance, so parts may be missing
     collectors: tuple[CollectorStatus, ...] = ()  # without those that are turned off or held
-    parts: tuple[Part, ...] = ()
+    parts: tuple[DeviceIdentity, ...] = ()
     nics: tuple[Nic, ...] = ()
     rails: tuple[RailStatus, ...] = ()
     expect: Expect = Expect()
-    traits: Traits = Traits()
-    peers: Mapping[str, Traits] = {}  # of the nodes met lately, by name
+    config: NodeConfig = NodeConfig()
+    peers: Mapping[str, NodeConfig] = {}  # of the nodes met lately, by name
 
-    def parts_of(self, component: Component) -> list[Part]:
+    def parts_of(self, component: Component) -> list[DeviceIdentity]:
         return [part for part in self.parts if part.component is component]
 
 
-class Rise(Struct, frozen=True):
+class Increase(Struct, frozen=True):
     """By how much a counter rose within a rule's window. A step down, as at a reset or wrap, adds nothing."""
 
     amount: float
@@ -39,12 +38,12 @@ class Rise(Struct, frozen=True):
     rising_seconds: float = 0  # how much of that lay between readings that differed
 
 
-class Past(Struct, frozen=True, kw_only=True):
+class RuleHistory(Struct, frozen=True, kw_only=True):
     """What is kept for one rule. It includes the present readings."""
 
     peaks: Mapping[Key, float] = {}  # the highest values in this boot, or since `ringwatch clear`
     dismissed: Mapping[Key, float] = {}  # what the peaks were at `ringwatch clear`
-    rises: Mapping[Key, Rise] = {}  # absent until a counter has been read twice
+    increases: Mapping[Key, Increase] = {}  # absent until a counter has been read twice
     standing: Mapping[str, Finding] = {}  # what the rule found last time, by device
 
 
@@ -67,8 +66,8 @@ class Rule:
     """A device that `check` says nothing of is healthy. Findings for one device are merged."""
 
     cause: Cause
-    check: Callable[[Facts, Past], Verdicts]
+    check: Callable[[Facts, RuleHistory], Verdicts]
     peaks: Callable[[Facts], Values] = _nothing
     counters: Callable[[Facts], Values] = _nothing
     window: float = 0  # seconds over which the counters' rises are summed
-    sensor: str = ""  # the field of Readings that the counters come from
+    collector: str = ""  # the field of Readings that the counters come from

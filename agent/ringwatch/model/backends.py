@@ -6,7 +6,7 @@ MIB = 1 << 20
 TRIES = 3  # of each hop; the workers have the same number
 
 
-class Backend(Struct, frozen=True, kw_only=True):
+class BackendSpec(Struct, frozen=True, kw_only=True):
     name: str
     default_interval: float
     default_timeout: float
@@ -24,7 +24,7 @@ class Backend(Struct, frozen=True, kw_only=True):
         return (TRIES + 1) * self.payload_bytes
 
 
-TCP = Backend(
+TCP = BackendSpec(
     name="tcp",
     default_interval=15,
     default_timeout=1.5,  # outlasts one lost SYN; a verdict takes three of these
@@ -33,7 +33,7 @@ TCP = Backend(
     timing_noise=0.005,
     max_workers=12,
 )
-RDMA = Backend(
+RDMA = BackendSpec(
     name="rdma",
     default_interval=15,
     default_timeout=2,
@@ -42,7 +42,7 @@ RDMA = Backend(
     timing_noise=0.001,
     max_workers=12,
 )
-NCCL = Backend(
+NCCL = BackendSpec(
     name="nccl",
     default_interval=300,
     default_timeout=20,
@@ -54,7 +54,7 @@ NCCL = Backend(
     fails_as_one=True,
     on_gpus=True,
 )
-PADDLE = Backend(
+PADDLE = BackendSpec(
     name="paddle",
     default_interval=1800,
     default_timeout=30,  # twice this must cover importing Paddle from a shared file system
@@ -95,3 +95,6 @@ class Timing(Struct, frozen=True):
     def stale(self) -> float:
         """The age at which a result no longer describes the lane."""
         return 3 * self.interval + self.offer + self.run
+
+
+STARVED_SHARE = 0.25  # of a deadline, spent waiting for a CPU

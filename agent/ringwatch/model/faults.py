@@ -49,7 +49,7 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
     unlisted: int = 0  # checks running in which a path's other end was not a member
 
 
-class LaneMemory(Struct, kw_only=True):
+class LaneState(Struct, kw_only=True):
     """What a lane keeps across restarts and reboots."""
 
     lane: Lane

@@ -54,7 +54,7 @@ class Cause(Struct, frozen=True):
     meaning: str
     fix: str
     clears: str
-    patience: float = 0  # seconds for which a health rule must hold before it is a finding
+    grace_period: float = 0  # seconds for which a health rule must hold before it is a finding
 
     def found(
         self,
@@ -86,3 +86,13 @@ def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
             set(findings), key=lambda f: (order.index(f.severity), f.cause, f.device, f.port or 0, f.evidence)
         )
     )
+
+
+class Level(StrEnum):
+    """Worst first."""
+
+    CRITICAL = "critical"
+    WARNING = "warning"
+    UNKNOWN = "unknown"  # neither healthy nor broken
+    INFO = "info"  # known, and no cause for alarm
+    OK = "ok"

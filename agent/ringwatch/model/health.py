@@ -1,8 +1,12 @@
 """What the health rules are told to expect, and what they keep until the node reboots."""
 
+from collections.abc import Iterable
+from enum import StrEnum
+
 from msgspec import Struct
 
 from ringwatch.model.findings import Component, Finding
+from ringwatch.model.node import slot_of
 
 
 class Expect(Struct, frozen=True, kw_only=True):
@@ -18,7 +22,7 @@ class Expect(Struct, frozen=True, kw_only=True):
     nccl: str | None = None
 
 
-class Part(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class DeviceIdentity(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """A GPU, RDMA device or interface that was seen in this boot. It may be gone by now."""
 
     device: str  # as in a finding: a GPU's UUID, or a name
@@ -36,7 +40,7 @@ class Symptom(Struct, frozen=True, kw_only=True):
     raised: bool  # it has outlasted its cause's patience
 
 
-class RuleMemory(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class RuleState(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """Each mapping is by device, and the inner ones by a name of the rule's choice."""
 
     symptoms: dict[str, Symptom] = {}
@@ -51,3 +55,50 @@ class Cable(Struct, frozen=True, kw_only=True):
     switch: str
     switch_port: str = ""
     port: int | None = None  # of the RDMA device, once the cable has been matched to one
+
+
+# MERGED: The kernel log and the bus know a device by its PCI address, and people by its name.
+
+
+def device_names(parts: Iterable[DeviceIdentity]) -> dict[str, str]:
+    """By address: a GPU's UUID, or a card's RDMA device, or else its interface."""
+    interfaces_first = sorted(parts, key=lambda part: part.component is not Component.NETDEV)
+    return {part.pci_address: part.device for part in interfaces_first if part.pci_address}
+
+
+def component_of(parts: Iterable[DeviceIdentity], device: str) -> Component | None:
+    return next((part.component for part in parts if part.device == device), None)
+
+
+# MERGED: What a node has been seen to have, in this boot or an earlier one.
+
+
+class ItemKind(StrEnum):
+    GPU = "gpu"
+    CARD = "card"  # a PCI function with an RDMA device
+    PORT = "port"  # an RDMA port that has been up
+    INTERFACE = "interface"  # one in use that has been up, with no RDMA port behind it
+
+
+class Item(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    kind: ItemKind
+    device: str  # as in a finding
+    pci_address: str = ""
+    port: int | None = None
+    serial: str = ""
+    from_earlier_boot: bool = False  # it has not been seen since
+    lost: bool = False  # its loss has been reported, and stands through a restart
+
+    @property
+    def slot(self) -> str:
+        return slot_of(self.device, self.pci_address, self.port)
+
+
+# MERGED: The one verdict on a node: may a job run here? `probe`, the node conditions and the pages all use it.
+
+
+class Fitness(Struct, frozen=True, kw_only=True):
+    fit: bool | None = None  # None is "cannot tell"
+    own: tuple[Finding, ...] = ()  # the critical findings that make it unfit
+    shared: tuple[Finding, ...] = ()  # those that are its leaf's, or that most peers have too
+    doubts: tuple[str, ...] = ()  # what could hide a fault

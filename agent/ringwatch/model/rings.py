@@ -4,9 +4,9 @@ import re
 from enum import StrEnum
 from typing import Annotated, Any, Self
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, field
 
-from ringwatch.model.traits import Traits
+from ringwatch.model.node import NodeConfig
 
 Offer = dict[str, Any]  # how to reach one member's worker; only workers look inside
 JobName = Annotated[str, Meta(max_length=320)]  # a Slurm job's ID, or a pod's NAMESPACE/NAME
@@ -30,7 +30,7 @@ class Result(StrEnum):
         return self not in (Result.OK, Result.SKIPPED)
 
 
-class Skip(StrEnum):
+class SkipReason(StrEnum):
     """Why a probe did not run, or does not count. docs/rings.md explains each."""
 
     # This node, until something changes.
@@ -78,11 +78,11 @@ class Mismatch(StrEnum):
 
 
 class Obstacle(Struct, frozen=True):
-    reason: Skip
+    reason: SkipReason
     detail: str = ""
 
 
-class Waiver(Struct, frozen=True):
+class AdmissionOverride(Struct, frozen=True):
     """Somebody has asked for this ring, so it need not wait until the GPUs have been idle for long."""
 
     job: JobName = ""  # the caller's own; its allocation is no obstacle, but its processes are
@@ -209,10 +209,10 @@ class Ring(Struct, frozen=True, kw_only=True):
 
 class LaneProfile(Struct, frozen=True, omit_defaults=True, kw_only=True):
     fabric: str = ""
-    obstacle: Skip | None = None
+    obstacle: SkipReason | None = None
     mtu: int | None = None
     faulted: bool = False
-    sidelined: bool = False  # it stays out of scheduled rings
+    quarantined: bool = field(default=False, name="sidelined")  # it stays out of scheduled rings
     loss_rate: float | None = None  # failed hops in a scheduled ring, lately
     has_passed: bool = False
     cut_off: bool = False  # it has a `domain` fault
@@ -227,11 +227,11 @@ class Profile(Struct, frozen=True, kw_only=True):
     version: str
     domains: dict[str, str] = {}  # by rail, or under "*" for all
     lanes: dict[str, dict[str, LaneProfile]] = {}  # by backend, then rail
-    traits: Traits = Traits()
+    config: NodeConfig = field(default=NodeConfig(), name="traits")
     group: str | None = ""  # None until its label has been read
     failing: dict[str, bool] = {}  # by rail, and under "" for any device; empty if it cannot tell
     critical: tuple[str, ...] = ()  # the causes of its critical findings
-    runs_errands: bool = False  # an older release does not
+    runs_tasks: bool = field(default=False, name="runs_errands")  # an older release does not
 
     def lane(self, backend: str, rail: str) -> LaneProfile | None:
         return self.lanes.get(backend, {}).get(rail)

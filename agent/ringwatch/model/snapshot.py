@@ -7,19 +7,21 @@ from msgspec import Struct
 
 from ringwatch.model.faults import Fault
 from ringwatch.model.findings import Finding
-from ringwatch.model.fitness import Fitness
 from ringwatch.model.gpu import GpuReading
-from ringwatch.model.health import Cable, Part
+from ringwatch.model.health import Cable, DeviceIdentity, Fitness
 from ringwatch.model.kernel import KernelReading
-from ringwatch.model.memory import Hold
-from ringwatch.model.netdev import NetdevReading
-from ringwatch.model.owners import Owner
+from ringwatch.model.network import NetdevReading, RdmaReading
+from ringwatch.model.node import Owner
 from ringwatch.model.pci import PciReading
-from ringwatch.model.rdma import RdmaReading
-from ringwatch.model.rings import Obstacle, Report, Result, Ring, Skip
-from ringwatch.model.wording import counted, first_few
+from ringwatch.model.rings import Obstacle, Report, Result, Ring, SkipReason
+from ringwatch.model.state import Hold
+from ringwatch.model.text import counted, first_few
 
 DEVICES_SHOWN = 3
+
+
+# Intel's and Azure's Ethernet cards show an RDMA port whether or not anyone wants one.
+ETHERNET_DRIVERS = ("ice", "i40e", "mana")
 
 
 class Readings(Struct, frozen=True, kw_only=True):
@@ -48,7 +50,7 @@ class State(StrEnum):
     UNKNOWN = "unknown"
 
 
-class Probe(Struct, frozen=True, kw_only=True):
+class ProbeRecord(Struct, frozen=True, kw_only=True):
     """One entry of a lane's history."""
 
     time: float
@@ -67,14 +69,14 @@ class LaneStatus(Struct, frozen=True, kw_only=True):
     why_unknown: Obstacle | None
     faults: tuple[Fault, ...]
     results: dict[Result, int]
-    skips: dict[Skip, int]
+    skips: dict[SkipReason, int]
     bandwidth_bytes_per_second: float | None
     latency_seconds: float | None
     last_success: float | None
     transport: str
     gpudirect: bool | None
-    history: tuple[Probe, ...]  # newest first
-    last_logged_failure: Probe | None = None  # a fault's retests have no log, and soon fill the history
+    history: tuple[ProbeRecord, ...]  # newest first
+    last_logged_failure: ProbeRecord | None = None  # a fault's retests have no log, and soon fill the history
 
 
 class LocalRingStatus(Struct, frozen=True, kw_only=True):
@@ -118,7 +120,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     local_ring: LocalRingStatus | None = None  # none if it is off, or the node has no GPU
     collectors: tuple[CollectorStatus, ...]
     readings: Readings
-    parts: tuple[Part, ...] = ()
+    parts: tuple[DeviceIdentity, ...] = ()
     cables: tuple[Cable, ...] = ()
     owners: tuple[Owner, ...] = ()  # none while the `owners` collector fails
     known_gpus: GpuReading  # the last good reading, which still names the GPUs while NVML hangs
@@ -153,3 +155,18 @@ class Snapshot(Struct, frozen=True, kw_only=True):
             if (rail.device == finding.device and finding.port in (None, rail.port))
             or (rail.device, rail.port) in behind
         ]
+
+
+# MERGED: Ordinary network cards that show an RDMA port, although nobody has built a fabric for it.
+
+
+def incidental_cards(readings: Readings) -> set[str]:
+    """Return their PCI addresses."""
+    ports = readings.rdma.ports if readings.rdma else ()
+    interfaces = readings.netdev.interfaces if readings.netdev else ()
+    virtual = (
+        {card.address for card in readings.pci.cards if card.virtual_function} if readings.pci else set()
+    )
+    # A cloud puts a virtual function beneath a guest's ordinary interface, only to make that faster.
+    accelerators = virtual & {each.pci_address for each in interfaces if each.master and not each.bond_state}
+    return accelerators | {port.pci_address for port in ports if port.driver in ETHERNET_DRIVERS} - {""}

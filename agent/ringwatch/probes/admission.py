@@ -6,16 +6,31 @@ import functools
 import math
 import os
 import time
-from collections.abc import Awaitable, Callable, Collection, Mapping
+from collections.abc import AsyncIterator, Awaitable, Callable, Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass
+from datetime import UTC, datetime
 from pathlib import Path
+from typing import Protocol
 
+from msgspec.structs import replace
+
+from ringwatch.collectors.base import CollectorError
 from ringwatch.model.backends import MIB
 from ringwatch.model.gpu import GpuReading, GpuUse
-from ringwatch.model.rings import Obstacle, Skip, Waiver
-from ringwatch.probes.allocations import Allocations, ReadOwners, SchedulerView
-from ringwatch.probes.turns import Turns
-from ringwatch.sensors.base import SensorError
+from ringwatch.model.node import Owner, OwnersReading, SchedulerAnswer
+from ringwatch.model.rings import AdmissionOverride, Obstacle, SkipReason
+from ringwatch.model.state import Hold
+
+MIN_STEP = 1  # seconds; less may be the time between reading two clocks
+
+TAKEN = Obstacle(SkipReason.BUSY, "another probe has the GPUs")
+LOCK_POLL_INTERVAL = 0.1
+
+ReadOwners = Callable[[], Awaitable[OwnersReading]]
+
+OWNERS_POLL_INTERVAL = 0.2  # the kubelet has no watch, and one rate limit for all of its clients
+OWNERS_POLL_TIMEOUT = 0.75
+REFUSAL_TIME = 2  # for which the scheduler's answer turns away a requested probe without a new request
 
 IDLE_MEMORY = 64 * MIB  # an idle card shows next to nothing
 UNCOUNTED_MEMORY = 256 * MIB  # beyond what NVML puts down to a probe; a job's bare context takes more
@@ -26,6 +41,191 @@ START_TIME = 2  # for which an admitted probe keeps its turn without a worker to
 POLL_INTERVAL = 0.1
 POLL_TIMEOUT = 3  # for each two contexts: making one can hold the driver's lock, which stops jobs as well
 HOST_PID_NAMESPACE = 0xEFFFFFFC  # its inode number, PROC_PID_INIT_INO in the kernel
+
+
+# MERGED: Holds keep the agent off the GPUs and cards, for a driver upgrade or a job. Each one expires.
+
+
+class Holds:
+    def __init__(
+        self,
+        remembered: Mapping[str, Hold],
+        wall: Callable[[], float],
+        steady: Callable[[], float] | None = None,
+    ) -> None:
+        """`steady` is a clock that nobody sets. With it, a hold keeps its length if `wall` is stepped."""
+        self._holds = dict(remembered)
+        self._wall = wall
+        self._steady = steady or wall
+        self._offset = wall() - self._steady()
+
+    def active(self) -> dict[str, Hold]:
+        """By name. Two jobs on one node each place their own, and neither lifts the other's."""
+        self._follow_step()
+        self._holds = {name: hold for name, hold in self._holds.items() if hold.until > self._wall()}
+        return dict(self._holds)
+
+    def place(self, name: str, seconds: float, *, keep_readings: bool) -> None:
+        self._follow_step()
+        self._holds[name] = Hold(until=self._wall() + seconds, keep_readings=keep_readings)
+
+    def release(self, name: str) -> None:
+        self._holds.pop(name, None)
+
+    @property
+    def stop_readings(self) -> bool:
+        return any(not hold.keep_readings for hold in self.active().values())
+
+    def obstacle(self) -> Obstacle | None:
+        if not (holds := self.active()):
+            return None
+        until = datetime.fromtimestamp(max(hold.until for hold in holds.values()), UTC)
+        return Obstacle(SkipReason.HELD, f"held by {', '.join(holds)} until {until:%Y-%m-%d %H:%M:%S} UTC")
+
+    def _follow_step(self) -> None:
+        if abs(step := self._wall() - self._steady() - self._offset) >= MIN_STEP:
+            self._offset += step
+            self._holds = {name: replace(hold, until=hold.until + step) for name, hold in self._holds.items()}
+
+
+# MERGED: One GPU probe at a time. Two would double the memory that admission must excuse, and slow each other.
+
+
+class GpuLock:
+    """A ring with peers has its turn at once or not at all. The ring inside the node can wait for one."""
+
+    def __init__(self, now: Callable[[], float]) -> None:
+        self._now = now
+        self._free_from = -math.inf
+        self._reserved = False
+        self._last_refusal = -math.inf  # of a ring with peers, for the sake of a reservation
+
+    def take(self) -> Obstacle | None:
+        if self._reserved:
+            self._last_refusal = self._now()
+        if self._reserved or self._now() < self._free_from:
+            return TAKEN
+        self.keep_for(math.inf)
+        return None
+
+    def keep_for(self, seconds: float) -> None:
+        self._free_from = self._now() + seconds
+
+    async def lull(self, seconds: float) -> None:
+        """Return once no probe has run for so long."""
+        while self._now() < self._free_from + seconds:  # noqa: ASYNC110 - a turn can also lapse
+            await asyncio.sleep(LOCK_POLL_INTERVAL)
+
+    @contextlib.asynccontextmanager
+    async def reserved(self, rest: float) -> AsyncIterator[None]:
+        """Let the probe that runs end, and no other begin. After a refusal, first leave `rest` seconds."""
+        await asyncio.sleep(max(self._last_refusal + rest - self._now(), 0))
+        self._reserved = True
+        try:
+            await self.lull(0)
+            yield
+        finally:
+            self._reserved = False
+
+
+# MERGED: Keeps probes off GPUs that a scheduler has given away, however idle they look.
+
+
+class SchedulerView(Protocol):
+    """The latest answer of Slurm's controller and the API server. Asking them again is costly."""
+
+    @property
+    def answer(self) -> SchedulerAnswer: ...
+
+    @property
+    def age(self) -> float: ...
+
+    async def refresh(self, *, may_reuse: bool = True) -> None: ...
+
+
+class Allocations:
+    """Joins two sources for `GpuAdmission`.
+
+    The node's own (the kubelet and Slurm's cgroups) is cheap to poll, and misses some allocations.
+    The scheduler misses none, and is asked once before a probe.
+    """
+
+    def __init__(
+        self, read: ReadOwners, now: Callable[[], float], scheduler: SchedulerView | None = None
+    ) -> None:
+        self._read = read
+        self._now = now
+        self._scheduler = scheduler
+        self._latest_reading: OwnersReading | None = None
+        self._owners: Sequence[Owner] = ()
+        self._doubt: str | None = "the GPUs' owners have not been read yet"
+        self._was_taken = True
+        self.free_since = 0.0
+
+    def owner(self, override: AdmissionOverride | None = None) -> str | None:
+        """Says why the GPUs are not free. The allocation of the waiver's job does not count."""
+        # A prolog runs moments after the last job ended, so an older answer must not turn it away.
+        is_outdated = override and self._scheduler and self._scheduler.age > REFUSAL_TIME
+        return self._owner_on_node(override) or (None if is_outdated else self._owner_in_answer(override))
+
+    def observe(self, reading: OwnersReading | None) -> None:
+        """Take in the collector's reading. One that was seen before says nothing about the present."""
+        if reading is None:
+            self._note(doubt="the GPUs' owners cannot be read")
+        elif reading is not self._latest_reading:
+            self._note(reading.owners)
+        self._latest_reading = reading
+        self._note_release()
+
+    async def ask_scheduler(self, override: AdmissionOverride | None = None) -> str | None:
+        """Says why the scheduler's current answer forbids a probe."""
+        if self._scheduler:
+            await self._scheduler.refresh(may_reuse=not self._owner_in_answer(override))
+            self._note_release()
+        return self._owner_in_answer(override)
+
+    async def look(self, timeout: float) -> None:
+        try:
+            async with asyncio.timeout(timeout):
+                self._note((await self._read()).owners)
+        except TimeoutError:
+            self._note(doubt=f"the GPUs' owners could not be read within {timeout:g} s")
+        except CollectorError as error:
+            self._note(doubt=f"the GPUs' owners cannot be read: {error}")
+
+    async def watch(self, override: AdmissionOverride | None = None) -> str:
+        """Return as soon as there is an owner."""
+        while True:
+            await self.look(OWNERS_POLL_TIMEOUT)
+            if owner := self.owner(override):
+                return owner
+            await asyncio.sleep(OWNERS_POLL_INTERVAL)
+
+    @property
+    def _answer(self) -> SchedulerAnswer:
+        return self._scheduler.answer if self._scheduler else SchedulerAnswer()
+
+    def _owner_on_node(self, override: AdmissionOverride | None) -> str | None:
+        finished = self._answer.finished
+        return self._doubt or _first((each for each in self._owners if each.name not in finished), override)
+
+    def _owner_in_answer(self, override: AdmissionOverride | None) -> str | None:
+        return self._answer.error or _first(self._answer.owners, override)
+
+    def _note(self, owners: Sequence[Owner] = (), doubt: str | None = None) -> None:
+        self._owners, self._doubt = owners, doubt
+        self._note_release()
+
+    def _note_release(self) -> None:
+        is_taken = bool(self._owner_on_node(None) or self._answer.owners)
+        if self._was_taken and not is_taken:
+            self.free_since = self._now()
+        self._was_taken = is_taken
+
+
+def _first(owners: Iterable[Owner], override: AdmissionOverride | None) -> str | None:
+    others = (each for each in owners if not override or each.name != override.job)
+    return next((f"{each} has {each.uuid or 'an allocation here'}" for each in others), None)
 
 
 @dataclass
@@ -95,7 +295,7 @@ class GpuAdmission:
     ) -> None:
         self._read_use = read_use
         self.allocations = Allocations(read_owners, now, scheduler)
-        self.turns = Turns(now)
+        self.gpu_lock = GpuLock(now)
         self._idle_time = idle_time
         self._now = now
         self._owner: str | None = "the GPUs have not been read yet"
@@ -104,15 +304,17 @@ class GpuAdmission:
         self._probes: list[_OwnProbe] = []
         self._spotless = False  # free without any allowance for probes
 
-    def obstacle(self, waiver: Waiver | None = None) -> Obstacle | None:
+    def obstacle(self, override: AdmissionOverride | None = None) -> Obstacle | None:
         """A waiver sets aside the wait and its caller's own allocation, and never a GPU's use."""
-        if owner := self.allocations.owner(waiver) or self._owner:
-            return Obstacle(Skip.GPU_OWNED, owner)
-        if waiver:
+        if owner := self.allocations.owner(override) or self._owner:
+            return Obstacle(SkipReason.GPU_OWNED, owner)
+        if override:
             return None
         # A job that has crashed is restarted within minutes, and must find its GPUs as it left them.
         if self._now() - max(self._idle_since, self.allocations.free_since) < self._idle_time:
-            return Obstacle(Skip.GPU_OWNED, f"the GPUs have been idle for less than {self._idle_time:g} s")
+            return Obstacle(
+                SkipReason.GPU_OWNED, f"the GPUs have been idle for less than {self._idle_time:g} s"
+            )
         return None
 
     def observe(self, reading: GpuReading | None) -> None:
@@ -123,74 +325,78 @@ class GpuAdmission:
             self._note(self._first_owner({gpu.uuid: gpu.use for gpu in reading.gpus}, READING_AFTERGLOW))
         self._latest_reading = reading
 
-    async def admit(self, waiver: Waiver | None = None) -> Obstacle | None:
+    async def admit(self, override: AdmissionOverride | None = None) -> Obstacle | None:
         """Take the turn, if the GPUs are idle and no other probe has it. It lasts until `watch` ends."""
-        if refusal := self.turns.take():
+        if refusal := self.gpu_lock.take():
             return refusal
         is_admitted = False
         try:
-            obstacle = await self.confirm_idle(waiver)
+            obstacle = await self.confirm_idle(override)
             is_admitted = not obstacle
         finally:
-            self.turns.keep_for(START_TIME if is_admitted else 0)
+            self.gpu_lock.keep_for(START_TIME if is_admitted else 0)
         return obstacle
 
-    async def confirm_idle(self, waiver: Waiver | None = None) -> Obstacle | None:
+    async def confirm_idle(self, override: AdmissionOverride | None = None) -> Obstacle | None:
         """Asks the driver, the node's lists of owners and the scheduler, right before a worker starts."""
-        if obstacle := await self._confirm_on_node(waiver):
+        if obstacle := await self._confirm_on_node(override):
             return obstacle
-        if owner := await self.allocations.ask_scheduler(waiver):
-            return Obstacle(Skip.GPU_OWNED, owner)
-        return await self._confirm_on_node(waiver)  # again, since the scheduler can take seconds
+        if owner := await self.allocations.ask_scheduler(override):
+            return Obstacle(SkipReason.GPU_OWNED, owner)
+        return await self._confirm_on_node(override)  # again, since the scheduler can take seconds
 
-    async def _confirm_on_node(self, waiver: Waiver | None) -> Obstacle | None:
+    async def _confirm_on_node(self, override: AdmissionOverride | None) -> Obstacle | None:
         """What may be the last probe's traces must fade first, or it could hide a job."""
-        while not (obstacle := await self._look(waiver, POLL_TIMEOUT)) and not self._spotless:  # noqa: ASYNC110
+        while not (obstacle := await self._look(override, POLL_TIMEOUT)) and not self._spotless:  # noqa: ASYNC110
             await asyncio.sleep(POLL_INTERVAL)
         if not obstacle:
             await self.allocations.look(POLL_TIMEOUT)
-        return obstacle or self.obstacle(waiver)
+        return obstacle or self.obstacle(override)
 
-    async def _look(self, waiver: Waiver | None, timeout: float) -> Obstacle | None:
+    async def _look(self, override: AdmissionOverride | None, timeout: float) -> Obstacle | None:
         try:
             async with asyncio.timeout(timeout):
                 self._note(self._first_owner(await self._read_use(), PROBE_AFTERGLOW))
         except TimeoutError:
             # This stops the probe, and leaves the idle time running. A real hang fails the collector too.
-            return Obstacle(Skip.NO_READINGS, f"NVML did not say within {timeout:g} s who uses the GPUs")
-        except SensorError as error:
+            return Obstacle(
+                SkipReason.NO_READINGS, f"NVML did not say within {timeout:g} s who uses the GPUs"
+            )
+        except CollectorError as error:
             self._note(f"the GPUs cannot be read: {error}")
-        return self.obstacle(waiver)
+        return self.obstacle(override)
 
-    async def watch(self, uuid: str, pid: int, waiver: Waiver | None = None) -> Obstacle:
-        return await self.watch_several([uuid], pid, waiver)
+    async def watch(self, uuid: str, pid: int, override: AdmissionOverride | None = None) -> Obstacle:
+        return await self.watch_several([uuid], pid, override)
 
-    async def watch_several(self, uuids: Collection[str], pid: int, waiver: Waiver | None = None) -> Obstacle:
+    async def watch_several(
+        self, uuids: Collection[str], pid: int, override: AdmissionOverride | None = None
+    ) -> Obstacle:
         """Runs beside the worker `pid`, and returns as soon as any GPU of the node has an owner."""
         probe = _OwnProbe(uuids, group=pid, pids={pid})
         self._probes.append(probe)
-        self.turns.keep_for(math.inf)
+        self.gpu_lock.keep_for(math.inf)
         # Side by side, since the probe itself can keep NVML from answering for seconds.
         watches = [
-            asyncio.create_task(self._watch_use(waiver, POLL_TIMEOUT * max(len(uuids) / 2, 1))),
-            asyncio.create_task(self._watch_allocations(waiver)),
+            asyncio.create_task(self._watch_use(override, POLL_TIMEOUT * max(len(uuids) / 2, 1))),
+            asyncio.create_task(self._watch_allocations(override)),
         ]
         try:
             done, _ = await asyncio.wait(watches, return_when=asyncio.FIRST_COMPLETED)
         finally:
             probe.ended = self._now()
-            self.turns.keep_for(0)
+            self.gpu_lock.keep_for(0)
             for watch in watches:
                 watch.cancel()
         return done.pop().result()
 
-    async def _watch_use(self, waiver: Waiver | None, timeout: float) -> Obstacle:
-        while not (obstacle := await self._look(waiver, timeout)):  # noqa: ASYNC110 - NVML has no event for it
+    async def _watch_use(self, override: AdmissionOverride | None, timeout: float) -> Obstacle:
+        while not (obstacle := await self._look(override, timeout)):  # noqa: ASYNC110 - NVML has no event for it
             await asyncio.sleep(POLL_INTERVAL)
         return obstacle
 
-    async def _watch_allocations(self, waiver: Waiver | None) -> Obstacle:
-        return Obstacle(Skip.GPU_OWNED, await self.allocations.watch(waiver))
+    async def _watch_allocations(self, override: AdmissionOverride | None) -> Obstacle:
+        return Obstacle(SkipReason.GPU_OWNED, await self.allocations.watch(override))
 
     def _first_owner(self, uses: Mapping[str, GpuUse], afterglow: float) -> str | None:
         now = self._now()

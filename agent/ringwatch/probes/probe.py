@@ -6,21 +6,29 @@ from typing import TypeVar
 
 from msgspec import Struct
 
-from ringwatch.isolation import Worker, WorkerError
-from ringwatch.model.backends import Timing
-from ringwatch.model.rings import End, Obstacle, Offer, Offers, Plan, Report, Reports, Skip, Waiver
-from ringwatch.probes.driver import Driver, Launch
-from ringwatch.probes.nccl_log import explained
-from ringwatch.probes.rails import Rail
-from ringwatch.sensors import cpu_starvation
+from ringwatch.isolation import Worker, WorkerError, WorkerStarvedError, receive
+from ringwatch.model.backends import STARVED_SHARE, Timing
+from ringwatch.model.rings import (
+    AdmissionOverride,
+    End,
+    Obstacle,
+    Offer,
+    Offers,
+    Plan,
+    Report,
+    Reports,
+    SkipReason,
+)
+from ringwatch.probes.backends.base import Backend, Launch
+from ringwatch.probes.backends.nccl import explained
+from ringwatch.topology.rails import Rail
 
 Message = TypeVar("Message")
 
-CALLED_OFF = Obstacle(Skip.PARTNER_LEFT, "the ring was called off")
+CALLED_OFF = Obstacle(SkipReason.PARTNER_LEFT, "the ring was called off")
 CLOSING_TIME = 2  # aborting a communicator alone takes longer than a worker has when it must give way
 DYING_TIME = 5
 LOADED_PROBES = 6  # a port that carries this many probes' bytes during one is busy with a job
-STARVED_SHARE = 0.25  # of a deadline, spent waiting for a CPU
 
 
 class _Offered(Struct):
@@ -52,11 +60,13 @@ class _EndedError(Exception):
 
 
 class WorkerProbe:
-    def __init__(self, driver: Driver, rails: Sequence[Rail], timing: Timing, waiver: Waiver | None) -> None:
+    def __init__(
+        self, driver: Backend, rails: Sequence[Rail], timing: Timing, override: AdmissionOverride | None
+    ) -> None:
         self._driver = driver
         self._rails = {rail.name: rail for rail in rails}
         self._timing = timing
-        self._waiver = waiver
+        self._override = override
         self._starting = asyncio.Lock()
         self._guard: asyncio.Task[None] | None = None
         self._ended: Obstacle | None = None
@@ -70,7 +80,8 @@ class WorkerProbe:
         except _EndedError as ended:
             return Offers(obstacles=dict.fromkeys(self._rails, ended.obstacle))
         errors = {
-            rail: Obstacle(Skip.WORKER_FAILED, explained(error)) for rail, error in offered.errors.items()
+            rail: Obstacle(SkipReason.WORKER_FAILED, explained(error))
+            for rail, error in offered.errors.items()
         }
         return Offers(offered.offers, errors | offered.skips)
 
@@ -85,7 +96,7 @@ class WorkerProbe:
         reviewed = {rail: self._review(self._rails[rail], raw) for rail, raw in reported.reports.items()}
         obstacles = {rail: each for rail, each in reviewed.items() if isinstance(each, Obstacle)}
         loaded = {
-            rail: reported.reports[rail] for rail, why in obstacles.items() if why.reason is Skip.LOADED
+            rail: reported.reports[rail] for rail, why in obstacles.items() if why.reason is SkipReason.LOADED
         }
         return Reports(
             {rail: each for rail, each in reviewed.items() if isinstance(each, Report)},
@@ -113,7 +124,7 @@ class WorkerProbe:
             self._guard.cancel()
 
     async def _start(self) -> Worker:
-        refusal = await self._driver.admit(self._waiver)
+        refusal = await self._driver.admit(self._override)
         rails = list(self._rails.values())
         async with self._starting:
             if obstacle := self._ended or refusal:
@@ -122,7 +133,7 @@ class WorkerProbe:
             try:
                 self.worker = await Worker.start(launch.argv, launch.pinned)
             except WorkerError as error:
-                raise _EndedError(Obstacle(Skip.WORKER_FAILED, str(error))) from error
+                raise _EndedError(Obstacle(SkipReason.WORKER_FAILED, str(error))) from error
             self._guard = asyncio.create_task(self._give_way(launch, self.worker))
         lanes = {
             rail.name: {
@@ -136,15 +147,15 @@ class WorkerProbe:
         return self.worker
 
     async def _give_way(self, launch: Launch, worker: Worker) -> None:
-        if obstacle := await self._driver.guard(launch, worker, self._waiver):
+        if obstacle := await self._driver.guard(launch, worker, self._override):
             await self.end(obstacle)
 
     async def _receive(self, worker: Worker, kind: type[Message], timeout: float) -> Message:
         try:
-            message = await cpu_starvation.receive(worker, kind, timeout, STARVED_SHARE)
+            message = await receive(worker, kind, timeout, STARVED_SHARE)
         except WorkerError as error:
-            starved = isinstance(error, cpu_starvation.WorkerStarvedError)
-            await self.end(Obstacle(Skip.STARVED if starved else Skip.WORKER_FAILED, str(error)))
+            starved = isinstance(error, WorkerStarvedError)
+            await self.end(Obstacle(SkipReason.STARVED if starved else SkipReason.WORKER_FAILED, str(error)))
         # A worker that is told to stop may still report, and would report a failure.
         if self._ended:
             raise _EndedError(self._ended)
@@ -154,11 +165,13 @@ class WorkerProbe:
         if raw.skip:
             return raw.skip
         if raw.local_error:
-            return Obstacle(Skip.WORKER_FAILED, explained(raw.local_error, raw.log))
+            return Obstacle(SkipReason.WORKER_FAILED, explained(raw.local_error, raw.log))
         own_bytes = 2 * self._driver.backend.bytes_per_probe  # in and out
         ran_out_of_time = any(end.phase == "hop" and end.ran_out_of_time for end in (raw.sent, raw.received))
         if ran_out_of_time and (raw.port_bytes or 0) > LOADED_PROBES * own_bytes:
-            return Obstacle(Skip.LOADED, f"a hop timed out while {rail.nic.device} carried a job's traffic")
+            return Obstacle(
+                SkipReason.LOADED, f"a hop timed out while {rail.nic.device} carried a job's traffic"
+            )
         report = Report(
             sent=raw.sent,
             received=raw.received,

@@ -8,6 +8,8 @@ from typing import TypeVar
 
 from msgspec.structs import replace
 
+from ringwatch.model import protocol
+from ringwatch.model.protocol import Answer, Finish, Invite, PeerError, Prepare, Request, Run
 from ringwatch.model.rings import (
     End,
     Member,
@@ -19,12 +21,10 @@ from ringwatch.model.rings import (
     Report,
     Reports,
     Ring,
-    Skip,
+    SkipReason,
 )
-from ringwatch.rings import protocol
-from ringwatch.rings.judge import judge
-from ringwatch.rings.protocol import Answer, Finish, Invite, Prepare, Request, Run
-from ringwatch.rings.surroundings import Network, PeerError, Prober
+from ringwatch.rings.blame.judge import judge
+from ringwatch.rings.interfaces import PeerClient, Prober
 
 Reply = TypeVar("Reply")
 
@@ -35,7 +35,7 @@ class Coordinator:
     """The coordinator need not be a member of the ring that it runs."""
 
     def __init__(
-        self, network: Network, prober: Prober, profile: Callable[[], Profile], rng: random.Random
+        self, network: PeerClient, prober: Prober, profile: Callable[[], Profile], rng: random.Random
     ) -> None:
         self.network = network
         self.backend = prober.backend
@@ -50,7 +50,9 @@ class Coordinator:
         """
         outcomes: dict[str, Ring] = {}
         for batch in self.batches(rails):
-            outcomes |= await _Meeting(self, members, dict.fromkeys(batch), trial=False, needs=needs).hold()
+            outcomes |= await _RingSession(
+                self, members, dict.fromkeys(batch), trial=False, needs=needs
+            ).hold()
         return outcomes
 
     def batches(self, rails: Sequence[str]) -> list[Sequence[str]]:
@@ -61,7 +63,7 @@ class Coordinator:
         self, pair: Sequence[Member], flow_labels: Mapping[str, int | None]
     ) -> dict[str, Ring]:
         """Ring for a check, on each rail with the given flow label or else a fresh one."""
-        return await _Meeting(self, pair, flow_labels, trial=True).hold()
+        return await _RingSession(self, pair, flow_labels, trial=True).hold()
 
 
 class _Lane:
@@ -80,7 +82,7 @@ class _Lane:
         self.seated = list(names) if len(names) >= protocol.SMALLEST_RING else []
 
 
-class _Meeting:
+class _RingSession:
     """The four calls to each member, for rails that share a worker."""
 
     def __init__(
@@ -141,7 +143,7 @@ class _Meeting:
                     by_fabric[their_lane.fabric].append(name)
                     lane.faulted += [name] if their_lane.faulted else []
                 else:
-                    lane.left_out[name] = answer.declined.get(rail, Obstacle(Skip.OTHER))
+                    lane.left_out[name] = answer.declined.get(rail, Obstacle(SkipReason.OTHER))
             choices = (names for names in by_fabric.values() if not self._needs or self._needs in names)
             lane.keep(max(choices, key=len, default=[]))
         answered = {name: answer for name, answer in answers.items() if isinstance(answer, Answer)}
@@ -189,7 +191,7 @@ class _Meeting:
             return
         # Durations need no common clock: what the worker did not spend, it lost before it began.
         if report.starved or waited - report.elapsed > self._timing.timeout * LATE_SHARE:
-            lane.left_out[name] = Obstacle(Skip.STARVED, "its worker started late or was short of CPU")
+            lane.left_out[name] = Obstacle(SkipReason.STARVED, "its worker started late or was short of CPU")
             report = replace(report, starved=True)
         lane.reports[name] = report
 
@@ -220,8 +222,8 @@ class _Meeting:
         try:
             return await self._coordinator.network.call(self._members[name], request, reply, timeout)
         except PeerError as error:
-            return Obstacle(Skip.SILENT, str(error))
+            return Obstacle(SkipReason.SILENT, str(error))
 
 
 def _obstacle(reply: Offers | Reports | Obstacle, rail: str) -> Obstacle:
-    return reply if isinstance(reply, Obstacle) else reply.obstacles.get(rail, Obstacle(Skip.OTHER))
+    return reply if isinstance(reply, Obstacle) else reply.obstacles.get(rail, Obstacle(SkipReason.OTHER))

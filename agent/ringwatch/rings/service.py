@@ -9,32 +9,31 @@ from msgspec.structs import replace
 
 from ringwatch import __version__
 from ringwatch.model.backends import RDMA
-from ringwatch.model.faults import LaneMemory
+from ringwatch.model.faults import LaneState
 from ringwatch.model.findings import Finding
-from ringwatch.model.fitness import Fitness
-from ringwatch.model.place import Place
-from ringwatch.model.preflight import Order
-from ringwatch.model.rings import Member, Profile, Waiver
+from ringwatch.model.health import Fitness
+from ringwatch.model.node import Location, NodeConfig
+from ringwatch.model.protocol import Answer, Finish, PeerError, ProbeRequest, Request, TaskRequest
+from ringwatch.model.rings import AdmissionOverride, Member, Profile
 from ringwatch.model.snapshot import LaneStatus
-from ringwatch.model.traits import Traits
-from ringwatch.rings.acquaintances import Acquaintances
-from ringwatch.rings.checker import Checker
 from ringwatch.rings.coordinator import Coordinator
-from ringwatch.rings.directory import Directory
-from ringwatch.rings.group import Group
-from ringwatch.rings.investigator import Investigator
-from ringwatch.rings.lanes import Lanes
+from ringwatch.rings.interfaces import Cluster, Health, PeerClient, Prober
+from ringwatch.rings.lane import LaneRecord, Lanes, never_passed
 from ringwatch.rings.participant import Participant
-from ringwatch.rings.preflight.campaign import Campaign
-from ringwatch.rings.preflight.courier import Courier
-from ringwatch.rings.preflight.runner import ErrandRunner
-from ringwatch.rings.protocol import Answer, ErrandRequest, Finish, Request
-from ringwatch.rings.record import LaneRecord, never_passed
-from ringwatch.rings.refusals import Refusals
-from ringwatch.rings.rounds import Rounds
-from ringwatch.rings.surroundings import Cluster, Health, Network, PeerError, Prober
-from ringwatch.rings.survey import ASKED_AT_ONCE, Survey, Surveyor
-from ringwatch.rings.trial_runner import TrialRunner
+from ringwatch.rings.peers import (
+    ASKED_AT_ONCE,
+    Group,
+    PartnerFinder,
+    PartnerQuery,
+    PeerConfigSample,
+    PeerTable,
+    Refusals,
+)
+from ringwatch.rings.preflight.member import TaskRunner
+from ringwatch.rings.preflight.run import PreflightRun
+from ringwatch.rings.preflight.tasks import TaskClient
+from ringwatch.rings.retest import Retester, RetestScheduler, TrialRunner
+from ringwatch.rings.scheduler import RoundScheduler
 
 Reply = TypeVar("Reply")
 
@@ -48,11 +47,11 @@ class RingService:
         *,
         node: str,
         cluster: Cluster,
-        network: Network,
+        network: PeerClient,
         probers: Sequence[Prober],
         health: Health,
         assess: Callable[[], Awaitable[Fitness]],
-        remembered: Sequence[LaneMemory],
+        remembered: Sequence[LaneState],
         max_bytes: int,
         wall: Callable[[], float],
         rng: random.Random,
@@ -67,21 +66,21 @@ class RingService:
         self._changed = changed
         self._lanes = {prober.backend.name: Lanes(prober, remembered, wall) for prober in probers}
         self._rng = rng
-        self._directory = Directory(self._cluster, self)
-        self._acquaintances = Acquaintances(node, cluster, wall, peers_lag)
+        self._peer_table = PeerTable(self._cluster, self)
+        self._peer_sample = PeerConfigSample(node, cluster, wall, peers_lag)
         self._refusals = Refusals(self._all_groups)
-        self.traits = Traits()
+        self.config = NodeConfig()
         self.failing: dict[str, bool] = {}
         self.critical: tuple[str, ...] = ()
         self.participant = Participant(
-            self._lanes, self.profile, self._acquaintances.meet, max_bytes, self._ring_ended
+            self._lanes, self.profile, self._peer_sample.meet, max_bytes, self._ring_ended
         )
         self._nodes: dict[str, str] = {}  # each member's node name, so that a silent one still has one
-        self._courier = Courier(self, rng)
-        self._errands = ErrandRunner(
+        self._task_client = TaskClient(self, rng)
+        self._tasks = TaskRunner(
             lanes=self._lanes,
             cluster=cluster,
-            directory=self._directory,
+            directory=self._peer_table,
             network=self,
             profile=self.profile,
             health=health,
@@ -89,16 +88,16 @@ class RingService:
             rng=rng,
             changed=self._ring_ended,
         )
-        self._rounds: list[Rounds] = []
-        self._checkers: list[Checker] = []
+        self._rounds: list[RoundScheduler] = []
+        self._checkers: list[RetestScheduler] = []
         for lanes in self._lanes.values():
             coordinator = Coordinator(self, lanes.prober, self.profile, rng)
-            surveyor = Surveyor(cluster, self._directory, lanes.timing.control, rng)
-            investigator = Investigator(
-                cluster, self._directory, surveyor, TrialRunner(coordinator, cluster, rng)
+            finder = PartnerFinder(cluster, self._peer_table, lanes.timing.control, rng)
+            retester = Retester(cluster, self._peer_table, finder, TrialRunner(coordinator, cluster, rng))
+            self._rounds.append(
+                RoundScheduler(lanes, cluster, coordinator, self._peer_table, finder, rng, changed)
             )
-            self._rounds.append(Rounds(lanes, cluster, coordinator, self._directory, surveyor, rng, changed))
-            self._checkers.append(Checker(lanes, investigator, changed))
+            self._checkers.append(RetestScheduler(lanes, retester, changed))
 
     async def run(self) -> None:
         try:
@@ -111,21 +110,21 @@ class RingService:
             await self.close()
 
     async def close(self) -> None:
-        await asyncio.gather(self._errands.close(), self.participant.close())
+        await asyncio.gather(self._tasks.close(), self.participant.close())
 
     async def answer(self, request: Request) -> object:
         """A peer's call. Raises PeerError for one that is out of turn or makes no sense."""
-        if isinstance(request, ErrandRequest):
-            return await self._errands.answer(request)
+        if isinstance(request, TaskRequest):
+            return await self._tasks.answer(request)
         if isinstance(request, Finish):
             for ring in request.outcomes.values():
                 self._learn_names(ring.nodes)
         return await self.participant.answer(request)
 
-    def campaign(self, order: Order) -> Campaign:
+    def preflight(self, order: ProbeRequest) -> PreflightRun:
         if order.soak_seconds and not order.nodes:
             order = replace(order, nodes=(self._cluster.me.name,))
-        return Campaign(order, self._all_groups.members, self._nodes, self._courier)
+        return PreflightRun(order, self._all_groups.members, self._nodes, self._task_client)
 
     def clear(self, finding: Finding) -> None:
         for record in self._records():
@@ -137,11 +136,11 @@ class RingService:
         for lanes in self._lanes.values():
             lanes.start_afresh()
 
-    def describe_node(self, traits: Traits, leaves: Mapping[str, str]) -> None:
+    def describe_node(self, config: NodeConfig, leaves: Mapping[str, str]) -> None:
         """Take in what peers are to be told of this node. `leaves` has those that subnets show, by rail."""
-        if traits != self.traits:
-            self._acquaintances.note_own(traits)
-        self.traits, self._cluster.leaves = traits, dict(leaves)
+        if config != self.config:
+            self._peer_sample.note_own(config)
+        self.config, self._cluster.leaves = config, dict(leaves)
 
     def lanes_changed(self) -> None:
         for checker in self._checkers:
@@ -159,14 +158,14 @@ class RingService:
         self._refusals.note(member.name, None)
         if isinstance(profile := answer.profile if isinstance(answer, Answer) else answer, Profile):
             self._learn_names({member.name: profile.node})
-            self._directory.learn(member.name, profile)
-            self._acquaintances.meet(profile)
+            self._peer_table.learn(member.name, profile)
+            self._peer_sample.meet(profile)
         return answer
 
-    def profile(self, waiver: Waiver | None = None) -> Profile:
+    def profile(self, override: AdmissionOverride | None = None) -> Profile:
         size, lanes = len(self._cluster.members), {}
         for backend, each in self._lanes.items():
-            shown = each.shown(waiver) if waiver else {}
+            shown = each.shown(override) if override else {}
             lanes[backend] = {
                 rail: record.profile(size, shown.get(rail)) for rail, record in each.records().items()
             }
@@ -175,30 +174,30 @@ class RingService:
             version=__version__,
             domains=self._cluster.place.domains,
             lanes=lanes,
-            traits=self.traits,
+            config=self.config,
             group=self._cluster.place.group,
             failing=self.failing,
             critical=self.critical,
-            runs_errands=True,
+            runs_tasks=True,
         )
 
     async def ask_neighbours(self, rail: str) -> list[Profile | None]:
         """The profiles of the members that are nearest on the rail. None is one that does not answer."""
-        await Survey(self._directory, [], [], NEIGHBOUR_TIMEOUT).find_neighbours(rail)
-        me, topology = self._cluster.me.name, self._directory.topology(rail)
+        await PartnerQuery(self._peer_table, [], [], NEIGHBOUR_TIMEOUT).find_neighbours(rail)
+        me, topology = self._cluster.me.name, self._peer_table.topology(rail)
         names = topology.neighbours(me)
-        if not any(topology.share_domain(me, name) for name in names) and self._directory.strangers():
+        if not any(topology.share_domain(me, name) for name in names) and self._peer_table.strangers():
             return []  # the true ones may be among those that have never answered
-        return await asyncio.gather(*(self._directory.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
+        return await asyncio.gather(*(self._peer_table.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
 
     async def ask_sample(self, size: int = SAMPLE) -> list[Profile | None]:
         """The profiles of members of its group, drawn by lot."""
         others = [name for name in self._cluster.members if name != self._cluster.me.name]
         names = self._rng.sample(others, min(size, len(others)))
-        return await asyncio.gather(*(self._directory.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
+        return await asyncio.gather(*(self._peer_table.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
 
     @property
-    def place(self) -> Place:
+    def place(self) -> Location:
         return self._cluster.place
 
     @property
@@ -209,17 +208,17 @@ class RingService:
         """By member, for those that it has met."""
         return dict(self._nodes)
 
-    def peers_traits(self) -> dict[str, Traits]:
-        return self._acquaintances.sample()
+    def peer_configs(self) -> dict[str, NodeConfig]:
+        return self._peer_sample.sample()
 
-    def peers_met(self) -> list[Traits]:
+    def peers_met(self) -> list[NodeConfig]:
         """Unlike `peers_traits`, however few they are."""
-        return list(self._acquaintances.recent().values())
+        return list(self._peer_sample.recent().values())
 
     def isolated_rails(self) -> tuple[str, ...]:
         """When all spines fail, the last leaf finds no witnesses, and its rings pass among its own nodes."""
         own = {record.lane.rail for record in self._records()}
-        return tuple(sorted(own & self._acquaintances.mostly_cut_off()))
+        return tuple(sorted(own & self._peer_sample.mostly_cut_off()))
 
     def slots_without_rdma(self) -> set[str]:
         """The ports on which RDMA has been tried, and has passed for no node."""
@@ -234,8 +233,8 @@ class RingService:
         of_lanes = [finding for record in records for finding in record.findings()]
         return [*of_lanes, *never_passed(records), *self._refusals.findings()]
 
-    def memories(self) -> list[LaneMemory]:
-        return [memory for lanes in self._lanes.values() for memory in lanes.memories()]
+    def saved_states(self) -> list[LaneState]:
+        return [memory for lanes in self._lanes.values() for memory in lanes.saved_states()]
 
     async def _keep_asking_refusers(self) -> None:
         """Find out soon how many peers refuse this agent, and when they stop."""
@@ -243,7 +242,7 @@ class RingService:
         while True:
             await asyncio.sleep(min(intervals, default=RDMA.default_interval))
             if refusers := self._refusals.refusers():
-                asks = (self._directory.ask(name, NEIGHBOUR_TIMEOUT) for name in refusers[:ASKED_AT_ONCE])
+                asks = (self._peer_table.ask(name, NEIGHBOUR_TIMEOUT) for name in refusers[:ASKED_AT_ONCE])
                 await asyncio.gather(self.ask_sample(ASKED_AT_ONCE), *asks)
                 self._changed()
 

@@ -6,13 +6,13 @@ from pathlib import Path
 
 import msgspec
 
-from ringwatch.sensors.netdev import NetdevSensor
+from ringwatch.collectors.netdev import NetdevCollector
 
 
 async def serve():
-    sensor = NetdevSensor(Path("/sys"), timeout=100)
+    collector = NetdevCollector(Path("/sys"), timeout=100)
     for _ in sys.stdin:
-        sys.stdout.buffer.write(msgspec.json.encode(await sensor.read()) + b"\n")
+        sys.stdout.buffer.write(msgspec.json.encode(await collector.read()) + b"\n")
         sys.stdout.flush()
 
 

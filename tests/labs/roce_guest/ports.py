@@ -7,10 +7,10 @@ from pathlib import Path
 
 import msgspec
 
-from ringwatch.sensors.rdma import RdmaSensor
-from ringwatch.sensors.rdma_layout import netdevs_by_port
+from ringwatch.collectors.rdma import RdmaCollector
+from ringwatch.collectors.rdma_layout import netdevs_by_port
 
-ports = msgspec.to_builtins(asyncio.run(RdmaSensor(Path("/sys"), timeout=100).read()).ports)
+ports = msgspec.to_builtins(asyncio.run(RdmaCollector(Path("/sys"), timeout=100).read()).ports)
 json.dump(
     {port["device"]: port | {"by_netlink": netdevs_by_port(port["device"])[port["port"]]} for port in ports},
     sys.stdout,

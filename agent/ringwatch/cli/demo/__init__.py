@@ -1,19 +1,35 @@
 """`ringwatch demo`: four real agents on this machine, and a link that really breaks."""
 
+import contextlib
+import math
+import os
+import random
 import signal
 import sys
 from collections.abc import Callable
 
 import click
 
-from ringwatch.cli.agent_options import parsed
+from ringwatch.cli.agent import parsed
+from ringwatch.cli.demo import agents, screen
+from ringwatch.cli.demo.agents import DemoAgent
+from ringwatch.cli.demo.network import DemoNetwork, listening, on_loopback, page_at, refusal, serving
+from ringwatch.cli.demo.screen import AgentError, Finished, Screen, Watch
+from ringwatch.cli.output import ExitStatus
 from ringwatch.config import values
+from ringwatch.model.snapshot import State
 
 EXAMPLES = """\b
 Examples:
   ringwatch demo
   ringwatch demo --duration 10m    # time to look around the page
 """
+
+FOR_LONGER = "For time to look around, add `--duration 10m` (to make: DURATION=10m)."
+
+PATIENCE = 60  # for each step, which takes a few seconds unless the machine is very busy
+MIN_PAUSE, MAX_PAUSE = 3, 20  # to read the screen, and to open the page
+LOOPBACK_TIME = 12
 
 
 @click.command(epilog=EXAMPLES)
@@ -31,9 +47,7 @@ def demo(duration: float | None) -> None:
     """
     interrupted = _note_stop_signals()
 
-    from ringwatch.cli.demo import stage  # noqa: PLC0415
-
-    sys.exit(stage.run(duration, interrupted))
+    sys.exit(run(duration, interrupted))
 
 
 def _note_stop_signals() -> Callable[[], bool]:
@@ -42,3 +56,101 @@ def _note_stop_signals() -> Callable[[], bool]:
     for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop_signal, lambda number, _frame: received.append(number))
     return lambda: bool(received)
+
+
+# MERGED: Sets up the network, the agents and the screen for the story, and takes them down however it ends.
+
+
+def run(duration: float | None, interrupted: Callable[[], bool]) -> ExitStatus:
+    try:
+        _perform(duration, interrupted)
+    except AgentError as error:
+        click.echo(f"ringwatch: {error}", err=True)
+        return ExitStatus.CANNOT_TELL
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python would fail on flushing the rest at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+    return ExitStatus.NOTHING_WRONG
+
+
+def _perform(duration: float | None, interrupted: Callable[[], bool]) -> None:
+    why_no_fabric = refusal()
+    with contextlib.ExitStack() as stack:
+        relays = None if why_no_fabric else stack.enter_context(listening())
+        fabric = None if why_no_fabric else DemoNetwork()
+        started = stack.enter_context(agents.running(fabric.nodes if fabric else on_loopback()))
+        pages = {agent.node.name: page_at(agent.node.listen) for agent in started}
+        if relays is not None:
+            pages = stack.enter_context(serving(relays, [agent.node for agent in started]))
+        display = stack.enter_context(screen.opened())
+        stack.enter_context(contextlib.suppress(Finished))
+        display.say(
+            f"Four ringwatch agents, backend {agents.BACKEND}, a ring every {agents.INTERVAL}.", "bold"
+        )
+        display.say(
+            "Each has a network namespace of its own, and a rail to one virtual switch."
+            if fabric
+            else f"Network namespaces are not allowed here ({why_no_fabric}), "
+            "so the agents run on loopback and no link is cut."
+        )
+        victim = random.choice(started)
+        if page := pages.get(victim.node.name):
+            display.say(f"Watch {victim.node.name} in your browser: {page}", "bold")
+            if not duration:
+                display.say(FOR_LONGER)
+        tell(Watch(started, display, interrupted), display, fabric, victim, duration)
+
+
+# MERGED: What the demo does to the network, and when. The verdicts all come from the agents.
+
+
+def tell(
+    watch: Watch, screen: Screen, fabric: DemoNetwork | None, victim: DemoAgent, duration: float | None
+) -> None:
+    _wait_for_first_rings(watch, screen)
+    if duration:
+        watch.deadline = watch.started + duration
+    if fabric:
+        pause = min(max((duration or 0) / 15, MIN_PAUSE), MAX_PAUSE)
+        watch.linger(pause)
+        _cut(watch, screen, fabric, victim)
+        watch.linger(pause)
+        _repair(watch, screen, fabric, victim)
+    else:
+        watch.linger(LOOPBACK_TIME)
+    if duration:
+        watch.linger(math.inf)
+
+
+def _wait_for_first_rings(watch: Watch, screen: Screen) -> None:
+    if (seconds := watch.until(watch.all_pass, PATIENCE)) is not None:
+        screen.say(f"All four nodes pass their rings after {seconds:.1f} s.")
+        return
+    # An agent that does not answer is likelier to be the cause than the partners that it leaves alone.
+    culprit = min(watch.agents, key=lambda agent: (agent.passes, agent.status is not None))
+    raise AgentError(culprit, f"is not passing rings after {PATIENCE} s")
+
+
+def _cut(watch: Watch, screen: Screen, fabric: DemoNetwork, victim: DemoAgent) -> None:
+    name = victim.node.name
+    fabric.cut(victim.node)
+    screen.say(
+        f"Cut: the switch now drops all traffic of {name}'s {victim.node.rail}. "
+        "The link stays up, and no agent is told.",
+        "bold",
+    )
+    seconds = watch.until(lambda: victim.lane is not None and victim.lane.state is State.FAULTY, PATIENCE)
+    if seconds is None:
+        screen.say(f"The agents have not named {name} in {PATIENCE} s.", "bold red")
+    else:
+        screen.say(f"The agents named {name} {seconds:.1f} s after the cut.")
+
+
+def _repair(watch: Watch, screen: Screen, fabric: DemoNetwork, victim: DemoAgent) -> None:
+    fabric.repair(victim.node)
+    screen.say(f"Repair: the switch forwards for {victim.node.name} again.", "bold")
+    seconds = watch.until(watch.all_pass, PATIENCE)
+    if seconds is None:
+        screen.say(f"Not every node passes yet, {PATIENCE} s after the repair.", "bold red")
+    else:
+        screen.say(f"All four nodes pass again {seconds:.1f} s after the repair.")

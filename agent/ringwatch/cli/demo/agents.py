@@ -12,8 +12,7 @@ from pathlib import Path
 
 import msgspec
 
-from ringwatch.cli.demo import linux
-from ringwatch.cli.demo.nodes import Node
+from ringwatch.cli.demo.network import DemoNode, die_with, join
 from ringwatch.config import sources
 from ringwatch.model.backends import TCP
 from ringwatch.model.snapshot import LaneStatus, Snapshot, State
@@ -24,8 +23,8 @@ STATUS_TIMEOUT = 2
 STOP_TIMEOUT = 3
 
 
-class Agent:
-    def __init__(self, node: Node, peers: Sequence[Node], folder: Path, token: str) -> None:
+class DemoAgent:
+    def __init__(self, node: DemoNode, peers: Sequence[DemoNode], folder: Path, token: str) -> None:
         self.node = node
         self.status: Snapshot | None = None  # None while it does not answer
         self._log = folder / "log"
@@ -33,9 +32,9 @@ class Agent:
         demo_pid = os.getpid()
 
         def prepare() -> None:
-            linux.die_with(demo_pid)
+            die_with(demo_pid)
             if node.namespace is not None:
-                linux.join(node.namespace)
+                join(node.namespace)
 
         with self._log.open("w") as log:
             self.process = subprocess.Popen(
@@ -71,12 +70,12 @@ class Agent:
 
 
 @contextlib.contextmanager
-def running(nodes: Sequence[Node]) -> Iterator[list[Agent]]:
+def running(nodes: Sequence[DemoNode]) -> Iterator[list[DemoAgent]]:
     token = secrets.token_urlsafe()
-    agents: list[Agent] = []
+    agents: list[DemoAgent] = []
     with tempfile.TemporaryDirectory(prefix="ringwatch-demo-") as folder:
         try:
-            agents.extend(Agent(node, nodes, Path(folder, node.name), token) for node in nodes)
+            agents.extend(DemoAgent(node, nodes, Path(folder, node.name), token) for node in nodes)
             yield agents
         finally:
             _stop([agent.process for agent in agents])
@@ -93,7 +92,7 @@ def _stop(processes: Sequence[subprocess.Popen[bytes]]) -> None:
             process.wait()
 
 
-def _flags(node: Node, peers: Sequence[Node], folder: Path) -> list[str]:
+def _flags(node: DemoNode, peers: Sequence[DemoNode], folder: Path) -> list[str]:
     (folder / "sysfs").mkdir()  # empty, so that this machine's cards play no part
     settings = {
         "node_name": node.name,

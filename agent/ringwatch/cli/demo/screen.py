@@ -1,20 +1,80 @@
 """What the demo prints: its story, and below it the table, which on a terminal is redrawn in place."""
 
 import contextlib
+import math
 import textwrap
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Sequence
+from typing import NamedTuple
 
 from rich.console import Console, Group, RenderableType
 from rich.live import Live
+from rich.table import Column, Table
 from rich.text import Text
 
-from ringwatch.cli.demo.table import Row, table
+from ringwatch.cli.demo.agents import DemoAgent
 from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.snapshot import State
-from ringwatch.web.overview.units import ABSENT
+from ringwatch.views.rows import lane_rows
+from ringwatch.views.units import ABSENT
+
+STATE_STYLES: dict[str, str] = {State.OK: "green", State.SUSPECT: "yellow", State.FAULTY: "bold red"}
 
 WIDTH = 80
 STYLES = {Severity.CRITICAL: "bold red", Severity.WARNING: "yellow", Severity.INFO: ""}
+
+
+POLL_INTERVAL = 0.2
+
+
+# MERGED: The agents' rings as a table that fits 80 columns.
+
+
+class Row(NamedTuple):
+    node: str
+    state: str
+    partners: str = ABSENT
+    bandwidth: str = ABSENT
+    latency: str = ABSENT
+    passed: str = ABSENT
+    failed: str = ABSENT
+    fault: str = ABSENT
+
+
+def row(agent: DemoAgent) -> Row:
+    if not agent.status or not agent.lane:
+        return Row(agent.node.name, State.UNKNOWN if agent.status else "silent")
+    lane = lane_rows(agent.status)[0]
+    return Row(
+        node=agent.status.node,
+        state=lane.status.text,
+        partners=" ".join(lane.partners) or ABSENT,
+        bandwidth=lane.bandwidth,
+        latency=lane.latency,
+        passed=str(lane.passed),
+        failed=str(lane.failed),
+        fault=", ".join(lane.faults) or ABSENT,
+    )
+
+
+def table(rows: Sequence[Row]) -> Table:
+    # The widths keep the columns from jumping as the values change.
+    drawn = Table(
+        Column("node", width=5),
+        Column("state", width=7),
+        Column("partners", width=11),
+        Column("bandwidth", width=10, justify="right"),
+        Column("latency", width=8, justify="right"),
+        Column("passed", width=6, justify="right"),
+        Column("failed", width=6, justify="right"),
+        Column("fault", overflow="fold"),
+        box=None,
+        pad_edge=False,
+    )
+    for node, state, *measured, fault in rows:
+        style = STATE_STYLES.get(state, "dim")
+        drawn.add_row(Text(node), Text(state, style), *map(Text, measured), Text(fault, style))
+    return drawn
 
 
 class Screen:
@@ -80,3 +140,66 @@ def _health(rows: Sequence[Row]) -> tuple[bool, set[tuple[str, str]]]:
     """Whether all is well, and who has which fault. Counts and suspicions change with every ring."""
     all_ok = {row.state for row in rows} == {State.OK}
     return all_ok, {(row.node, row.fault) for row in rows if row.fault != ABSENT}
+
+
+# MERGED: Keeps the screen up to date with the agents while the story waits.
+
+
+class Finished(Exception):  # noqa: N818 - it is no error
+    """The time is up, or the user has had enough."""
+
+
+class AgentError(Exception):
+    def __init__(self, agent: DemoAgent, problem: str) -> None:
+        super().__init__(f"the agent on {agent.node.name} {problem}. Its log:\n{agent.log.rstrip()}")
+
+
+class Watch:
+    def __init__(self, agents: Sequence[DemoAgent], screen: Screen, interrupted: Callable[[], bool]) -> None:
+        self.agents = agents
+        self.started = time.monotonic()
+        self.deadline = math.inf
+        self._screen = screen
+        self._interrupted = interrupted
+        self._reported: dict[str, set[str]] = {}  # by node, the causes that hold
+
+    def until(self, condition: Callable[[], bool], grace_period: float) -> float | None:
+        """Return the seconds that it took, or None if it did not happen."""
+        began = time.monotonic()
+        while time.monotonic() - began < grace_period:
+            time.sleep(POLL_INTERVAL)
+            if self._interrupted() or time.monotonic() > self.deadline:
+                raise Finished
+            self._look()
+            if condition():
+                return time.monotonic() - began
+        return None
+
+    def linger(self, seconds: float) -> None:
+        self.until(lambda: False, seconds)
+
+    def all_pass(self) -> bool:
+        return all(agent.passes for agent in self.agents)
+
+    def _look(self) -> None:
+        for agent in self.agents:
+            if (code := agent.process.poll()) is not None:
+                ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
+                raise AgentError(agent, ending)
+            agent.refresh()
+        self._screen.show([row(agent) for agent in self.agents])
+        for agent in self.agents:
+            self._report_findings(agent)
+
+    def _report_findings(self, agent: DemoAgent) -> None:
+        """Every agent's, so that a healthy node that was blamed would show too."""
+        if agent.status is None:
+            return
+        node, findings = agent.status.node, agent.status.findings
+        before = self._reported.get(node, set())
+        self._reported[node] = {finding.cause for finding in findings}
+        for finding in findings:
+            if finding.cause not in before:
+                self._screen.report(node, finding)
+        for cause in sorted(before - self._reported[node]):
+            self._screen.say(f"{node} no longer reports {cause}", "green")

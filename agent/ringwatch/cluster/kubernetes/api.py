@@ -11,10 +11,10 @@ import aiohttp
 import msgspec
 
 from ringwatch import __version__
-from ringwatch.blocking import Offloader
+from ringwatch.blocking import ThreadRunner
+from ringwatch.collectors.base import CollectorError
 from ringwatch.config import values
 from ringwatch.config.settings import SettingsError
-from ringwatch.sensors.base import SensorError
 
 Reply = TypeVar("Reply")
 
@@ -24,7 +24,7 @@ MERGE_PATCH = "application/strategic-merge-patch+json"  # merges conditions by t
 FROM_CACHE = {"resourceVersion": "0"}  # the API server then leaves etcd alone
 
 
-class ApiError(SensorError):
+class ApiError(CollectorError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
@@ -51,7 +51,7 @@ class KubernetesApi:
             raise SettingsError(
                 f"{error}; set automountServiceAccountToken on the pod, or service_account_dir"
             ) from None
-        self._offloader = Offloader()
+        self._threads = ThreadRunner()
         self._session = aiohttp.ClientSession(
             timeout=aiohttp.ClientTimeout(total=TIMEOUT),
             headers={"User-Agent": f"ringwatch/{__version__}", "Accept-Encoding": "gzip"},
@@ -89,7 +89,7 @@ class KubernetesApi:
     ) -> bytes:
         try:
             # The kubelet replaces the token before it expires, which may be within the hour.
-            account = await self._offloader.run("service account", self._read_account, TIMEOUT)
+            account = await self._threads.run("service account", self._read_account, TIMEOUT)
             async with self._session.request(
                 method,
                 f"https://{self._server}{path}",

@@ -7,31 +7,128 @@ import asyncio
 import ipaddress
 import logging
 import random
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 
-from ringwatch.cluster.kubernetes.api import KubernetesApi
-from ringwatch.cluster.kubernetes.endpoints import list_slices, members_of
-from ringwatch.cluster.kubernetes.labels import labels_of, nodes_alike
-from ringwatch.cluster.routes import source_address
+from msgspec import Struct, field
+
+from ringwatch.cluster.discovery import source_address
+from ringwatch.cluster.kubernetes.api import FROM_CACHE, ApiError, KubernetesApi
+from ringwatch.collectors.base import CollectorLoop
 from ringwatch.config.settings import Settings
-from ringwatch.model.place import EVERY, Place
+from ringwatch.config.values import Service
+from ringwatch.model.node import EVERY, Location
 from ringwatch.model.rings import Member
 from ringwatch.model.snapshot import CollectorStatus
-from ringwatch.sensors.collector import Collector
+
+NODES = "/api/v1/nodes"
 
 log = logging.getLogger(__name__)
 
 LONGEST_PAUSE = 600
 LISTS_PER_SECOND = 4096 / 300  # by all agents together
 LISTS_PER_LABEL_READING = 4
-MOST_BACKOFF = 8
+MAX_BACKOFF = 8
 JITTER = 0.2
+
+
+# MERGED: Lists the agents behind a headless Service.
+
+
+class _Conditions(Struct):
+    terminating: bool | None = None
+
+
+class _Endpoint(Struct, rename="camel"):
+    addresses: list[str]
+    node_name: str = ""
+    conditions: _Conditions = field(default_factory=_Conditions)
+
+
+class _Port(Struct):
+    port: int | None = None
+
+
+class EndpointSlice(Struct, rename="camel"):
+    address_type: str
+    endpoints: list[_Endpoint] | None = None
+    ports: list[_Port] | None = None
+
+
+class _SliceList(Struct):
+    items: list[EndpointSlice] | None = None
+
+
+async def list_slices(api: KubernetesApi, service: Service) -> list[EndpointSlice]:
+    namespace = service.namespace or api.namespace
+    listed = await api.get(
+        f"/apis/discovery.k8s.io/v1/namespaces/{namespace}/endpointslices",
+        _SliceList,
+        {**FROM_CACHE, "labelSelector": f"kubernetes.io/service-name={service.name}"},
+    )
+    if not listed.items:  # even a Service without pods has one
+        raise ApiError(f"there is no EndpointSlice of {namespace}/{service.name}; check kubernetes_service")
+    return listed.items
+
+
+def members_of(slices: Iterable[EndpointSlice], me: Member) -> dict[str, Member]:
+    """One for each node, by its name. Those that are not ready count too: a cut link makes them so."""
+    own_family = "IPv6" if ":" in me.address else "IPv4"
+    candidates = []
+    for each in slices:
+        ports = [port.port for port in each.ports or () if port.port]
+        port = ports[0] if ports and me.port not in ports else me.port
+        for endpoint in each.endpoints or ():
+            if endpoint.node_name and endpoint.addresses and each.address_type != "FQDN":
+                # A node is listed once for each family, and once more while its pod is being replaced.
+                flaws = each.address_type != own_family, bool(endpoint.conditions.terminating)
+                candidates.append((flaws, endpoint.node_name, endpoint.addresses[0], port))
+    members: dict[str, Member] = {}
+    for _flaws, name, address, port in sorted(candidates):
+        members.setdefault(name, Member(name, address, port))
+    return members
+
+
+# MERGED: Reads node labels without listing Nodes, whose metadata alone is tens of megabytes in a large cluster.
+# MERGED:
+# MERGED: An agent reads only its own Node's labels. It learns its peers' domains from the peers, and its group
+# MERGED: from a table of names that the API server has filtered.
+
+
+class _Metadata(Struct):
+    labels: dict[str, str] = {}
+
+
+class _Node(Struct):
+    metadata: _Metadata
+
+
+class _Cells(Struct, array_like=True):
+    name: str
+
+
+class _Row(Struct):
+    cells: _Cells
+
+
+class _Table(Struct):
+    rows: list[_Row] | None
+
+
+async def labels_of(api: KubernetesApi, node: str) -> dict[str, str]:
+    return (await api.get(f"{NODES}/{node}", _Node, FROM_CACHE, "PartialObjectMetadata")).metadata.labels
+
+
+async def nodes_alike(api: KubernetesApi, labels: Mapping[str, str], key: str) -> set[str]:
+    """The nodes that have the same value under `key`, or that lack it too."""
+    selector = f"{key}={labels[key]}" if key in labels else f"!{key}"
+    query = {**FROM_CACHE, "labelSelector": selector, "includeObject": "None"}
+    return {row.cells.name for row in (await api.get(NODES, _Table, query, "Table")).rows or ()}
 
 
 def pause_between_lists(agents: int, refresh: float, *, lists: int, failures: int) -> float:
     """Longer in a larger cluster and after failures; shorter at first, when the peers are starting too."""
     usual = min(lists + 1, refresh)
-    backed_off = min(usual * 2.0 ** min(failures, 10), MOST_BACKOFF * refresh)
+    backed_off = min(usual * 2.0 ** min(failures, 10), MAX_BACKOFF * refresh)
     return min(max(backed_off, agents / LISTS_PER_SECOND), LONGEST_PAUSE)
 
 
@@ -42,7 +139,7 @@ class KubernetesDiscovery:
         settings: Settings,
         bound: str,
         refresh: float,
-        remembered: Place | None,
+        remembered: Location | None,
         changed: Callable[[], None],
     ) -> None:
         """`remembered` stands in for the labels until they are read, so that a restart changes no series."""
@@ -50,7 +147,7 @@ class KubernetesDiscovery:
         self._settings = settings
         self._wildcard = ipaddress.ip_address(bound).is_unspecified
         self._refresh = refresh
-        self._collector = Collector("discovery", self, LONGEST_PAUSE * (1 + JITTER) + 1, changed)
+        self._collector = CollectorLoop("discovery", self, LONGEST_PAUSE * (1 + JITTER) + 1, changed)
         self._timer: asyncio.TimerHandle | None = None
         self._successes = self._failures = 0
         self._listed: dict[str, Member] = {}
@@ -59,7 +156,7 @@ class KubernetesDiscovery:
         self._sorted_into_groups: set[str] = set()
         self.me = Member(settings.node, bound, settings.listen.port)
         self.members = {self.me.name: self.me}
-        before = remembered or Place(group=None)
+        before = remembered or Location(group=None)
         self.place = self._place(before.domains.get(EVERY), before.group)
 
     async def run(self) -> None:
@@ -107,10 +204,10 @@ class KubernetesDiscovery:
             self._own_group = await nodes_alike(self._api, self._labels, group)
             self._sorted_into_groups = set(self._listed)
 
-    def _place(self, domain: str | None, group: str | None) -> Place:
+    def _place(self, domain: str | None, group: str | None) -> Location:
         settings = self._settings
         labelled = {EVERY: domain} if settings.topology_label and domain else {}
-        return Place(
+        return Location(
             domains=settings.domain | labelled, group=group if settings.group_label else settings.group or ""
         )
 

@@ -8,15 +8,15 @@ from http import HTTPStatus
 from msgspec import Struct, field
 
 from ringwatch.cluster.kubernetes.api import ApiError, KubernetesApi
-from ringwatch.cluster.kubernetes.labels import NODES
+from ringwatch.cluster.kubernetes.discovery import NODES
 from ringwatch.config.values import Service
 from ringwatch.model.findings import Finding
 
 EVENTS = "/api/v1/namespaces/default/events"  # a Node has no namespace, and its events are kept here
-MOST_MESSAGE = 1024
+MAX_MESSAGE = 1024
 PAGE = 100
 MANAGER_PREFIX = "ringwatch/"
-MOST_MANAGER = 128
+MAX_MANAGER = 128
 
 
 class Condition(Struct, frozen=True, rename="camel"):
@@ -43,7 +43,7 @@ class _NodeStatus(Struct):
     conditions: list[Condition] = []
 
 
-class Node(Struct):
+class NodeObject(Struct):
     metadata: _Metadata
     status: _NodeStatus = field(default_factory=_NodeStatus)
 
@@ -62,7 +62,7 @@ class _Page(Struct):
 
 class _NodeList(Struct):
     metadata: _Page
-    items: list[Node]
+    items: list[NodeObject]
 
 
 def timestamp() -> str:
@@ -75,15 +75,15 @@ def reason_for(finding: Finding) -> str:
 
 def manager_of(api: KubernetesApi, service: Service) -> str:
     """The name under which a Service's agents write, which tells one installation from another."""
-    return f"{MANAGER_PREFIX}{service.namespace or api.namespace}/{service.name}"[:MOST_MANAGER]
+    return f"{MANAGER_PREFIX}{service.namespace or api.namespace}/{service.name}"[:MAX_MANAGER]
 
 
-async def read_node(api: KubernetesApi, name: str) -> Node:
-    return await api.get(f"{NODES}/{name}", Node)
+async def read_node(api: KubernetesApi, name: str) -> NodeObject:
+    return await api.get(f"{NODES}/{name}", NodeObject)
 
 
 async def write_conditions(
-    api: KubernetesApi, node: Node, conditions: Iterable[Condition], manager: str
+    api: KubernetesApi, node: NodeObject, conditions: Iterable[Condition], manager: str
 ) -> None:
     """Fails with 409 if the Node has changed since it was read."""
     unchanged = {"resourceVersion": node.metadata.resource_version}
@@ -116,7 +116,7 @@ async def remove_conditions(api: KubernetesApi, name: str, types: Iterable[str])
             raise
 
 
-async def file_event(api: KubernetesApi, node: Node, finding: Finding) -> None:
+async def file_event(api: KubernetesApi, node: NodeObject, finding: Finding) -> None:
     """The name follows from the finding, so a restart or a flap adds no other while this one is kept."""
     name, uid, now = node.metadata.name, node.metadata.uid, timestamp()
     identity = hashlib.blake2b(f"{uid} {finding.cause} {finding.place}".encode(), digest_size=12)
@@ -126,7 +126,7 @@ async def file_event(api: KubernetesApi, node: Node, finding: Finding) -> None:
         "source": {"component": "ringwatch", "host": name},
         "type": "Warning",
         "reason": reason_for(finding),
-        "message": f"{finding.evidence}. Fix: {finding.fix}"[:MOST_MESSAGE],
+        "message": f"{finding.evidence}. Fix: {finding.fix}"[:MAX_MESSAGE],
         "firstTimestamp": now,
         "lastTimestamp": now,
         "count": 1,

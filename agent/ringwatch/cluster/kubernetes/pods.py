@@ -12,7 +12,7 @@ from http import HTTPStatus
 from msgspec import Struct, field
 
 from ringwatch.cluster.kubernetes.api import FROM_CACHE, ApiError, KubernetesApi
-from ringwatch.model.owners import Owner, SchedulerAnswer
+from ringwatch.model.node import Owner, SchedulerAnswer
 
 # The names of resources and DRA drivers, such as nvidia.com/gpu, volcano.sh/vgpu-number and gpu.nvidia.com.
 GPU_NAME = re.compile(r"gpu|^nvidia\.com/mig-", re.IGNORECASE)

@@ -8,19 +8,19 @@ from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 from typing import NamedTuple
 
-from ringwatch.config.nccl_names import NameList
+from ringwatch.config.nccl import NameList
 from ringwatch.doctor.nccl.variables import Variables
 
 Ip = IPv4Address | IPv6Address
 
 IFNAME = "NCCL_SOCKET_IFNAME"
-MOST_INTERFACES = 16
+MAX_INTERFACES = 16
 IFF_RUNNING = 0x40
 ADDRESS_BYTES = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}  # offset and length in a sockaddr
 IP_VERSIONS = {"AF_INET": 4, "AF_INET6": 6}
 
 
-class Address(NamedTuple):
+class SocketAddress(NamedTuple):
     interface: str
     address: IPv4Interface | IPv6Interface
     running: bool = True
@@ -39,7 +39,7 @@ class _IfAddrs(ctypes.Structure):
     )
 
 
-def read_addresses() -> list[Address]:
+def read_addresses() -> list[SocketAddress]:
     """This waits for the kernel's lock on the network: keep it off the event loop."""
     libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
@@ -50,7 +50,7 @@ def read_addresses() -> list[Address]:
         libc.freeifaddrs(first)
 
 
-def _walk(pointer: int | None) -> Iterator[Address]:
+def _walk(pointer: int | None) -> Iterator[SocketAddress]:
     while pointer:
         entry = _IfAddrs.from_address(pointer)
         pointer = entry.next
@@ -61,7 +61,7 @@ def _walk(pointer: int | None) -> Iterator[Address]:
                 ctypes.string_at(each + offset, length) for each in (entry.address, entry.netmask)
             )
             address = ipaddress.ip_interface((packed, int.from_bytes(mask).bit_count()))
-            yield Address(entry.name.decode(errors="replace"), address, bool(entry.flags & IFF_RUNNING))
+            yield SocketAddress(entry.name.decode(errors="replace"), address, bool(entry.flags & IFF_RUNNING))
 
 
 def is_named(variables: Variables) -> bool:
@@ -69,7 +69,9 @@ def is_named(variables: Variables) -> bool:
     return len(variables.text(IFNAME)) > 1
 
 
-def socket_interfaces(variables: Variables, addresses: Sequence[Address], root: Ip | None) -> list[Address]:
+def socket_interfaces(
+    variables: Variables, addresses: Sequence[SocketAddress], root: Ip | None
+) -> list[SocketAddress]:
     """Those that sockets carry data on. `root` is the address in NCCL_COMM_ID."""
     if is_named(variables):
         return _selected(variables.text(IFNAME), variables, addresses)
@@ -83,24 +85,24 @@ def socket_interfaces(variables: Variables, addresses: Sequence[Address], root: 
 
 
 def bootstrap_interface(
-    variables: Variables, addresses: Sequence[Address], root: Ip | None
-) -> Address | None:
+    variables: Variables, addresses: Sequence[SocketAddress], root: Ip | None
+) -> SocketAddress | None:
     """NCCL_COMM_ID beats NCCL_SOCKET_IFNAME here."""
     if "NCCL_COMM_ID" in variables:
         return next(iter(_in_subnet_of(root, addresses)), None)
     return next(iter(socket_interfaces(variables, addresses, root)), None)
 
 
-def _selected(names: str, variables: Variables, addresses: Sequence[Address]) -> list[Address]:
-    wanted = NameList.parse(names, MOST_INTERFACES)
+def _selected(names: str, variables: Variables, addresses: Sequence[SocketAddress]) -> list[SocketAddress]:
+    wanted = NameList.parse(names, MAX_INTERFACES)
     ip_version = IP_VERSIONS.get(variables.text("NCCL_SOCKET_FAMILY"))
-    first_of_each: dict[str, Address] = {}
+    first_of_each: dict[str, SocketAddress] = {}
     for each in addresses:
         usable = (each.running or variables.version < (2, 28)) and each.address.ip != IPv6Address("::1")
         if usable and ip_version in (None, each.address.version) and wanted.selects(each.interface):
             first_of_each.setdefault(each.interface, each)
-    return list(first_of_each.values())[:MOST_INTERFACES]
+    return list(first_of_each.values())[:MAX_INTERFACES]
 
 
-def _in_subnet_of(root: Ip | None, addresses: Sequence[Address]) -> list[Address]:
+def _in_subnet_of(root: Ip | None, addresses: Sequence[SocketAddress]) -> list[SocketAddress]:
     return [each for each in addresses if root and root in each.address.network][:1]

@@ -5,15 +5,19 @@ from ipaddress import IPv6Address, ip_network
 from pathlib import Path
 from typing import NamedTuple
 
-from ringwatch.config.nccl_variables import GID_INDEX, MOST_DEVICES
+from ringwatch.collectors.rdma_layout import is_sub_device
+from ringwatch.collectors.sysfs import FileReader, link_name
+from ringwatch.config.nccl import GID_INDEX, MAX_DEVICES
+from ringwatch.doctor.nccl.interfaces import Ip, SocketAddress, bootstrap_interface, socket_interfaces
 from ringwatch.doctor.nccl.variables import Variables
-from ringwatch.sensors.rdma_layout import is_sub_device
-from ringwatch.sensors.sysfs import FileReader, link_name
+from ringwatch.doctor.software import NetworkLibraries
 
 LINK_LAYERS = {"InfiniBand": "InfiniBand", "Ethernet": "RoCE"}  # NCCL passes over any other
 
+IB, SOCKET, PLUGIN = "IB", "Socket", "plugin"
 
-class Gid(NamedTuple):
+
+class NcclGid(NamedTuple):
     address: IPv6Address
     roce_version: int | None
 
@@ -33,7 +37,7 @@ class Gid(NamedTuple):
         return f"{self.address.ipv4_mapped or self.address}, RoCE v{self.roce_version or '?'}"
 
 
-EMPTY = Gid(IPv6Address(0), None)
+EMPTY = NcclGid(IPv6Address(0), None)
 
 
 class Port(NamedTuple):
@@ -42,7 +46,7 @@ class Port(NamedTuple):
     state: str
     kind: str  # InfiniBand, RoCE, or empty
     driver: str = ""
-    gids: dict[int, Gid] | None = None  # the slots in use, of an active RoCE port whose table can be read
+    gids: dict[int, NcclGid] | None = None  # the slots in use, of an active RoCE port whose table can be read
 
     @property
     def usable(self) -> bool:
@@ -70,14 +74,14 @@ def read_ports(sysfs: Path) -> list[Port]:
     return ports
 
 
-def _read_gids(folder: str, files: FileReader) -> dict[int, Gid] | None:
+def _read_gids(folder: str, files: FileReader) -> dict[int, NcclGid] | None:
     slots = files.numbered(f"{folder}/gids")
     gids = {}
     for slot in slots:
         address = files.value(f"{folder}/gids/{slot}", IPv6Address)
         if address and not address.is_unspecified:
             kind = files.text(f"{folder}/gid_attrs/types/{slot}")
-            gids[slot] = Gid(address, {"v1": 1, "v2": 2}.get(kind[-2:]))
+            gids[slot] = NcclGid(address, {"v1": 1, "v2": 2}.get(kind[-2:]))
     return gids if slots else None
 
 
@@ -88,10 +92,10 @@ def exactly(ports: Sequence[Port]) -> str:
 
 def selected_ports(variables: Variables, ports: Sequence[Port]) -> list[Port]:
     wanted = variables.hca_list
-    return [port for port in ports if port.usable and wanted.selects(port.device, port.number)][:MOST_DEVICES]
+    return [port for port in ports if port.usable and wanted.selects(port.device, port.number)][:MAX_DEVICES]
 
 
-def gid_index(variables: Variables, gids: dict[int, Gid]) -> int:
+def gid_index(variables: Variables, gids: dict[int, NcclGid]) -> int:
     """The slot that a RoCE port sends from. An explicit index wins, even an empty one."""
     searches = variables.version >= (2, 21)
     if (index := variables.number(GID_INDEX, -1)) >= 0 or not searches:
@@ -111,7 +115,7 @@ def gid_index(variables: Variables, gids: dict[int, Gid]) -> int:
     return index
 
 
-def _is_in_range(gid: Gid, subnet: str) -> bool:
+def _is_in_range(gid: NcclGid, subnet: str) -> bool:
     """NCCL ignores a range that it cannot read, or that is of the other family."""
     try:
         network = ip_network(subnet, strict=False)
@@ -120,3 +124,70 @@ def _is_in_range(gid: Gid, subnet: str) -> bool:
     if "/" not in subnet or network.version != gid.ip_version:
         return True
     return (gid.address.ipv4_mapped or gid.address) in network
+
+
+# MERGED: The transport and the devices that NCCL will take for traffic between nodes.
+
+
+class TransportPlan(NamedTuple):
+    transport: str | None  # None if NCCL will not start
+    bootstrap: SocketAddress | None
+    interfaces: list[SocketAddress]
+    ports: list[Port]  # empty unless the transport can use them
+    gid_indexes: dict[str, int]
+
+    def for_programs(self) -> dict[str, object]:
+        return {
+            "transport": self.transport,
+            "bootstrap": self.bootstrap.interface if self.bootstrap else None,
+            "devices": [each.interface for each in self.interfaces]
+            if self.transport == SOCKET
+            else list(map(str, self.ports)),
+            "gid_indexes": self.gid_indexes,
+        }
+
+
+def plan_of(
+    variables: Variables,
+    addresses: Sequence[SocketAddress],
+    root: Ip | None,
+    ports: Sequence[Port],
+    libraries: NetworkLibraries,
+) -> TransportPlan:
+    bootstrap = bootstrap_interface(variables, addresses, root)
+    interfaces = socket_interfaces(variables, addresses, root)
+    opened = [] if is_ib_disabled(variables) else [port for port in ports if port.device in libraries.opened]
+    chosen = selected_ports(variables, opened)
+    # In NCCL's order. A plugin's name is its own secret, so any name but these two is taken for it.
+    working = {PLUGIN: libraries.plugin, IB: chosen, SOCKET: interfaces}
+    wanted = wanted_transport(variables)
+    transport = next((name for name, works in working.items() if works and wanted in (None, name)), None)
+    if not bootstrap or not interfaces:
+        transport = None
+    used = chosen if transport in (IB, PLUGIN) else []
+    indexes = {str(port): gid_index(variables, port.gids) for port in used if port.gids is not None}
+    return TransportPlan(transport, bootstrap, interfaces, used, indexes)
+
+
+def wanted_transport(variables: Variables) -> str | None:
+    if "NCCL_NET" not in variables:
+        return None
+    return {"ib": IB, "socket": SOCKET}.get(variables.text("NCCL_NET").lower(), PLUGIN)
+
+
+def is_ib_disabled(variables: Variables) -> bool:
+    return bool(variables.number("NCCL_IB_DISABLE", 0))
+
+
+def verbs_names(variables: Variables) -> list[str]:
+    own = variables.text("NCCL_IBVERBS_LIB") if variables.version >= (2, 30) else ""
+    return [*filter(None, [own]), "libibverbs.so", "libibverbs.so.1"]
+
+
+def plugin_names(variables: Variables) -> list[str]:
+    if "NCCL_NET_PLUGIN" not in variables:
+        return ["libnccl-net.so"]
+    listed = (
+        name for name in variables.text("NCCL_NET_PLUGIN").split(",") if name.lower() not in ("", "none")
+    )
+    return [form for name in listed for form in (name, f"libnccl-net-{name}.so")]

@@ -2,7 +2,7 @@
 
 import shlex
 
-from ringwatch.config.nccl_variables import NcclVariables
+from ringwatch.config.nccl import NcclVariables
 from ringwatch.doctor.check import with_commands
 
 

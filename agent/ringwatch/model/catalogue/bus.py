@@ -14,7 +14,7 @@ NIC_DEAD = Cause(
     "replace the card if it stays dead. For a card that is unused on purpose, put its PCI address in "
     "`exclude_devices`.",
     clears="When the card works again. For one that was removed on purpose, by `ringwatch clear`.",
-    patience=30,  # a driver reload or a firmware reset looks the same for a moment
+    grace_period=30,  # a driver reload or a firmware reset looks the same for a moment
 )
 PCIE_DEGRADED = Cause(
     "pcie_degraded",
@@ -26,7 +26,7 @@ PCIE_DEGRADED = Cause(
     fix="Compare LnkSta with LnkCap in `lspci -vv -s ADDRESS`. Drain the node, power it off, and reseat the "
     "card, its riser and its cables. Check the slot's settings in the BIOS.",
     clears="When the link is whole again. `ringwatch clear` accepts it as it is, until the next boot.",
-    patience=60,
+    grace_period=60,
 )
 GPUDIRECT_MISSING = Cause(
     "gpudirect_missing",
@@ -37,7 +37,7 @@ GPUDIRECT_MISSING = Cause(
     fix="Run `modprobe nvidia-peermem` and have it loaded at boot, or use NVIDIA's open kernel modules "
     "on Linux 5.12 or later.",
     clears="When either is there.",
-    patience=120,  # at boot the module is loaded after the driver
+    grace_period=120,  # at boot the module is loaded after the driver
 )
 ACS_ENABLED = Cause(
     "acs_enabled",
@@ -48,5 +48,5 @@ ACS_ENABLED = Cause(
     fix="Turn ACS or the IOMMU off in the BIOS, or run `setpci -s ADDRESS ECAP_ACS+6.w=0` for each bridge at "
     "every boot. If the server's maker prescribes ACS, put this cause in `disable_rules`.",
     clears="When those bridges no longer redirect.",
-    patience=120,  # many sites turn it off from a boot script
+    grace_period=120,  # many sites turn it off from a boot script
 )

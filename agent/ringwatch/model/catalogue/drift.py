@@ -33,7 +33,7 @@ RAIL_SPLIT = Cause(
     fix="If the nodes are on separate fabrics, give each fabric its own `group`, or set `group_label`. "
     "Otherwise set the port up like the peers', or name the rails in `rails`.",
     clears="When most peers are on the same network, or in another group.",
-    patience=60,  # agents that start together take a few rounds to agree on their rails' names
+    grace_period=60,  # agents that start together take a few rounds to agree on their rails' names
 )
 QOS_DIFFERS = Cause(
     "qos_differs",
@@ -42,7 +42,7 @@ QOS_DIFFERS = Cause(
     meaning="A RoCE port has other PFC priorities, or another trust mode, than on most like peers.",
     fix="Compare `mlnx_qos -i INTERFACE` with a peer's. Correct it there, and in whatever sets it at boot.",
     clears=MATCHES,
-    patience=120,  # many sites set it from a boot script
+    grace_period=120,  # many sites set it from a boot script
 )
 MTU_DIFFERS = Cause(
     "mtu_differs",

@@ -30,7 +30,7 @@ NVML_HUNG = Cause(
     "Jobs that start here will hang too. A worker that was short of CPU time does not count.",
     fix="Look in the kernel log for Xid 79, 119 or 120, which name the GPU. Drain the node and reboot it.",
     clears="When NVML answers again.",
-    patience=30,
+    grace_period=30,
 )
 GPU_ECC_UNCORRECTABLE = Cause(
     "gpu_ecc_uncorrectable",
@@ -98,7 +98,7 @@ GPU_SLOWDOWN = Cause(
     "For the power brake, check the power supplies and their cables in the BMC's log.",
     clears="When the slowdown ends. From driver 575 on, whose timers also catch one that comes and goes, "
     "up to a minute later.",
-    patience=300,
+    grace_period=300,
 )
 GPU_HOT = Cause(
     "gpu_hot",
@@ -109,7 +109,7 @@ GPU_HOT = Cause(
     fix="Check the inlet temperature, and the fans and airflow or the coolant. "
     "If this GPU is much hotter than the others under the same load, have its heat sink reseated.",
     clears="When it has cooled down.",
-    patience=600,
+    grace_period=600,
 )
 GPU_PCIE_DEGRADED = Cause(
     "gpu_pcie_degraded",
@@ -122,7 +122,7 @@ GPU_PCIE_DEGRADED = Cause(
     "cable.",
     clears="When the link is as wide and as fast again. `ringwatch clear` accepts it as it is, "
     "unless it is below `expect`.",
-    patience=60,
+    grace_period=60,
 )
 GPU_PCIE_REPLAYS = Cause(
     "gpu_pcie_replays",
@@ -170,7 +170,7 @@ FABRIC_MANAGER_DOWN = Cause(
     "equal the driver's. After starting it again, reset the GPUs or reboot.",
     clears="When the GPU has joined a healthy fabric, or the ring inside the node passes. "
     f"{UNATTRIBUTED_CLEARS}",
-    patience=300,
+    grace_period=300,
 )
 NVLINK_FABRIC_DEGRADED = Cause(
     "nvlink_fabric_degraded",
@@ -181,5 +181,5 @@ NVLINK_FABRIC_DEGRADED = Cause(
     fix="Read the Fabric section of `nvidia-smi -q`, and the fabric manager's log. If the rack's other nodes "
     "report it too, check the switch trays. Otherwise check this GPU's links with `nvidia-smi nvlink -s`.",
     clears="When the GPU reports a healthy fabric.",
-    patience=60,
+    grace_period=60,
 )

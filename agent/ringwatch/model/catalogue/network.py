@@ -34,7 +34,7 @@ NO_SUBNET_MANAGER = Cause(
     fix="The cable works. Run `sminfo` on a working node, start the subnet manager (OpenSM or UFM) if there "
     "is none, and look for this port in its log. If many nodes show it, the fault is not theirs.",
     clears="When the port is active.",
-    patience=SECOND_LOOK,
+    grace_period=SECOND_LOOK,
 )
 PORT_FLAPPING = Cause(
     "port_flapping",
@@ -55,7 +55,7 @@ PORT_SLOW = Cause(
     fix="Reseat the cable so that the link trains again, and compare its type and the switch port's speed "
     "with a good port's. `mlxlink -d DEVICE` shows the lanes.",
     clears="When the rate is back. If the port is meant to be slower, `ringwatch clear` accepts that.",
-    patience=SECOND_LOOK,
+    grace_period=SECOND_LOOK,
 )
 PORT_ERRORS = Cause(
     "port_errors",
@@ -67,7 +67,7 @@ PORT_ERRORS = Cause(
     "`mlxlink -d DEVICE -c -m` shows the bit error rate and the optical power.",
     clears="After 15 quiet minutes, when the link has trained anew, or with `ringwatch clear`. A counter "
     "that has stopped at its ceiling shows no quiet until it is reset.",
-    patience=60,
+    grace_period=60,
 )
 PFC_STORM = Cause(
     "pfc_storm",
@@ -88,7 +88,7 @@ BOND_DEGRADED = Cause(
     fix=f"{CHECK_CABLE} If the member has a link, check the switch's LACP settings. "
     "`/proc/net/bonding/` has the details.",
     clears="When the member is back. If it was removed on purpose, `ringwatch clear` accepts that.",
-    patience=30,
+    grace_period=30,
 )
 PORT_UNRESPONSIVE = Cause(
     "port_unresponsive",
@@ -98,7 +98,7 @@ PORT_UNRESPONSIVE = Cause(
     "port last read as active.",
     fix="Look for command timeouts in the kernel log. Drain the node, and reset the card or reboot.",
     clears="When the card answers.",
-    patience=30,
+    grace_period=30,
 )
 PFC_MISMATCH = Cause(
     "pfc_mismatch",
@@ -110,7 +110,7 @@ PFC_MISMATCH = Cause(
     "`traffic_class` and `service_level`, and restart the agent. Otherwise correct the card: "
     "`dcb pfc show dev INTERFACE` and `dcb app show dev INTERFACE` show its settings.",
     clears="When PFC is on for that priority, or off for all. A change on the card shows within 5 minutes.",
-    patience=360,  # a node's network is often set up after the agent has first read it
+    grace_period=360,  # a node's network is often set up after the agent has first read it
 )
 LOSSLESS_DISCARDS = Cause(
     "lossless_discards",
@@ -121,7 +121,7 @@ LOSSLESS_DISCARDS = Cause(
     fix="Check that the switch port has PFC on for the same priority, and that the card's buffer and cable "
     "length are set as on other nodes. `mlnx_qos -i INTERFACE` shows them.",
     clears="After 15 quiet minutes, or with `ringwatch clear`.",
-    patience=60,
+    grace_period=60,
 )
 ROCE_ICRC_ERRORS = Cause(
     "roce_icrc_errors",
@@ -132,7 +132,7 @@ ROCE_ICRC_ERRORS = Cause(
     fix="Do not drain the node for this. See which other nodes show it, and look at the switch or the "
     "sender that they share.",
     clears="After 15 quiet minutes, or with `ringwatch clear`.",
-    patience=60,
+    grace_period=60,
 )
 NIC_HEALTH_ERROR = Cause(
     "nic_health_error",
@@ -144,5 +144,5 @@ NIC_HEALTH_ERROR = Cause(
     "`devlink health dump show` for the vendor. If it is fatal or returns, drain the node and reset the card "
     "with `mlxfwreset`, or reboot.",
     clears="An hour after the last error, or with `ringwatch clear`. A fatal one, when the card is back.",
-    patience=120,  # the driver's own recovery can take over a minute
+    grace_period=120,  # the driver's own recovery can take over a minute
 )

@@ -4,23 +4,132 @@ A check is a generator. It yields the trials to run side by side and is sent the
 drive it over the network and the simulator by calling a function.
 """
 
-from collections.abc import Collection, Generator, Iterable, Sequence
+from collections.abc import Collection, Generator, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TypeVar
 
-from ringwatch.model.faults import Kind, Scope
-from ringwatch.model.rings import Result, Ring
-from ringwatch.rings.blame import trials
-from ringwatch.rings.blame.case import Case
-from ringwatch.rings.blame.trials import Answer, Outcome, Trial
-from ringwatch.rings.blame.witnesses import NEIGHBOURS, Pair
+from ringwatch.model.backends import BackendSpec
+from ringwatch.model.faults import Fault, Kind, LaneState, Scope
+from ringwatch.model.rings import Result, Ring, SkipReason
+from ringwatch.rings.blame.judge import Outcome, Trial, TrialResult, directions_always_failed, read_trial
+from ringwatch.rings.blame.verdicts import open_paths
+from ringwatch.rings.blame.witnesses import (
+    NEIGHBOURS,
+    REACHED_ASKED,
+    Pair,
+    Peers,
+    is_apart,
+    known_pairs_first,
+    unreached_members,
+    witness_pairs,
+)
+
+MAX_PARTNERS = 4  # under suspicion at once, so that a check's cost does not grow with the cluster
+UNSURE_CHECKS = 3  # after which a suspicion is dropped
 
 T = TypeVar("T")
 Steps = Generator[list[Trial], list[Ring], T]
 
 # Each takes a fresh flow label. With fewer, one bad spine link of eight would often look like a path.
 PATH_CONFIRMATIONS = 4
+
+
+# MERGED: Failed hops that no check has explained yet.
+
+
+@dataclass(frozen=True)
+class Suspicion:
+    partners: tuple[str, ...] = ()  # the members at the other end, the latest last
+    repeaters: tuple[str, ...] = ()  # those of them that an earlier ring has failed with, too
+    slow: bool = False
+    checks_left: int = 0
+
+    def __bool__(self) -> bool:
+        return self.checks_left > 0
+
+    def with_failure(self, partner: str, *, again: bool, slow: bool) -> "Suspicion":
+        partners = (*(name for name in self.partners if name != partner), partner)[-MAX_PARTNERS:]
+        repeaters = tuple(name for name in partners if name in self.repeaters or (again and name == partner))
+        return Suspicion(partners, repeaters, slow, UNSURE_CHECKS)
+
+    def after_unsure_check(self) -> "Suspicion":
+        return replace(self, checks_left=self.checks_left - 1) if self.checks_left > 1 else Suspicion()
+
+
+# MERGED: What a check sets out from: whom the suspect tries, and what it looks for.
+
+
+@dataclass(frozen=True, kw_only=True)
+class Case:
+    me: str
+    backend: BackendSpec
+    pairs: Sequence[Pair]
+    reached: Collection[str] = ()  # the members that it has passed with
+    unreached_pairs: Sequence[Pair] = ()  # of members that it has never passed with
+    lone_witness: str | None = None  # when only one member is free
+    neighbours: Sequence[str] = ()  # those that are free
+    partners: Sequence[str] = ()  # those that it failed with, and that are free
+    flow_labels: Mapping[str, int] = field(default_factory=dict)
+    timed: bool = False  # the suspicion is of slowness
+    port_down: bool = False
+    domain_dark: bool = False  # the ports of all neighbours in its domain are down
+    fault: Fault | None = None  # that it has already
+    is_apart: bool = False  # its last checks found members that it has never been able to reach
+    failed_with_unreached: bool = False  # a hop has failed with a member that it has never passed with
+
+
+def case_of(memory: LaneState, suspicion: Suspicion, peers: Peers, backend: BackendSpec) -> Case:
+    me, topology = peers.me, peers.topology
+    partners = [name for name in _partners(memory, suspicion) if name in peers.free]
+    retest = [name for name in _last_witnesses(memory) if name not in peers.faulted]
+    port_down = memory.lane.obstacle is not None and memory.lane.obstacle.reason is SkipReason.PORT_DOWN
+    fault = memory.own.fault
+    neighbours = [name for name in peers.neighbours if name in peers.free]
+    if fault and fault.scope is Scope.DOMAIN:  # failing with a member of another domain is no news
+        neighbours = [name for name in neighbours if topology.share_domain(me, name)]
+    spared = set(peers.faulted)
+    # A ring that fails as one hardly points at a partner, who needs its worker for its own check.
+    if backend.fails_as_one:
+        spared |= set(partners) - {*suspicion.repeaters, *open_paths(memory)}
+    doubted = {*partners, *peers.faulted}
+    strangers = unreached_members(memory, peers)
+    return Case(
+        me=me,
+        backend=backend,
+        pairs=known_pairs_first(memory, peers, doubted, retest),
+        reached=frozenset(memory.reached),
+        unreached_pairs=witness_pairs(me, strangers, (), topology, retest),
+        lone_witness=next(iter(peers.free), None),
+        neighbours=neighbours,
+        partners=[name for name in partners if name not in spared],
+        flow_labels=memory.flow_labels,
+        timed=not port_down and (suspicion.slow or _was_slow(memory)),
+        port_down=port_down,
+        domain_dark=port_down and peers.domain_dark,
+        fault=fault,
+        is_apart=is_apart(memory),
+        failed_with_unreached=any(name in strangers for name in partners),
+    )
+
+
+def recent_partners(memory: LaneState, suspicion: Suspicion) -> list[str]:
+    """The members that it failed or passed with, whom its next check should include if they are free."""
+    return [*_last_witnesses(memory), *_partners(memory, suspicion), *memory.reached[-REACHED_ASKED:]]
+
+
+def _last_witnesses(memory: LaneState) -> Sequence[str]:
+    fault = memory.own.pending or memory.own.fault
+    return fault.witnesses if fault else ()
+
+
+def _partners(memory: LaneState, suspicion: Suspicion) -> list[str]:
+    return list(dict.fromkeys([*open_paths(memory), *suspicion.partners]))[:MAX_PARTNERS]
+
+
+def _was_slow(memory: LaneState) -> bool:
+    faults = (each.pending or each.fault for each in (memory.own, *memory.paths.values()))
+    return any(fault and fault.kind is Kind.SLOW for fault in faults)
 
 
 class NoFault(Enum):
@@ -44,17 +153,17 @@ def check(case: Case) -> Steps[Conclusion]:
     return _Check(case).run()
 
 
-def _any(answer: Answer, outcomes: Iterable[Outcome]) -> bool:
+def _any(answer: TrialResult, outcomes: Iterable[Outcome]) -> bool:
     return any(outcome.answer is answer for outcome in outcomes)
 
 
-def _all(answer: Answer, outcomes: Iterable[Outcome]) -> bool:
+def _all(answer: TrialResult, outcomes: Iterable[Outcome]) -> bool:
     return all(outcome.answer is answer for outcome in outcomes)
 
 
 def _fail_alike(outcomes: Sequence[Outcome]) -> bool:
     """What is broken fails in the same direction each time. A run of bad luck does not."""
-    return any(trials.directions_always_failed(outcomes))
+    return any(directions_always_failed(outcomes))
 
 
 class _Check:
@@ -69,29 +178,33 @@ class _Check:
     def run(self) -> Steps[Conclusion]:
         conclusion = yield from self._with_witnesses()
         if conclusion.verdict in (NoFault.CLEAN, NoFault.MIXED) and self._may_be_apart():
-            conclusion = (yield from self._with_strangers()) or conclusion
-        return replace(conclusion, failed_with=self._others(Answer.FAILED))
+            conclusion = (yield from self._with_unreached()) or conclusion
+        return replace(conclusion, failed_with=self._others(TrialResult.FAILED))
 
-    def _others(self, answer: Answer) -> set[str]:
+    def _others(self, answer: TrialResult) -> set[str]:
         return {each.trial.other for each in self._own if each.answer is answer}
 
     def _may_be_apart(self) -> bool:
         """It passes with members that it knows. Can it reach the others, or are they on another fabric?"""
         case = self._case
-        failed, passed = (self._others(each) - set(case.reached) for each in (Answer.FAILED, Answer.PASSED))
-        return not case.timed and (case.is_apart or ((case.met_stranger or bool(failed)) and not passed))
+        failed, passed = (
+            self._others(each) - set(case.reached) for each in (TrialResult.FAILED, TrialResult.PASSED)
+        )
+        return not case.timed and (
+            case.is_apart or ((case.failed_with_unreached or bool(failed)) and not passed)
+        )
 
-    def _with_strangers(self) -> Steps[Conclusion | None]:
+    def _with_unreached(self) -> Steps[Conclusion | None]:
         """None unless it fails with two of them that pass with each other."""
-        for pair in self._case.stranger_pairs:
+        for pair in self._case.unreached_pairs:
             outcomes = yield from self._try(self._with_each(pair))
             # One hop that arrives shows that they share a fabric, and that the port is at most flaky.
             if any(hop.result is Result.OK for each in outcomes for hop in each.ring.hops):
                 return None
-            if _all(Answer.FAILED, outcomes):
+            if _all(TrialResult.FAILED, outcomes):
                 control = yield from self._try([Trial(*pair)])
-                if _all(Answer.PASSED, control):
-                    friends = [each for each in self._own if each.answer is Answer.PASSED]
+                if _all(TrialResult.PASSED, control):
+                    friends = [each for each in self._own if each.answer is TrialResult.PASSED]
                     return Conclusion(Scope.DOMAIN, [*outcomes, *control, *friends], pair)
         return None
 
@@ -103,14 +216,14 @@ class _Check:
             if self._case.timed and not (yield from self._take_reference(pair)):
                 continue
             before = yield from self._try(self._with_each(pair))
-            if _any(Answer.PASSED, before):
+            if _any(TrialResult.PASSED, before):
                 return (yield from self._with_a_pass(before))
-            if not _all(Answer.FAILED, before):
+            if not _all(TrialResult.FAILED, before):
                 continue
             control = yield from self._try([Trial(*pair)])
-            if _all(Answer.PASSED, control):
+            if _all(TrialResult.PASSED, control):
                 return (yield from self._locate(pair, before + control))
-            if _all(Answer.FAILED, control):
+            if _all(TrialResult.FAILED, control):
                 isolated += before + control
         return Conclusion(Scope.UNRESOLVED, isolated) if isolated else Conclusion(NoFault.UNSURE)
 
@@ -121,9 +234,9 @@ class _Check:
         if self._case.lone_witness is None or self._case.timed:
             return Conclusion(NoFault.UNSURE)
         outcomes = yield from self._try(self._with_each([self._case.lone_witness]))
-        if _all(Answer.FAILED, outcomes):
+        if _all(TrialResult.FAILED, outcomes):
             return Conclusion(Scope.UNRESOLVED, outcomes)
-        if not _all(Answer.PASSED, outcomes):
+        if not _all(TrialResult.PASSED, outcomes):
             return Conclusion(NoFault.UNSURE)
         return Conclusion(NoFault.CLEAN, paths={self._case.lone_witness: Conclusion(NoFault.CLEAN)})
 
@@ -131,7 +244,7 @@ class _Check:
         self._reference = None
         (control,) = yield from self._try([Trial(*pair)])
         self._reference = control.fastest_seconds
-        return control.answer is Answer.PASSED
+        return control.answer is TrialResult.PASSED
 
     def _locate(self, pair: Pair, so_far: list[Outcome]) -> Steps[Conclusion]:
         """It failed with witnesses that pass with each other. Is it alone in that?"""
@@ -143,17 +256,17 @@ class _Check:
         witnesses = [*pair, *self._stand_ins(pair, NEIGHBOURS - len(others))]
         outcomes = yield from self._try(self._with_each([*witnesses, *others]))
         again, nearby = outcomes[: len(witnesses)], outcomes[len(witnesses) :]
-        if _any(Answer.PASSED, again):
+        if _any(TrialResult.PASSED, again):
             return Conclusion(NoFault.MIXED)
-        if not _all(Answer.FAILED, again):
+        if not _all(TrialResult.FAILED, again):
             return Conclusion(NoFault.UNSURE)
-        friend = next((each for each in nearby if each.answer is Answer.PASSED), None)
+        friend = next((each for each in nearby if each.answer is TrialResult.PASSED), None)
         if friend is None:
             return self._alone(pair, so_far + again, nearby)
         theirs = yield from self._try([Trial(friend.trial.other, witness) for witness in pair])
-        if _all(Answer.FAILED, theirs):
+        if _all(TrialResult.FAILED, theirs):
             return Conclusion(Scope.DOMAIN, [*so_far, *again, friend, *theirs], pair)
-        return Conclusion(NoFault.MIXED if _any(Answer.PASSED, theirs) else NoFault.UNSURE)
+        return Conclusion(NoFault.MIXED if _any(TrialResult.PASSED, theirs) else NoFault.UNSURE)
 
     def _stand_ins(self, pair: Pair, missing_neighbours: int) -> list[str]:
         """With fewer trials, a flaky port would often fail them all. Side by side, more cost no time."""
@@ -172,17 +285,17 @@ class _Check:
             return Conclusion(Scope.NODE, outcomes, pair)
         # Neighbours that have fallen silent take nothing from what they showed.
         fault = self._case.fault
-        domain_unchecked = fault and fault.scope is Scope.DOMAIN and not _any(Answer.FAILED, nearby)
-        if domain_unchecked or _any(Answer.UNSURE, nearby):
+        domain_unchecked = fault and fault.scope is Scope.DOMAIN and not _any(TrialResult.FAILED, nearby)
+        if domain_unchecked or _any(TrialResult.UNSURE, nearby):
             return Conclusion(NoFault.UNSURE)
-        if not _fail_alike([each for each in outcomes if each.answer is Answer.FAILED]):
+        if not _fail_alike([each for each in outcomes if each.answer is TrialResult.FAILED]):
             return Conclusion(NoFault.MIXED)
         return Conclusion(Scope.NODE, outcomes, pair)
 
     def _with_a_pass(self, outcomes: list[Outcome]) -> Steps[Conclusion]:
         """The port works. What is left is the way to each partner that it failed with."""
         partners = self._case.partners
-        passed = [each.trial.other for each in outcomes if each.answer is Answer.PASSED]
+        passed = [each.trial.other for each in outcomes if each.answer is TrialResult.PASSED]
         paths = {}
         for partner in partners:
             if witness := next((name for name in passed if name != partner), None):
@@ -190,20 +303,22 @@ class _Check:
             else:
                 paths[partner] = Conclusion(NoFault.CLEAN)
         strangers = [each for each in outcomes if each.trial.other not in partners]
-        return Conclusion(NoFault.MIXED if _any(Answer.FAILED, strangers) else NoFault.CLEAN, paths=paths)
+        return Conclusion(
+            NoFault.MIXED if _any(TrialResult.FAILED, strangers) else NoFault.CLEAN, paths=paths
+        )
 
     def _path_to(self, partner: str, witness: str) -> Steps[Conclusion]:
         first, theirs = yield from self._try([*self._with_each([partner]), Trial(witness, partner)])
-        if first.answer is Answer.PASSED:
+        if first.answer is TrialResult.PASSED:
             return Conclusion(NoFault.CLEAN)
-        if theirs.answer is Answer.FAILED:
+        if theirs.answer is TrialResult.FAILED:
             return Conclusion(NoFault.MIXED)  # the partner has trouble of its own, and will say so itself
-        if first.answer is not Answer.FAILED or theirs.answer is not Answer.PASSED:
+        if first.answer is not TrialResult.FAILED or theirs.answer is not TrialResult.PASSED:
             return Conclusion(NoFault.UNSURE)
         failures = [first]
         for _ in range(PATH_CONFIRMATIONS):
             failures += yield from self._try(self._with_each([partner]))
-            if failures[-1].answer not in (Answer.PASSED, Answer.FAILED):
+            if failures[-1].answer not in (TrialResult.PASSED, TrialResult.FAILED):
                 return Conclusion(NoFault.UNSURE)
             if not _fail_alike(failures):
                 return Conclusion(NoFault.MIXED)
@@ -215,14 +330,14 @@ class _Check:
 
     def _try(self, wanted: list[Trial]) -> Steps[list[Outcome]]:
         if self._case.port_down and wanted[0].one == self._me:
-            return [Outcome(trial, Answer.FAILED, Ring()) for trial in wanted]
+            return [Outcome(trial, TrialResult.FAILED, Ring()) for trial in wanted]
         rings = []
         # Trials that share a port would slow each other.
         for batch in [[trial] for trial in wanted] if self._case.timed else [wanted]:
             rings += yield batch
         backend = self._case.backend
         outcomes = [
-            trials.read(trial, ring, backend, self._reference)
+            read_trial(trial, ring, backend, self._reference)
             for trial, ring in zip(wanted, rings, strict=True)
         ]
         self._own += [each for each in outcomes if each.trial.one == self._me]

@@ -1,17 +1,26 @@
 """Picks whom a suspect checks itself with."""
 
 import itertools
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
+
+from ringwatch.model.faults import Kind, LaneState, Scope
+from ringwatch.model.rings import LaneProfile, Result, Ring, SkipReason
+from ringwatch.model.text import natural_key
 
 Pair = tuple[str, str]
 
 NEIGHBOURS = 4
 WITNESS_PAIRS = 3
 FAR_SHARE = 0.25  # of the way round the list
-LEAST_FOR_DISTANCE = 9  # in a smaller cluster, names say nothing about the cabling
+MIN_FOR_DISTANCE = 9  # in a smaller cluster, names say nothing about the cabling
 FAR, NEAR, SAME_DOMAIN = 0, 1, 3  # one member of the same domain is worse than two that are near
+
+
+MAX_REACHED = 32
+REACHED_ASKED = 8  # of those, before a check
+ENOUGH_REACHED = 16  # partners are drawn by lot, so this many show that the group is one fabric
+ARRIVED = (Result.OK, Result.SLOW)
 
 
 class Topology:
@@ -51,7 +60,7 @@ class Topology:
         if self.share_leaf(one, other):
             return SAME_DOMAIN
         size, steps = len(self._order), abs(self._places[one] - self._places[other])
-        return NEAR if size >= LEAST_FOR_DISTANCE and min(steps, size - steps) < size * FAR_SHARE else FAR
+        return NEAR if size >= MIN_FOR_DISTANCE and min(steps, size - steps) < size * FAR_SHARE else FAR
 
     def neighbours(self, name: str) -> list[str]:
         """The nearest members, from the same domain if it has others."""
@@ -65,11 +74,6 @@ def nearest(circle: Sequence[str], place: int, count: int) -> list[str]:
     steps = (sign * distance for distance in range(1, len(circle) // 2 + 1) for sign in (1, -1))
     others = (circle[(place + step) % len(circle)] for step in itertools.islice(steps, count))
     return list(dict.fromkeys(others))
-
-
-def natural_key(name: str) -> list[str]:
-    """Sorts gpu9 before gpu10, and 10.0.0.9 before 10.0.0.10."""
-    return [part.zfill(8) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]
 
 
 def witness_pairs(
@@ -101,3 +105,125 @@ def witness_pairs(
         untried = (pair for pair in flaws if pair not in pairs)
         pairs.append(min(untried, key=lambda pair: (uses[pair[0]] + uses[pair[1]], *flaws[pair])))
     return pairs
+
+
+# MERGED: What a suspect has heard from other members, just before it checks itself.
+
+
+class Peers:
+    def __init__(self, me: str, topology: Topology, answers: Mapping[str, LaneProfile]) -> None:
+        """`answers` holds the matching lane of each member that answered."""
+        self.me = me
+        self.topology = topology
+        self.neighbours = {name: answers[name] for name in topology.neighbours(me) if name in answers}
+        self.free = {name: lane for name, lane in answers.items() if not lane.obstacle and name in topology}
+        self.faulted = {name for name, lane in self.free.items() if lane.faulted}
+        self.mtus = [lane.mtu for lane in self.free.values() if lane.mtu]
+
+    @property
+    def leaf_mates(self) -> list[LaneProfile]:
+        """The neighbours that are known to share its switch."""
+        return [lane for name, lane in self.neighbours.items() if self.is_leaf_mate(name)]
+
+    def is_leaf_mate(self, name: str) -> bool:
+        return self.topology.share_leaf(self.me, name)
+
+    @property
+    def domain_dark(self) -> bool:
+        """Whether the ports of all neighbours in its domain are down, as when their switch has no power."""
+        mates = [
+            name for name in self.topology.neighbours(self.me) if self.topology.share_domain(self.me, name)
+        ]
+        dark = [name for name, lane in self.neighbours.items() if lane.obstacle is SkipReason.PORT_DOWN]
+        return self.topology.has_domain(self.me) and len(mates) > 1 and mates == dark
+
+
+# MERGED: What a lane has really reached, and whether a failure is therefore a fault or a matter of the set-up.
+# MERGED:
+# MERGED: Equal rail names are only a guess that two nodes share a fabric. So a failure is a fault only with proof
+# MERGED: that the link should work. Without proof it is `rail_never_passed`, which blames nobody.
+
+
+def note_reached(memory: LaneState, ring: Ring, me: str) -> None:
+    """Remember the members that a hop passed with."""
+    for hop in ring.hops_of(me):
+        if hop.result in ARRIVED:
+            peer = hop.receiver if hop.sender == me else hop.sender
+            memory.has_passed = True
+            memory.reached = [*(name for name in memory.reached if name != peer), peer][-MAX_REACHED:]
+
+
+def is_apart(memory: LaneState) -> bool:
+    fault = memory.own.pending or memory.own.fault
+    return fault is not None and fault.never_worked
+
+
+def known_pairs_first(
+    memory: LaneState, peers: Peers, doubted: Collection[str], retest: Sequence[str]
+) -> list[Pair]:
+    """Put the pairs with a member that it has reached first, since only those can prove a fault."""
+    known = peers.free.keys() & memory.reached
+
+    def best(min_known: int) -> list[Pair]:
+        def suits(pair: Pair) -> bool:
+            return len(known.intersection(pair)) >= min_known
+
+        return witness_pairs(peers.me, peers.free, doubted, peers.topology, retest, suits)
+
+    if known and is_apart(memory):  # failing with the others is no news
+        return best(min(len(known), 2))
+    return list(dict.fromkeys([*best(1)[:2], *best(0)]))[: WITNESS_PAIRS + 1]
+
+
+def unreached_members(memory: LaneState, peers: Peers) -> list[str]:
+    """The sound members that it has never reached. None once it has reached most: the rest will speak up."""
+    if not memory.reached or 2 * (_count(memory, peers) + 1) > len(peers.topology):
+        return []
+    return [name for name in peers.free if name not in memory.reached and name not in peers.faulted]
+
+
+def is_proven(
+    scope: Scope, kind: Kind, failed_with: Collection[str], memory: LaneState, peers: Peers
+) -> bool:
+    """Whether there is proof that the lane should work with the members that it has just failed with."""
+    lane, standing = memory.lane, memory.own.fault
+    if scope is Scope.UNRESOLVED and not memory.has_passed:
+        return False
+    return (
+        scope is Scope.PATH  # both ends pass with one witness
+        or kind is not Kind.DOWN  # the nodes did meet
+        or lane.expected
+        or (lane.obstacle is not None and lane.obstacle.reason is SkipReason.PORT_DOWN)  # it has been up
+        or any(name in memory.reached for name in failed_with)
+        or (
+            standing is not None
+            and standing.scope is scope
+            and not standing.never_worked
+            and memory.has_passed
+        )
+        or _works_on_its_leaf(scope, peers)
+        or _has_worked_widely(memory, peers)
+    )
+
+
+def _works_on_its_leaf(scope: Scope, peers: Peers) -> bool:
+    """A leaf's nodes may pass with each other and never beyond, so for a leaf only a mate's proof counts."""
+    return any(mate.has_passed if scope is Scope.NODE else mate.cut_off for mate in peers.leaf_mates)
+
+
+def _has_worked_widely(memory: LaneState, peers: Peers) -> bool:
+    """For when none of the members that it has reached can be tried now."""
+    if is_apart(memory) or peers.free.keys() & memory.reached:
+        return False
+    return is_wide(memory, peers)
+
+
+def is_wide(memory: LaneState, peers: Peers) -> bool:
+    """Whether it has passed with so many members that the group seems to be one fabric."""
+    # None are left if they have all been replaced, or if the state file is from before they were kept.
+    count = _count(memory, peers)
+    return memory.has_passed and (count == 0 or count >= min(ENOUGH_REACHED, len(peers.topology) / 2))
+
+
+def _count(memory: LaneState, peers: Peers) -> int:
+    return sum(name in peers.topology for name in memory.reached)

@@ -9,11 +9,11 @@ from collections.abc import Sequence
 from msgspec.structs import replace
 
 from ringwatch.model.findings import Finding
-from ringwatch.model.preflight import Grade, LaneResult, NodeResult
-from ringwatch.model.rings import Obstacle, Skip
-from ringwatch.rings.preflight.examiner import Examiner
-from ringwatch.rings.record import LaneRecord
-from ringwatch.rings.surroundings import Health
+from ringwatch.model.protocol import Grade, LaneResult, NodeResult
+from ringwatch.model.rings import Obstacle, SkipReason
+from ringwatch.rings.interfaces import Health
+from ringwatch.rings.lane import LaneRecord
+from ringwatch.rings.preflight.grading import LaneGrader
 
 RINGS_PER_INTERVAL = 8  # with its partners soaking too, that stays within the default `max_probe_bytes`
 SPEEDS_KEPT = 500
@@ -61,9 +61,9 @@ class _LaneSoak:
 
 
 class Soaker:
-    def __init__(self, node: str, examiners: Sequence[Examiner], health: Health) -> None:
+    def __init__(self, node: str, graders: Sequence[LaneGrader], health: Health) -> None:
         self._node = node
-        self._examiners = examiners
+        self._graders = graders
         self._health = health
         self._watch = health.watch_links()
         self._lanes: dict[tuple[str, str], _LaneSoak] = {}  # by backend and rail
@@ -73,32 +73,32 @@ class Soaker:
     async def run(self, seconds: float) -> NodeResult:
         """It ends as soon as it cannot pass any more."""
         changes = await self._watch.look()
-        if changes.doubts or any(examiner.is_blocked() for examiner in self._examiners):
+        if changes.doubts or any(grader.is_blocked() for grader in self._graders):
             self._spoilt.set()
         end = asyncio.get_running_loop().time() + seconds
         async with asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(self._keep_watching())
-            await asyncio.wait([tasks.create_task(self._keep_ringing(each, end)) for each in self._examiners])
+            await asyncio.wait([tasks.create_task(self._keep_ringing(each, end)) for each in self._graders])
             watching.cancel()
         changes = await self._watch.look()
         result = NodeResult(
             node=self._node,
             lanes=tuple(lane.summary() for lane in self._lanes.values()),
             findings=self._health.prepared([*self._findings, *changes.errors]),
-            obstacles=tuple(Obstacle(Skip.NO_READINGS, doubt) for doubt in changes.doubts),
+            obstacles=tuple(Obstacle(SkipReason.NO_READINGS, doubt) for doubt in changes.doubts),
         )
         if not result.has_passed or result.findings:
             return result
         if changes.errors or self._spoilt.is_set():  # by a rule that is turned off, or by what has gone since
             why = changes.errors[0].evidence if changes.errors else "the soak was cut short; run it again"
-            return replace(result, obstacles=(Obstacle(Skip.OTHER, why),))
+            return replace(result, obstacles=(Obstacle(SkipReason.OTHER, why),))
         return await self._cleared(result)
 
-    async def _keep_ringing(self, examiner: Examiner, end: float) -> None:
-        loop, pause = asyncio.get_running_loop(), examiner.lanes.timing.interval / RINGS_PER_INTERVAL
+    async def _keep_ringing(self, grader: LaneGrader, end: float) -> None:
+        loop, pause = asyncio.get_running_loop(), grader.lanes.timing.interval / RINGS_PER_INTERVAL
         while True:
-            fresh = {rail: _LaneSoak(record) for rail, record in examiner.lanes.in_use().items()}
-            for result, findings in await examiner.examine({}, ""):
+            fresh = {rail: _LaneSoak(record) for rail, record in grader.lanes.in_use().items()}
+            for result, findings in await grader.examine({}, ""):
                 lane = self._lanes.setdefault((result.backend, result.rail), fresh[result.rail])
                 lane.add(result)
                 self._findings += findings

@@ -1,0 +1,1 @@
+"""What commands and peers need to call an agent."""

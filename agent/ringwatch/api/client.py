@@ -1,0 +1,240 @@
+"""Reads an agent's state."""
+
+import asyncio
+import contextlib
+import email.utils
+import logging
+import os
+import ssl
+import time
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from http import HTTPStatus
+from typing import Any, NamedTuple, TypeVar
+
+import aiohttp
+import msgspec
+
+from ringwatch.api import signing
+from ringwatch.config.secrets import Trust
+from ringwatch.config.values import Address
+from ringwatch.model.protocol import PeerError, Request
+from ringwatch.model.rings import Member, Mismatch
+from ringwatch.model.text import ThrottledWarning
+
+Reply = TypeVar("Reply")
+
+MAX_BODY_BYTES = 256 << 10
+
+
+log = logging.getLogger(__name__)
+
+PEER_PATH = "/peer/rings"
+MAX_TARGETS = 8192  # more than any cluster's members, whose addresses can keep changing
+
+
+# MERGED: Carries one request to an agent, and puts into one line whatever goes wrong on the way.
+
+
+class RefusedError(PeerError):
+    """The agent is there, and does not accept this caller's token."""
+
+    mismatch = Mismatch.TOKEN
+
+
+class ClockError(RefusedError):
+    """The agent refuses a request whose time is far from its own."""
+
+    mismatch = Mismatch.CLOCK
+
+
+class UnreachableError(PeerError):
+    """Nothing that the agent said has arrived."""
+
+
+class TlsError(UnreachableError):
+    """Something is there, but the two ends differ on TLS."""
+
+    mismatch = Mismatch.TLS
+
+
+class Response(NamedTuple):
+    agent: Address
+    status: int
+    headers: Mapping[str, str]
+    content: bytes
+
+    def body(self) -> bytes:
+        if "html" in self.headers.get("Content-Type", ""):
+            raise PeerError(f"{self.agent} answered {self.status} with a web page: is that an agent's port?")
+        if self.status != HTTPStatus.OK:
+            kind = RefusedError if self.status == HTTPStatus.UNAUTHORIZED else PeerError
+            said = self.content[:200].decode(errors="replace").strip()
+            raise kind(f"the agent at {self.agent} answered {self.status}: {said!r}")
+        return self.content
+
+    def decoded(self, reply: type[Reply]) -> Reply:
+        try:
+            return msgspec.json.decode(self.body(), type=reply)
+        except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+            raise PeerError(f"the reply of the agent at {self.agent} makes no sense: {error}") from None
+
+
+class Transport:
+    def __init__(self, trust: Trust | None = None, max_reply_bytes: int = MAX_BODY_BYTES) -> None:
+        self._trust = trust
+        self._max_reply_bytes = max_reply_bytes
+        # Partners change every round, so a connection that was kept would seldom be used again.
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        self._session = aiohttp.ClientSession(
+            connector=connector,
+            auto_decompress=False,
+            cookie_jar=aiohttp.DummyCookieJar(),
+            headers={"Accept-Encoding": "identity"},
+            timeout=aiohttp.ClientTimeout(),  # each call has its own, which may be longer than the default
+        )
+
+    async def aclose(self) -> None:
+        await self._session.close()
+
+    async def send(
+        self, agent: Address | Member, path: str, headers: Mapping[str, str], body: bytes | None = None
+    ) -> Response:
+        """A POST, or without a body a GET. Call it within `deadline`."""
+        address = address_of(agent)
+        tls: dict[str, Any] = {}
+        if trust := self._trust:
+            tls = {"ssl": trust.authorities.current, "server_hostname": trust.server_name or _host_of(agent)}
+        method, url = "GET" if body is None else "POST", f"{'https' if tls else 'http'}://{address}{path}"
+        content = bytearray()
+        async with self._session.request(
+            method, url, data=body, headers=headers, allow_redirects=False, **tls
+        ) as response:
+            async for chunk in response.content.iter_any():
+                content += chunk
+                if len(content) > self._max_reply_bytes:
+                    raise PeerError(f"the reply of {address} is larger than {self._max_reply_bytes} bytes")
+        return Response(address, response.status, response.headers, bytes(content))
+
+
+@contextlib.asynccontextmanager
+async def deadline(agent: Address | Member, timeout: float) -> AsyncIterator[None]:
+    """Raises UnreachableError when the time is up, or the network fails."""
+    who = f"the agent at {address_of(agent)}"
+    try:
+        async with asyncio.timeout(timeout):
+            yield
+    except TimeoutError:
+        raise UnreachableError(f"{who} did not answer within {timeout:g} s") from None
+    except aiohttp.ClientSSLError as error:
+        raise TlsError(f"cannot speak TLS with {who}: {_tls_reason(error.__cause__)}") from None
+    except aiohttp.ClientConnectorError as error:
+        raise UnreachableError(f"cannot reach {who}: {_reason(error.os_error)}") from None
+    except (aiohttp.ServerDisconnectedError, aiohttp.ClientOSError):
+        raise UnreachableError(f"{who} hung up: it has stopped, or takes only TLS") from None
+    except (aiohttp.ClientError, OSError) as error:
+        raise UnreachableError(f"the call to {who} broke off ({type(error).__name__})") from None
+
+
+def address_of(agent: Address | Member) -> Address:
+    return agent if isinstance(agent, Address) else Address(agent.address, agent.port)
+
+
+def _host_of(agent: Address | Member) -> str:
+    """A member is dialled by address, but its certificate has the name under which it is listed."""
+    return agent.host if isinstance(agent, Address) else agent.name.removesuffix(f":{agent.port}").strip("[]")
+
+
+def _reason(error: OSError) -> str:
+    """asyncio rewords the system's errors. The resolver's, which are negative, keep their own words."""
+    return os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
+
+
+def _tls_reason(error: BaseException | None) -> str:
+    if isinstance(error, ssl.SSLCertVerificationError):
+        return error.verify_message.rstrip(".")
+    return "it seems to have TLS off"
+
+
+# MERGED: Calls an agent's signed routes.
+
+
+class AgentClient:
+    def __init__(self, transport: Transport, tokens: Callable[[], Sequence[bytes]]) -> None:
+        self._transport = transport
+        self._tokens = tokens
+        self._targets: dict[Address, str] = {}
+        self._warn = ThrottledWarning(log)
+
+    async def call(self, member: Member, request: Request, reply: type[Reply], timeout: float) -> Reply:
+        try:
+            return await self.post(member, PEER_PATH, request, reply, timeout)
+        except (RefusedError, TlsError) as error:
+            self._warn(str(error))
+            raise
+
+    async def post(
+        self, agent: Address | Member, path: str, request: object, reply: type[Reply], timeout: float
+    ) -> Reply:
+        """Of two tokens, the second is for an agent that a rotation has yet to bring the first."""
+        body = msgspec.json.encode(request)
+        async with deadline(agent, timeout):
+            for token in self._tokens() or [b""]:
+                target = self._targets.get(address_of(agent), "unknown")
+                response = await self._exchange(agent, path, body, token, target)
+                if response.status == HTTPStatus.UNAUTHORIZED and (told := self._learn(response)) != target:
+                    response = await self._exchange(agent, path, body, token, told)
+                if response.status != HTTPStatus.UNAUTHORIZED:
+                    break
+        if response.status == HTTPStatus.UNAUTHORIZED and abs(ahead := _lead(response)) >= signing.MAX_SKEW:
+            raise ClockError(
+                f"the clock here is {abs(ahead):.0f} s {'behind' if ahead > 0 else 'ahead of'} that of the "
+                f"agent at {response.agent}, which allows {signing.MAX_SKEW} s"
+            )
+        return response.decoded(reply)
+
+    async def _exchange(
+        self, agent: Address | Member, path: str, body: bytes, token: bytes, target: str
+    ) -> Response:
+        headers = {"Content-Type": "application/json"}
+        if token:
+            headers |= signing.sign_request(token, target, path, body, time.time())
+        response = await self._transport.send(agent, path, headers, body)
+        if response.status == HTTPStatus.OK and token:
+            expected = signing.sign_reply(token, headers[signing.SIGNATURE], response.content)
+            if not signing.matches(response.headers.get(signing.SIGNATURE, ""), expected):
+                raise RefusedError(
+                    f"the agent at {response.agent} did not sign its reply: it has no token, or another"
+                )
+        return response
+
+    def _learn(self, refusal: Response) -> str:
+        told = refusal.headers.get(signing.TARGET, "")
+        if len(self._targets) >= MAX_TARGETS:
+            self._targets.clear()
+        self._targets[refusal.agent] = told[:64] if told.isascii() and told.isalnum() else "unknown"
+        return self._targets[refusal.agent]
+
+
+def _lead(response: Response) -> float:
+    """By how many seconds the agent's clock is ahead of this one, or 0 if it does not say."""
+    date = email.utils.parsedate_tz(response.headers.get("Date", ""))
+    return email.utils.mktime_tz(date) - time.time() if date else 0
+
+
+class StatusClient:
+    def __init__(self, transport: Transport, tokens: Sequence[bytes]) -> None:
+        self._transport = transport
+        self._tokens = tokens
+
+    async def read(self, agent: Address | Member, path: str, reply: type[Reply], timeout: float) -> Reply:
+        return (await self.get(agent, path, timeout)).decoded(reply)
+
+    async def get(self, agent: Address | Member, path: str, timeout: float) -> Response:
+        """A token travels as it is, so it goes only to an agent that asks for it."""
+        async with deadline(agent, timeout):
+            response = await self._transport.send(agent, path, {})
+            for token in self._tokens:
+                if response.status == HTTPStatus.UNAUTHORIZED:
+                    bearer = f"Bearer {token.decode(errors='replace')}"
+                    response = await self._transport.send(agent, path, {"Authorization": bearer})
+        return response

@@ -1,0 +1,93 @@
+"""The routes that tell an agent's state, and their replies. The whole state is a Snapshot."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ringwatch.model.findings import Finding, Level
+from ringwatch.model.protocol import NodeResult, Progress
+from ringwatch.model.rings import Member
+from ringwatch.model.state import Hold
+
+CLEAR_PATH = "/api/v1/clear"
+
+HOLD_PATH, RELEASE_PATH = "/api/v1/hold", "/api/v1/release"
+LONGEST_HOLD = 31 * 24 * 3600
+HOLD_NAME = r"\A[\w.:@-]{1,64}\Z"
+
+HoldName = Annotated[str, Meta(pattern=HOLD_NAME)]
+
+PROBES_PATH = "/api/v1/probes"
+POLL_PATH = f"{PROBES_PATH}/poll"
+CANCEL_PATH = f"{PROBES_PATH}/cancel"
+
+STATUS_PATH = "/api/v1/status"
+SUMMARY_PATH = "/api/v1/summary"
+MEMBERS_PATH = "/api/v1/members"
+
+
+# MERGED: The messages of `ringwatch clear`.
+
+
+class ClearRequest(Struct, frozen=True):
+    cause: str
+    device: str | None = None  # None is every device
+
+    def matches(self, finding: Finding) -> bool:
+        return finding.cause == self.cause and self.device in (None, finding.device, finding.place)
+
+
+class ClearReply(Struct, frozen=True):
+    cleared: list[Finding]
+    remaining: list[Finding]  # those that the present readings still give
+    elsewhere: list[str] = []  # the other devices that have a finding of this cause
+
+
+# MERGED: The messages of `ringwatch hold` and `ringwatch release`.
+
+
+class HoldRequest(Struct, frozen=True, kw_only=True):
+    name: HoldName
+    seconds: Annotated[float, Meta(gt=0, le=LONGEST_HOLD)]
+    keep_readings: bool = False
+
+
+class ReleaseRequest(Struct, frozen=True):
+    name: HoldName
+
+
+class HoldReply(Struct, frozen=True):
+    holds: dict[str, Hold]  # those in force now
+    stuck: list[str] = []  # workers that still hold a device, because they cannot be killed
+    unsaved: str = ""  # why a restart of the agent would undo this
+
+
+# MERGED: The messages of `ringwatch probe`. The first request is an Order.
+
+
+class ProbeId(Struct, frozen=True):
+    id: Annotated[str, Meta(max_length=64)]
+
+
+class ProbeReply(Struct, frozen=True, kw_only=True):
+    id: str = ""
+    progress: Progress = Progress()
+    nodes: list[NodeResult] | None = None  # once it is done
+    refusal: str = ""  # what is wrong with the order
+
+
+class Members(Struct, frozen=True):
+    me: str  # the name of the one that answers
+    members: list[Member]
+    nodes: dict[str, str]  # node names by member, for those that it has met
+
+
+class Summary(Struct, frozen=True, kw_only=True):
+    """Small enough to be fetched from thousands of agents."""
+
+    findings: tuple[Finding, ...]
+    node: str
+    version: str
+    level: Level
+    verdict: str
+    fit: bool | None = None

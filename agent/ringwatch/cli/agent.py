@@ -1,0 +1,182 @@
+"""Calls a running agent for a command, and ends the command with one line if that fails."""
+
+import asyncio
+import contextlib
+import sys
+from collections.abc import Awaitable, Callable
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+
+import click
+from click.core import ParameterSource
+
+from ringwatch.cli.output import ExitStatus, echo
+from ringwatch.config import values
+from ringwatch.config.secrets import PEER, PROBE, STATUS, Trust, read_token, read_trust
+from ringwatch.config.settings import SettingsError
+from ringwatch.config.values import Address
+
+if TYPE_CHECKING:
+    from ringwatch.api.client import AgentClient, StatusClient, Transport
+
+Command = Callable[..., Any]
+
+FILE = click.Path(path_type=Path, readable=False)
+
+Reply = TypeVar("Reply")
+
+TIMEOUT = 30
+MAX_REPLY_BYTES = 64 << 20  # a probe of thousands of nodes
+
+
+# MERGED: The options by which commands find a running agent.
+
+
+def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:
+    """An option's callback, so that flags take the same forms as settings."""
+
+    def callback(_context: click.Context, _parameter: click.Parameter, raw: str | None) -> object:
+        try:
+            return None if raw is None else parse(raw)
+        except ValueError as error:
+            raise click.BadParameter(str(error)) from None
+
+    return callback
+
+
+def agent_options(command: Command) -> Command:
+    """For a command that makes the agent act."""
+    token_file = click.option(
+        "--token-file",
+        metavar="FILE",
+        envvar=["RINGWATCH_PROBE_TOKEN_FILE", "RINGWATCH_TOKEN_FILE"],
+        type=FILE,
+        help="A file with the token, in place of RINGWATCH_PROBE_TOKEN or RINGWATCH_TOKEN.",
+    )
+    return _with_address(token_file(_with_tls(command)))
+
+
+def reader_options(command: Command) -> Command:
+    """For a command that only reads the agent."""
+    token_file = click.option(
+        "--status-token-file",
+        "token_file",
+        metavar="FILE",
+        envvar="RINGWATCH_STATUS_TOKEN_FILE",
+        type=FILE,
+        help="A file with the status token, if agents ask for one, in place of RINGWATCH_STATUS_TOKEN.",
+    )
+    return _with_address(token_file(_with_tls(command)))
+
+
+def _with_address(command: Command) -> Command:
+    return click.option(
+        "--agent",
+        metavar="HOST:PORT",
+        envvar=["RINGWATCH_AGENT", "RINGWATCH_LISTEN"],
+        default=f"127.0.0.1:{values.DEFAULT_PORT}",
+        show_default=True,
+        callback=parsed(values.address),
+        help="Where the agent listens.",
+    )(command)
+
+
+def _with_tls(command: Command) -> Command:
+    """Only `chosen_trust` needs these, so they go past the command."""
+
+    def keep(context: click.Context, parameter: click.Parameter, value: object) -> None:
+        context.meta[str(parameter.name)] = value
+
+    def keep_name(context: click.Context, parameter: click.Parameter, raw: str | None) -> None:
+        keep(context, parameter, parsed(values.server_name)(context, parameter, raw))
+
+    ca_file = click.option(
+        "--tls-ca-file", metavar="FILE", envvar="RINGWATCH_TLS_CA_FILE", type=FILE, callback=keep,
+        expose_value=False, help="Speak TLS, and trust the authorities in this file.",
+    )  # fmt: skip
+    server_name = click.option(
+        "--tls-server-name", metavar="NAME", envvar="RINGWATCH_TLS_SERVER_NAME", callback=keep_name,
+        expose_value=False, help="The name in the agents' certificates, if not their own.",
+    )  # fmt: skip
+    return ca_file(server_name(command))
+
+
+def chosen_trust() -> Trust | None:
+    chosen = click.get_current_context().meta
+    ca_file, server_name = chosen["tls_ca_file"], chosen["tls_server_name"]
+    if server_name and not ca_file:
+        raise SettingsError("--tls-server-name needs --tls-ca-file, without which nothing is encrypted")
+    return read_trust(ca_file, server_name) if ca_file else None
+
+
+def call_agent(
+    agent: Address,
+    token_file: Path | None,
+    path: str,
+    request: object,
+    reply: type[Reply],
+    *,
+    probe_token: bool = True,
+) -> Reply:
+    """One call, as `talk_to_agent` makes it."""
+    return talk_to_agent(
+        token_file, lambda client: client.post(agent, path, request, reply, TIMEOUT), probe_token=probe_token
+    )
+
+
+def talk_to_agent(
+    token_file: Path | None, talk: Callable[["AgentClient"], Awaitable[Reply]], *, probe_token: bool = True
+) -> Reply:
+    """Return what `talk` does, or say in one line why the agent gave no reply and exit."""
+    from ringwatch.api.client import AgentClient  # noqa: PLC0415
+
+    token = _either_token(token_file) if probe_token else read_token(PEER, token_file)
+    advice = f"check {PROBE if probe_token else PEER} or --token-file"
+    return _over_transport(lambda transport: talk(AgentClient(transport, lambda: token)), advice)
+
+
+def read_agent(token_file: Path | None, read: Callable[["StatusClient"], Awaitable[Reply]]) -> Reply:
+    """Like `talk_to_agent`."""
+    from ringwatch.api.client import StatusClient  # noqa: PLC0415
+
+    token = read_token(STATUS, token_file)
+    advice = f"check {STATUS} or --status-token-file"
+    return _over_transport(lambda transport: read(StatusClient(transport, token)), advice)
+
+
+def _over_transport(talk: Callable[["Transport"], Awaitable[Reply]], token_advice: str) -> Reply:
+    from ringwatch.api.client import (  # noqa: PLC0415
+        RefusedError,
+        TlsError,
+        Transport,
+        UnreachableError,
+    )
+    from ringwatch.model.protocol import PeerError  # noqa: PLC0415
+
+    trust = chosen_trust()
+
+    async def run() -> Reply:
+        async with contextlib.aclosing(Transport(trust, MAX_REPLY_BYTES)) as transport:
+            return await talk(transport)
+
+    try:
+        return asyncio.run(run())
+    except RefusedError as error:
+        _give_up(f"{error}; {token_advice}", ExitStatus.BAD_INPUT)
+    except TlsError as error:
+        _give_up(f"{error}; check --tls-ca-file and --tls-server-name", ExitStatus.CANNOT_TELL)
+    except UnreachableError as error:
+        _give_up(f"{error}; check that it runs, and --agent", ExitStatus.CANNOT_TELL)
+    except PeerError as error:
+        _give_up(str(error), ExitStatus.CANNOT_TELL)
+
+
+def _give_up(why: str, status: ExitStatus) -> NoReturn:
+    echo(f"ringwatch: {why}", err=True)
+    sys.exit(status)
+
+
+def _either_token(file: Path | None) -> tuple[bytes, ...]:
+    from_flag = click.get_current_context().get_parameter_source("token_file") is ParameterSource.COMMANDLINE
+    probe_token = () if from_flag else read_token(PROBE, None)
+    return probe_token or read_token(PEER, file)

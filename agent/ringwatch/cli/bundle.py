@@ -1,0 +1,200 @@
+"""`ringwatch bundle`."""
+
+import contextlib
+import io
+import json
+import os
+import re
+import sys
+import tarfile
+from collections.abc import Collection, Iterable, Iterator
+from datetime import UTC, datetime
+from pathlib import Path
+from typing import NamedTuple
+
+import click
+import msgspec
+
+from ringwatch import __version__
+from ringwatch.api.client import StatusClient
+from ringwatch.api.messages import STATUS_PATH
+from ringwatch.cli.agent import TIMEOUT, read_agent, reader_options
+from ringwatch.cli.output import echo, printable
+from ringwatch.cli.status import node_lines
+from ringwatch.config.secrets import PEER, PROBE, STATUS, read_token
+from ringwatch.config.settings import SettingsError
+from ringwatch.config.values import Address
+from ringwatch.model.snapshot import ProbeRecord, Snapshot
+
+EXAMPLES = """\b
+Examples:
+  ringwatch bundle
+  ringwatch bundle --agent gpu07 --output ticket-4711.tar.gz
+  kubectl exec POD -- ringwatch bundle --output - > gpu07.tar.gz
+"""
+
+REMOVED = "[token removed]"
+SHORTEST_SECRET = 8  # a shorter token is found in innocent words, and the gaps would give it away
+
+
+@click.command(epilog=EXAMPLES)
+@click.option(
+    "-o",
+    "--output",
+    metavar="FILE",
+    type=click.Path(path_type=Path, allow_dash=True, readable=False),
+    help="A new file, a folder, or - for standard output.  [default: ringwatch-NODE-TIME.tar.gz]",
+)
+@reader_options
+def bundle(agent: Address, token_file: Path | None, output: Path | None) -> None:
+    """Save a node's findings, readings, versions and recent probes as one archive, for a vendor.
+
+    It has no token, but it does have the names of nodes, pods and jobs, addresses and serial numbers.
+    """
+
+    if output == Path("-") and sys.stdout.isatty():
+        raise SettingsError("an archive is not for a terminal: send it to a file or a pipe")
+    found = read_agent(token_file, lambda client: gather(client, agent))
+    node = file_name(found.snapshot.node)
+    name = f"ringwatch-{node}-{datetime.fromtimestamp(found.snapshot.time, UTC):%Y%m%dT%H%M%SZ}"
+    archive = build_archive(name, found, known_tokens(token_file))
+    if output == Path("-"):
+        click.echo(archive, nl=False)
+    else:
+        file = output or Path()
+        if os.path.isdir(file):  # noqa: PTH112 - Path's own raises where it may not look
+            file /= f"{name}.tar.gz"
+        _write_new(file, archive)
+        echo(str(file))
+
+
+def _write_new(file: Path, content: bytes) -> None:
+    try:
+        descriptor = os.open(file, os.O_WRONLY | os.O_CREAT | os.O_EXCL, 0o600)
+        try:
+            with os.fdopen(descriptor, "wb") as stream:
+                stream.write(content)
+        except OSError:
+            file.unlink()
+            raise
+    except OSError as error:
+        raise SettingsError(f"cannot write {file}: {error.strerror}; name another with --output") from None
+
+
+# MERGED: What goes into a bundle.
+
+
+class Evidence(NamedTuple):
+    snapshot: Snapshot
+    status: bytes  # as the agent sent it, with whatever a newer release has added
+    metrics: bytes
+
+
+async def gather(client: StatusClient, agent: Address) -> Evidence:
+    status = await client.get(agent, STATUS_PATH, TIMEOUT)
+    snapshot = status.decoded(Snapshot)
+    return Evidence(snapshot, status.body(), (await client.get(agent, "/metrics", TIMEOUT)).body())
+
+
+def known_tokens(status_token_file: Path | None) -> set[str]:
+    """The agent serves no token. But it quotes logs, where anybody may have written one."""
+    found: set[bytes] = set()
+    for variable in (PEER, PROBE, STATUS):
+        named = os.environ.get(f"{variable}_FILE")
+        for file in (None, Path(named) if named else None, status_token_file):
+            with contextlib.suppress(SettingsError):
+                found.update(read_token(variable, file))
+    return {token.decode(errors="replace") for token in found if len(token) >= SHORTEST_SECRET}
+
+
+def build_archive(folder: str, evidence: Evidence, secrets: Collection[str]) -> bytes:
+    # The snapshot is cleaned before it is laid out, which could break a token across lines.
+    status = _without(secrets, evidence.status.decode())
+    try:
+        snapshot = msgspec.json.decode(status, type=Snapshot)
+    except msgspec.DecodeError:
+        raise SettingsError(
+            "a token is also a word or a number in the readings, so removing it would give it away; "
+            "`openssl rand -hex 32` makes a better one"
+        ) from None
+    files = {
+        "summary.txt": _text(line.text for line in node_lines(snapshot)),
+        "versions.txt": _text(_versions(snapshot)),
+        "probes.txt": _text(_probes(snapshot)),
+        "status.json": msgspec.json.format(status) + "\n",
+        "metrics.txt": _without(secrets, evidence.metrics.decode(errors="replace")),
+        **dict(_logs(snapshot)),
+    }
+    buffer = io.BytesIO()
+    with tarfile.open(fileobj=buffer, mode="w:gz") as tar:
+        for name, text in files.items():
+            entry, content = tarfile.TarInfo(f"{folder}/{name}"), text.encode()
+            entry.size, entry.mtime = len(content), int(snapshot.time)
+            tar.addfile(entry, io.BytesIO(content))
+    return buffer.getvalue()
+
+
+def _without(secrets: Collection[str], text: str) -> str:
+    for secret in sorted(secrets, key=len, reverse=True):
+        text = text.replace(json.dumps(secret, ensure_ascii=False)[1:-1], REMOVED)
+    return text
+
+
+def _text(lines: Iterable[str]) -> str:
+    return "".join(f"{printable(line)}\n" for line in lines)
+
+
+def _versions(snapshot: Snapshot) -> Iterator[str]:
+    gpus, rdma = snapshot.known_gpus, snapshot.readings.rdma
+    versions = {
+        "node": snapshot.node,
+        "time": _time(snapshot.time),
+        "ringwatch agent": snapshot.version,
+        "ringwatch command": __version__,
+        "server": snapshot.platform.product,
+        "kernel": snapshot.platform.kernel,
+        "NCCL": snapshot.platform.nccl,
+        "NVIDIA driver": gpus.driver_version,
+        "CUDA, at most": gpus.cuda_version,
+    }
+    yield from (f"{name}: {value or 'unknown'}" for name, value in versions.items())
+    for gpu in gpus.gpus:
+        facts = {"UUID": gpu.uuid, "PCI": gpu.pci_address, "serial": gpu.serial, "VBIOS": gpu.vbios_version}
+        yield f"GPU {gpu.index}: {_listed({'model': gpu.model, **facts})}"
+    for port in rdma.ports if rdma else ():
+        facts = {"model": port.model, "PCI": port.pci_address, "serial": port.serial, "driver": port.driver}
+        yield f"{port.device} port {port.port}: {_listed({**facts, 'firmware': port.firmware})}"
+
+
+def _probes(snapshot: Snapshot) -> Iterator[str]:
+    for lane in snapshot.lanes:
+        yield f"{lane.backend} on rail {lane.rail} ({lane.device}): {lane.state}"
+        for probe in lane.history:
+            ring = probe.ring
+            yield f"  {_time(probe.time)} {probe.result}"
+            yield from (f"    {ring.describe(hop)}" for hop in ring.hops)
+            for name, why in ring.left_out.items():
+                yield f"    {ring.node(name)} was left out: {why.detail or why.reason}"
+
+
+def _logs(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
+    def stamp(probe: ProbeRecord) -> str:
+        return f"{datetime.fromtimestamp(probe.time, UTC):%Y%m%dT%H%M%S.%fZ}"
+
+    for lane in snapshot.lanes:
+        for probe in (*lane.history, lane.last_logged_failure):
+            if probe and probe.report and probe.report.log_tail:
+                name = f"{lane.backend}-{lane.device}-{stamp(probe)}-{probe.result}"
+                yield f"logs/{file_name(name)}.log", _text(probe.report.log_tail.splitlines())
+
+
+def file_name(text: str) -> str:
+    return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII)[:128]
+
+
+def _listed(facts: dict[str, str]) -> str:
+    return ", ".join(f"{name} {value}" for name, value in facts.items() if value)
+
+
+def _time(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"

@@ -1,0 +1,54 @@
+"""Slurm's host lists, such as `gpu[01-16,20],rack[1-2]-n[1-4]`."""
+
+import itertools
+import math
+import re
+
+from ringwatch.model.protocol import MAX_NODES
+
+LONGEST_NAME = 260  # a host name and a port
+ENTRY = re.compile(r"(?:\[[^\[\]]*\]|[^\[\],\s])+")
+BRACKETS = re.compile(r"\[([^\[\]:]*)\]")  # with a colon, they hold an IPv6 address
+RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
+
+
+def expand(text: str) -> tuple[str, ...]:
+    """Each name once, in order. Raises ValueError, and does so before it has expanded too much."""
+    if ENTRY.sub("", text).replace(",", "").strip():
+        raise ValueError("the brackets do not match; a list looks like gpu[01-16,20],login1")
+    names: list[str] = []
+    for entry in ENTRY.findall(text):
+        names += _expand_entry(entry, room=MAX_NODES - len(names))
+    if not names:
+        raise ValueError("the list is empty; leave the option out to probe every node")
+    return tuple(dict.fromkeys(names))
+
+
+def _expand_entry(entry: str, room: int) -> list[str]:
+    if not entry.isprintable():
+        raise ValueError(f"{entry!r} has an invisible or control character in it")
+    pieces = BRACKETS.split(entry)  # text and the insides of brackets, by turns
+    choices = [_numbers(piece, room) if index % 2 else [piece] for index, piece in enumerate(pieces)]
+    _check_count(math.prod(map(len, choices)), room)
+    if sum(max(map(len, each)) for each in choices) > LONGEST_NAME:
+        raise ValueError(f"a name has {LONGEST_NAME} characters at most")
+    return ["".join(parts) for parts in itertools.product(*choices)]
+
+
+def _numbers(ranges: str, room: int) -> list[str]:
+    """As in Slurm, the first number of a range sets the width of all."""
+    numbers: list[str] = []
+    for each in ranges.split(","):
+        match = RANGE.fullmatch(each.strip())
+        if not match or (first := int(match[1])) > (last := int(match[2] or match[1])):
+            raise ValueError(f"{each!r} is not a number, or a rising range such as 01-16")
+        _check_count(len(numbers) + last - first + 1, room)
+        numbers += (str(number).zfill(len(match[1])) for number in range(first, last + 1))
+    return numbers
+
+
+def _check_count(count: int, room: int) -> None:
+    if count > room:
+        raise ValueError(
+            f"the list has more than {MAX_NODES:,} names; leave the option out to probe them all"
+        )

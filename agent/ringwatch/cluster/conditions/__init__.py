@@ -1,1 +1,0 @@
-"""Node conditions: what they should say, and keeping the Node in step with that."""

@@ -1,0 +1,102 @@
+"""All of a node's sensors, each with its collector."""
+
+import asyncio
+import logging
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from ringwatch.collectors.base import CollectorError, CollectorLoop
+from ringwatch.collectors.gpu import GpuCollector
+from ringwatch.collectors.kmsg import KmsgCollector
+from ringwatch.collectors.links import watch_links
+from ringwatch.collectors.netdev import NetdevCollector
+from ringwatch.collectors.pci import PciCollector
+from ringwatch.collectors.rdma import RdmaCollector
+from ringwatch.config.nccl import job_traffic
+from ringwatch.config.settings import Settings
+from ringwatch.model.gpu import GpuReading, GpuUse
+from ringwatch.model.snapshot import CollectorStatus, Readings
+
+log = logging.getLogger(__name__)
+
+MIN_TIMEOUT, MAX_TIMEOUT = 2, 10
+
+
+class CollectorManager:
+    def __init__(
+        self, settings: Settings, also_interfaces: Sequence[str], changed: Callable[[], None]
+    ) -> None:
+        sysfs, interval, exclude = settings.sysfs, settings.collect_interval, settings.exclude_devices
+        timeout = min(max(interval, MIN_TIMEOUT), MAX_TIMEOUT)
+        include = (*settings.include_interfaces, *also_interfaces)
+        rdma = RdmaCollector(
+            sysfs,
+            timeout,
+            exclude=exclude,
+            virtual_functions=settings.virtual_functions,
+            traffic=job_traffic(settings),
+        )
+        netdev = NetdevCollector(
+            sysfs, timeout, include=include, exclude=exclude, virtual_functions=settings.virtual_functions
+        )
+        self._gpu_collector = GpuCollector(sysfs, timeout)
+        self._gpu = CollectorLoop("gpu", self._gpu_collector, interval, changed)
+        self._rdma = CollectorLoop("rdma", rdma, interval, changed)
+        self._netdev = CollectorLoop("netdev", netdev, interval, changed)
+        self.kernel_log = KmsgCollector(settings.kmsg, lambda: self._gpu.reading)
+        self._kmsg = CollectorLoop("kmsg", self.kernel_log, interval, changed)
+        self._pci = CollectorLoop("pci", PciCollector(sysfs, timeout, exclude=exclude), interval, changed)
+        every: list[CollectorLoop[Any]] = [self._gpu, self._rdma, self._netdev, self._kmsg, self._pci]
+        self._collectors = [each for each in every if each.name not in settings.disable_collectors]
+
+    async def run(self) -> None:
+        async with asyncio.TaskGroup() as tasks:
+            for collector in self._collectors:
+                tasks.create_task(collector.run())
+            try:
+                await watch_links(self._link_changed)
+            except OSError as error:
+                log.warning("no link events, so a port that drops is seen at the next reading: %s", error)
+
+    async def read_gpu_use(self) -> dict[str, GpuUse]:
+        """A fresh look, between collections. It must not open the driver again behind a hold's back."""
+        if self._gpu.paused:
+            raise CollectorError("a hold keeps the driver closed")
+        return await self._gpu_collector.read_use()
+
+    async def release_gpus(self) -> None:
+        await self._gpu.pause()
+
+    def resume_gpus(self) -> None:
+        self._gpu.resume()
+
+    async def first_readings(self) -> None:
+        """Return once every sensor has answered or failed."""
+        for collector in self._collectors:
+            await collector.tried.wait()
+
+    def readings(self) -> Readings:
+        return Readings(
+            gpu=self._gpu.reading,
+            rdma=self._rdma.reading,
+            netdev=self._netdev.reading,
+            kmsg=self._kmsg.reading,
+            pci=self._pci.reading,
+        )
+
+    def known_gpus(self) -> GpuReading:
+        return self._gpu.last_good or GpuReading()
+
+    def statuses(self) -> tuple[CollectorStatus, ...]:
+        return tuple(filter(None, (collector.status() for collector in self._collectors)))
+
+    def unkillable_workers(self) -> dict[int, str]:
+        """The workers that SIGKILL has not ended yet."""
+        pid = self._gpu_collector.stuck_pid
+        return {pid: "NVML"} if pid else {}
+
+    def _link_changed(self, name: str) -> None:
+        reading = self._netdev.last_good
+        if not name or (reading and any(interface.name == name for interface in reading.interfaces)):
+            self._netdev.read_soon()
+            self._rdma.read_soon()

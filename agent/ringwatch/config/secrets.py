@@ -1,0 +1,177 @@
+"""Certificates for the listener, and trust in other agents' certificates."""
+
+import asyncio
+import functools
+import logging
+import os
+import ssl
+from collections.abc import Callable
+from pathlib import Path
+from typing import Generic, NamedTuple, TypeVar
+
+from ringwatch.blocking import ThreadRunner
+from ringwatch.config.settings import Settings, SettingsError
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+READ_TIMEOUT = 5
+
+PEER, PROBE, STATUS = "RINGWATCH_TOKEN", "RINGWATCH_PROBE_TOKEN", "RINGWATCH_STATUS_TOKEN"
+MAX_TOKEN_FILE_BYTES = 4096
+
+MAX_PEM_BYTES = 1 << 20  # a system's whole bundle of authorities fits
+
+
+# MERGED: Keeps up with secrets that are replaced on disk, as a mounted Secret's are.
+
+
+class ReloadedFile(Generic[T]):
+    """`read` raises SettingsError. At the start that is fatal; later the last good value stands."""
+
+    def __init__(self, what: str, file: Path | None, read: Callable[[], T]) -> None:
+        self._what = what
+        self._file = file
+        self._read = read
+        self.current = read()
+
+    async def follow(self, interval: float) -> None:
+        threads, is_failing = ThreadRunner(), False
+        while self._file:
+            await asyncio.sleep(interval)
+            try:
+                before, self.current = self.current, await threads.run(self._what, self._read, READ_TIMEOUT)
+            except (SettingsError, OSError) as error:
+                if not is_failing:
+                    reason = str(error) or f"{self._file} does not answer"
+                    log.warning("keeping the last %s: %s", self._what, reason)
+                is_failing = True
+            else:
+                is_failing = False
+                if self.current != before:
+                    log.info("the %s in %s has changed", self._what, self._file)
+
+
+def read_secret(what: str, file: Path, max_bytes: int) -> bytes:
+    try:
+        with file.open("rb") as stream:
+            content = stream.read(max_bytes + 1)
+    except OSError as error:
+        raise SettingsError(f"cannot read the {what} file {file}: {error.strerror}") from None
+    stripped = content.removeprefix(b"\xef\xbb\xbf").strip()  # editors add a byte order mark and a newline
+    if not stripped or len(content) > max_bytes:
+        raise SettingsError(f"the {what} file {file} must hold between 1 and {max_bytes} bytes")
+    return stripped
+
+
+# MERGED: Secrets come from the environment or a file, never from a flag, which any user could read in `ps`.
+
+
+class Token(ReloadedFile[tuple[bytes, ...]]):
+    """No value, one, or during a rotation two. A file that goes bad never leaves it with none."""
+
+    def __init__(self, variable: str, file: Path | None) -> None:
+        super().__init__("token", file, lambda: read_token(variable, file))
+
+    @property
+    def value(self) -> bytes | None:
+        return next(iter(self.current), None)
+
+
+class Tokens(NamedTuple):
+    peer: Token  # good for every signed route
+    probe: Token  # good for what people and prologs do, and not for joining rings
+    status: Token  # good for reading alone, since a browser sends it as it is
+
+
+def read_tokens(settings: Settings) -> Tokens:
+    return Tokens(
+        peer=Token(PEER, settings.token_file),
+        probe=Token(PROBE, settings.probe_token_file),
+        status=Token(STATUS, settings.status_token_file),
+    )
+
+
+def read_token(variable: str, file: Path | None) -> tuple[bytes, ...]:
+    """Its values, one to a line."""
+    content = (
+        read_secret("token", file, MAX_TOKEN_FILE_BYTES) if file else os.environb.get(variable.encode(), b"")
+    )
+    values = tuple(line.strip() for line in content.splitlines() if line.strip())
+    if len(values) > 1 and any(value.startswith(b"#") for value in values):
+        raise SettingsError(f"{file or variable} must not have a comment, which would count as a token")
+    # Random bytes can have a line break anywhere, and what stands before it would be easy to guess.
+    # The status token has to fit in a header.
+    must_be_plain = len(values) > 1 or variable == STATUS
+    if len(values) > 2 or (must_be_plain and not all(map(_is_plain, values))):
+        raise SettingsError(
+            f"{file or variable} must hold one line of plain text, or two during a rotation; "
+            "`openssl rand -hex 32` makes a token"
+        )
+    return values
+
+
+def _is_plain(value: bytes) -> bool:
+    return value.isascii() and value.decode().isprintable()
+
+
+class Trust(NamedTuple):
+    """What a caller asks of an agent's certificate."""
+
+    authorities: ReloadedFile[ssl.SSLContext]
+    server_name: str | None  # None: the name by which the agent is called
+
+
+class Tls(NamedTuple):
+    identity: ReloadedFile[ssl.SSLContext]
+    trust: Trust
+
+
+def read_tls(settings: Settings) -> Tls | None:
+    certificate, key, authorities = settings.tls_cert_file, settings.tls_key_file, settings.tls_ca_file
+    if not (certificate and key and authorities):
+        return None
+
+    def read() -> ssl.SSLContext:
+        contents = (
+            read_secret("certificate", certificate, MAX_PEM_BYTES),
+            read_secret("key", key, MAX_PEM_BYTES),
+        )
+        return _server_context(certificate, key, contents)
+
+    return Tls(
+        ReloadedFile("certificate", certificate, read), read_trust(authorities, settings.tls_server_name)
+    )
+
+
+def read_trust(file: Path, server_name: str | None) -> Trust:
+    def read() -> ssl.SSLContext:
+        return _client_context(file, read_secret("CA", file, MAX_PEM_BYTES))
+
+    return Trust(ReloadedFile("CA", file, read), server_name)
+
+
+@functools.lru_cache(maxsize=1)
+def _server_context(certificate: Path, key: Path, _contents: tuple[bytes, bytes]) -> ssl.SSLContext:
+    """Python loads these from files only. Their contents just tell the cache when to do so again."""
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    try:
+        context.load_cert_chain(certificate, key, password="")  # or OpenSSL would ask at the terminal
+    except OSError as error:
+        if isinstance(error, ssl.SSLError) and str(error.reason).endswith(("_TOO_SMALL", "_TOO_WEAK")):
+            raise SettingsError(f"OpenSSL finds {certificate} too weak ({error.reason})") from None
+        raise SettingsError(
+            f"{certificate} and {key} must be a certificate and its own key, in PEM and with no password"
+        ) from None
+    return context
+
+
+@functools.lru_cache(maxsize=1)
+def _client_context(file: Path, content: bytes) -> ssl.SSLContext:
+    context = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)
+    try:
+        context.load_verify_locations(cadata=content.decode("ascii", "ignore"))
+    except (ssl.SSLError, ValueError):
+        raise SettingsError(f"the CA file {file} must hold certificates in PEM") from None
+    return context

@@ -1,0 +1,90 @@
+"""Gives free memory back to the system.
+
+asyncio allocates 256 KiB for each read and keeps a few bytes of it. That leaves ever more holes in the heap,
+and glibc by itself releases only what is free at the heap's end.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import logging
+import signal
+import socket
+
+from ringwatch import __version__
+from ringwatch.api.client import AgentClient, Transport
+from ringwatch.cluster.discovery import is_loopback
+from ringwatch.config.secrets import Tls, Tokens
+from ringwatch.config.settings import Settings, SettingsError
+from ringwatch.daemon.agent import Agent
+from ringwatch.server.app import listening, serve
+from ringwatch.server.auth import StatusAccess
+from ringwatch.server.routes import StatusRoutes, signed_routes
+from ringwatch.state import StateInUseError, StateKeeper
+
+log = logging.getLogger(__name__)
+
+MAX_REREAD_INTERVAL = 5
+
+TRIM_INTERVAL = 30
+
+
+# MERGED: The agent's process: its listener, its secrets and its signals.
+
+
+def run(settings: Settings, tokens: Tokens, tls: Tls | None) -> None:
+    """Run until SIGTERM or SIGINT. Raises SettingsError if the agent cannot start with these settings."""
+    remote = [source.host for source in settings.peers if not is_loopback(source.host)]
+    if remote and tokens.peer.value is None:
+        raise SettingsError(
+            f"the peer {remote[0]} is beyond loopback, so the agents need a shared token: "
+            "set RINGWATCH_TOKEN or --token-file"
+        )
+    access = StatusAccess(settings.status_access, tokens)
+    with listening(settings.listen, on_loopback=settings.listen_on_loopback) as listeners:
+        # By address, since Debian gives a machine's own name a loopback one.
+        if remote and is_loopback(bound := listeners[0].getsockname()[0]):
+            raise SettingsError(
+                f"the peer {remote[0]} cannot reach an agent that listens on {bound}: "
+                "set --listen to this node's management address"
+            )
+        asyncio.run(_serve(settings, tokens, tls, access, listeners))
+
+
+async def _serve(
+    settings: Settings, tokens: Tokens, tls: Tls | None, access: StatusAccess, listeners: list[socket.socket]
+) -> None:
+    stop = asyncio.Event()
+    for signal_number in (signal.SIGTERM, signal.SIGINT):
+        asyncio.get_running_loop().add_signal_handler(signal_number, stop.set)
+    async with contextlib.aclosing(Transport(tls.trust if tls else None)) as transport:
+        client = AgentClient(transport, lambda: tokens.peer.current)
+        state = StateKeeper(settings.state_dir, settings.node, settings.sysfs)
+        try:
+            memory = await state.load()
+        except StateInUseError as error:
+            raise SettingsError(f"{error}: give each agent its own") from None
+        agent = Agent(settings, client, state, memory, bound=listeners[0].getsockname()[0])
+        status = StatusRoutes(access, agent.pages.snapshot, agent.members, agent.rings.node_names)
+        secrets = (*tokens, tls.identity, tls.trust.authorities) if tls else tokens
+        jobs = (
+            serve(listeners, tls, agent.pages, status, signed_routes(agent.handlers, tokens)),
+            agent.run(),
+            keep_trimming(),
+            *(each.follow(min(settings.collect_interval, MAX_REREAD_INTERVAL)) for each in secrets),
+        )
+        url = f"{'https' if tls else 'http'}://{settings.listen}"
+        log.info("ringwatch %s on %s listens at %s", __version__, settings.node, url)
+        async with asyncio.TaskGroup() as tasks:
+            running = [tasks.create_task(job) for job in jobs]
+            await stop.wait()
+            log.info("stopping")
+            for task in running:
+                task.cancel()
+
+
+async def keep_trimming() -> None:
+    trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # musl has none
+    while trim:
+        await asyncio.sleep(TRIM_INTERVAL)
+        trim(ctypes.c_size_t(0))

@@ -1,0 +1,118 @@
+"""The text around a keyword, and who printed it when."""
+
+import re
+from typing import NamedTuple
+
+REACH = 512  # bytes on each side; where line breaks were lost, nothing else ends a message
+QUOTED_BEFORE, QUOTED_AFTER = 160, 240
+
+COLOUR = rb"\[[0-9;?]{,20}[A-Za-z]"
+_ESCAPED_COLOUR = re.compile(r"(?:\x1b|\\x1b|\\033|#033|\^\[)" + COLOUR.decode())
+_ESCAPE = re.compile(r"\\(u[0-9a-fA-F]{4}|[nrt\"'/\\])")
+_ESCAPED = {"n": "\n", "r": "\n", "t": " "}
+_BLANKS = re.compile(r"[^\S\n]+")
+# Paddle's launcher follows a failure with the whole environment, tokens included.
+_ENVIRONMENT = re.compile(r"env \{.*")
+
+
+# MERGED: The text around a keyword, without what collectors, terminals and encodings did to it.
+
+
+class Excerpt(NamedTuple):
+    before: str
+    keyword: str
+    after: str
+
+    @classmethod
+    def around(cls, text: bytes, start: int, end: int) -> "Excerpt":
+        before = text[max(start - REACH, 0) : start].rpartition(b"\n")[2].rpartition(b"\r")[2]
+        after = text[end : end + REACH].partition(b"\n")[0].partition(b"\r")[0]
+        return cls(
+            _plain(before).rpartition("\n")[2], _plain(text[start:end]), _plain(after).partition("\n")[0]
+        )
+
+    def quote(self) -> str:
+        before = self.before if len(self.before) <= QUOTED_BEFORE else "..." + self.before[-QUOTED_BEFORE:]
+        after = _ENVIRONMENT.sub("", self.after)
+        after = after if len(after) <= QUOTED_AFTER else after[:QUOTED_AFTER] + "..."
+        return "".join(filter(str.isprintable, before + self.keyword + after)).strip()
+
+
+def _plain(raw: bytes) -> str:
+    text = _decoded(raw)
+    if "\\" in text:
+        text = _ESCAPE.sub(_unescaped, text)
+    return _BLANKS.sub(" ", _ESCAPED_COLOUR.sub("", text))
+
+
+def _decoded(raw: bytes) -> str:
+    if raw.isascii():
+        return raw.decode()
+    # The cut may have split a character, so the test is which encoding fits better.
+    readings = (raw.decode(encoding, "replace") for encoding in ("utf-8", "gb18030"))
+    return min(readings, key=lambda text: text.strip("\ufffd").count("\ufffd"))
+
+
+def _unescaped(escape: re.Match[str]) -> str:
+    """As JSON and Python's `repr` write them."""
+    code = escape[1]
+    return chr(int(code[1:], 16)) if code[0] == "u" else _ESCAPED.get(code, code)
+
+
+# MERGED: Who printed a message, and when, as far as the prefixes before it say.
+
+
+def _patterns(*patterns: str) -> tuple[re.Pattern[str], ...]:
+    return tuple(map(re.compile, patterns))
+
+
+_NAME = r"(?<![\w.-])([A-Za-z0-9][\w.-]*)"
+# In each list the first pattern that matches wins.
+_HOSTS = _patterns(
+    rf"{_NAME}:\d+:\d+ \[-?\d+\] ",  # NCCL
+    r"\[([A-Za-z][\w.-]*):\d+ ?(?::\d+:\d+)?\] ",  # Open MPI and UCX
+    r"\bip=([\d.]+)\)",  # Ray
+    r"\[pod/([\w.-]+)/",  # kubectl
+    rf"{_NAME} kernel: ",
+    r"srun: error: ([\w.-]+): ",
+    r"^(\d+\.\d+\.\d+\.\d+|[a-z][\w.-]*\d): ",  # pdsh
+)
+_PROCESSES = _patterns(r":(\d+):\d+ \[-?\d+\] ", r"\b[IWEF]\d{4} [\d:.]+ (\d+) \S+\] ", r"\bpid=(\d+)")
+_RANKS = _patterns(
+    r"\[rank[ =:]?(\d{1,7})\]",
+    r"\[\d+,(\d{1,7})\]<std",  # mpirun --tag-output
+    r"\bRank (\d{1,7})\]",
+    r"\[default(\d{1,7})\]",
+)
+_SRUN_LABEL = _patterns(r"^ ?(\d{1,7}): ")
+_TIME = re.compile(r"(?:\d{4}-(\d\d)-|\b[IWEF](\d\d?))(\d\d)[ T](\d\d):(\d\d):(\d\d(?:\.\d+)?)")
+
+
+class Origin(NamedTuple):
+    host: str
+    process: str
+    rank: str
+    task: str  # Slurm's, which is a rank or a node's launcher
+    time: float | None  # seconds, comparable within a year
+
+    def same_process(self, other: "Origin") -> bool:
+        if self.process and other.process:
+            return (self.host, self.process) == (other.host, other.process)
+        return bool(self.rank) and self.rank == other.rank
+
+
+def origin_of(prefixes: str) -> Origin:
+    """The last prefix of a kind counts: it is the innermost, and this line's if line breaks were lost."""
+
+    def last(patterns: tuple[re.Pattern[str], ...]) -> str:
+        return next((found[-1] for pattern in patterns if (found := pattern.findall(prefixes))), "")
+
+    return Origin(last(_HOSTS), last(_PROCESSES), last(_RANKS), last(_SRUN_LABEL), _time(prefixes))
+
+
+def _time(prefixes: str) -> float | None:
+    if not (stamps := _TIME.findall(prefixes)):
+        return None
+    iso_month, glog_month, day, hour, minute, second = stamps[-1]
+    days = int(iso_month or glog_month) * 31 + int(day)
+    return ((days * 24 + int(hour)) * 60 + int(minute)) * 60 + float(second)

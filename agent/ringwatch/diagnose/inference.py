@@ -1,0 +1,321 @@
+"""Causes that no single line names."""
+
+import itertools
+import re
+import signal
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
+
+from ringwatch.diagnose.match import LogMatch, LogMatches, Marker, Tier
+from ringwatch.diagnose.signatures.exits import signal_of
+from ringwatch.diagnose.signatures.ranks import NCCL_CLOSED, WATCHDOG
+from ringwatch.diagnose.signatures.tcp import CONNECT_TIMEOUT, PADDLE_STORE_RETRY
+from ringwatch.model.catalogue import job
+from ringwatch.model.catalogue.ring import SOCKET_FALLBACK
+from ringwatch.model.findings import Cause, Severity
+
+# Every other cause is local to a node.
+_TIERS = {
+    job.IB_QP_SETUP_FAILED: Tier.SETUP,
+    job.COLLECTIVE_MISMATCH: Tier.SETUP,
+    job.INIT_CRASH: Tier.SETUP,
+    job.IB_RETRY_EXCEEDED: Tier.NETWORK,
+    job.PEER_UNREACHABLE: Tier.NETWORK,
+    job.BOOTSTRAP_REFUSED: Tier.NETWORK,
+    job.UNRECOGNISED_FAILURE: Tier.APPLICATION,
+    job.PEER_DIED: Tier.PEER,
+    job.COLLECTIVE_TIMEOUT: Tier.TIMEOUT,
+    job.SILENT_EXIT: Tier.EXIT,
+    SOCKET_FALLBACK: Tier.SLOW,
+}
+
+FEW_RETRIES = 2  # ranks never start at the same moment
+_RAISED = re.compile(r"\wError: [\w ]{,30}\Z")
+# c10d tries each address of a name, and logs an error only when all have failed.
+_ONE_ADDRESS = re.compile(
+    r"\[W[^]]*\] \[c10d\] The client socket has failed to connect to \S+ \(errno: \d+ - \Z"
+)
+_LINK_TROUBLE = (job.IB_RETRY_EXCEEDED, job.IB_QP_SETUP_FAILED, job.COLLECTIVE_TIMEOUT, job.PEER_DIED)
+_OUTCOMES = (Marker.PROGRESS, Marker.EXCEPTION, Marker.VAGUE_ERROR, Marker.SEGFAULT)
+
+STACK_BYTES = 16_384  # from a crash's banner to its frames, which Paddle prints first
+SYN_TIMEOUT = 60  # seconds; a refusal comes at once, and the kernel gives up after about 130
+LOOPBACK = re.compile(r"\(?\[?(?:127\.|localhost|::1\b)")
+_BY_SIGNAL: dict[int | None, Cause] = {signal.SIGSEGV: job.INIT_CRASH, signal.SIGBUS: job.SHM_EXHAUSTED}
+_RDMA_INTERFACE = re.compile(r"\[\d+\](?:ib|rdma|roce)")
+_POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
+
+
+# MERGED: A sighting that counts, with the cause that it counts for.
+
+
+class CausedMatch(NamedTuple):
+    cause: Cause
+    tier: Tier
+    sighting: LogMatch
+    support: tuple[LogMatch, ...] = ()  # other lines that the conclusion rests on
+    severity: Severity = Severity.CRITICAL
+
+
+def symptom(cause: Cause, sighting: LogMatch, *support: LogMatch, tier: Tier | None = None) -> CausedMatch:
+    return CausedMatch(cause, tier or _TIERS.get(cause, Tier.LOCAL), sighting, support)
+
+
+# MERGED: Leaves out what a job got over: earlier attempts, retries that ended well, ports that came back.
+
+
+def outstanding(sightings: Sequence[LogMatch]) -> LogMatches:
+    seen = _last_attempts(last_launch(sightings))
+    return LogMatches(each for each in seen if not _got_over(each, seen))
+
+
+def _last_attempts(sightings: Sequence[LogMatch]) -> LogMatches:
+    """An attempt that has shown nothing yet does not replace the one before it."""
+    restarts: dict[str, int] = {}
+    starts: dict[str, int] = {}
+    for each in sightings:
+        meaning = each.signature.meaning
+        if meaning is Marker.RESTART:
+            restarts[each.file] = each.offset
+        elif isinstance(meaning, Cause) or meaning in _OUTCOMES:
+            starts[each.file] = restarts.get(each.file, 0)
+    return LogMatches(each for each in sightings if each.offset >= starts.get(each.file, 0))
+
+
+def _got_over(sighting: LogMatch, seen: LogMatches) -> bool:
+    if sighting.signature.meaning in (Marker.TRACEBACK, Marker.EXCEPTION):
+        return _is_ignored(sighting, seen)
+    if _RAISED.search(sighting.excerpt.before):
+        return False  # whatever follows is another rank's, or was buffered
+    if _ONE_ADDRESS.search(sighting.excerpt.before):
+        return bool(seen.after(sighting, Marker.CONNECTED, Marker.PROGRESS))
+    match sighting.signature.until:
+        case Marker.CONNECTED:
+            return _connected(sighting, seen)
+        case Marker.PORT_UP:
+            return _port_did_no_harm(sighting, seen)
+        case Marker.RAN:
+            return bool(seen.after(sighting, Marker.RAN, Marker.CONNECTED, Marker.PROGRESS))
+        case Marker.PROGRESS:
+            return bool(seen.after(sighting, Marker.PROGRESS))
+    return False
+
+
+def _is_ignored(part: LogMatch, seen: LogMatches) -> bool:
+    """Whether this belongs to the first traceback after Python's notice that it goes on."""
+    notices = seen.before(part, Marker.IGNORED)
+    return bool(notices) and not any(
+        each.follows(notices[-1]) for each in seen.before(part, Marker.EXCEPTION)
+    )
+
+
+def _connected(retry: LogMatch, seen: LogMatches) -> bool:
+    peer = retry.details.get("peer", "")
+    if any(each.details.get("peer", "") in peer or not peer for each in seen.after(retry, Marker.CONNECTED)):
+        return True
+    # Paddle does not always say that it got through. A process that opens its GPU has,
+    opened = seen.after(retry, Marker.GPU_OPENED)
+    if any(retry.origin.process in ("", each.origin.process) for each in opened):
+        return True
+    # and so has one that fails in Python.
+    retries = [
+        each
+        for each in seen.of(retry.signature.meaning, file=retry.file)
+        if each.signature is retry.signature
+    ]
+    went_on = len(retries) <= FEW_RETRIES and seen.after(retry, Marker.EXCEPTION, Marker.SEGFAULT)
+    return bool(went_on or seen.after(retry, Marker.PROGRESS))
+
+
+def _port_did_no_harm(event: LogMatch, seen: LogMatches) -> bool:
+    device = event.details.get("device")
+    is_back = any(each.details.get("device") == device for each in seen.after(event, Marker.PORT_UP))
+    trouble = (each for each in seen.of(*_LINK_TROUBLE) if not event.follows(each))
+    return bool(is_back or seen.after(event, Marker.PROGRESS)) and not any(trouble)
+
+
+def symptoms_in(seen: LogMatches) -> list[CausedMatch]:
+    rules = (
+        _stated,
+        _crashes,
+        _signals_in_setup,
+        _different_collectives,
+        _different_versions,
+        _lost_store,
+        _sockets,
+    )
+    return [each for rule in rules for each in rule(seen)]
+
+
+def _stated(seen: LogMatches) -> Iterator[CausedMatch]:
+    unanswered = _slow_retries(seen)
+    for each in seen:
+        signature = each.signature
+        if not isinstance(signature.meaning, Cause) or (signature is NCCL_CLOSED and _names_own_host(each)):
+            continue
+        if signature is PADDLE_STORE_RETRY and each.details["peer"] in unanswered:
+            yield symptom(job.PEER_UNREACHABLE, each)
+        elif signature is CONNECT_TIMEOUT and LOOPBACK.match(each.details.get("peer", "")):
+            yield symptom(job.BOOTSTRAP_REFUSED, each, tier=signature.tier)  # loopback always answers
+        else:
+            yield symptom(signature.meaning, each, tier=signature.tier)
+
+
+def _slow_retries(seen: LogMatches) -> set[str]:
+    """The peers whose connections time out. Paddle words that like a refusal."""
+    times = defaultdict(list)
+    for each in seen.of(job.BOOTSTRAP_REFUSED):
+        if each.signature is PADDLE_STORE_RETRY and each.origin.time is not None:
+            times[each.details["peer"], each.file, each.origin.process].append(each.origin.time)
+    gaps: defaultdict[str, list[float]] = defaultdict(list)
+    for (peer, _, _), series in times.items():
+        gaps[peer] += [later - earlier for earlier, later in itertools.pairwise(series) if later != earlier]
+    return {peer for peer, series in gaps.items() if series and min(series) > SYN_TIMEOUT}
+
+
+def _names_own_host(closed: LogMatch) -> bool:
+    """Then the rank's own proxy thread failed first."""
+    host = closed.origin.host
+    return bool(host and re.match(rf"{re.escape(host)}(?:[.<]|-\D)", closed.details.get("peer", "")))
+
+
+def _crashes(seen: LogMatches) -> Iterator[CausedMatch]:
+    for crash in seen.of(Marker.SEGFAULT, Marker.BUS_ERROR):
+        got_going = seen.before(crash, Marker.CONNECTED, Marker.PROGRESS)
+        signs = seen.near(crash, STACK_BYTES, Marker.INIT_FRAME)
+        is_bus_error = crash.signature.meaning is Marker.BUS_ERROR
+        if is_bus_error or not got_going:
+            signs += seen.near(crash, STACK_BYTES, Marker.NCCL_FRAME)
+        if not got_going and (is_bus_error or not seen.near(crash, STACK_BYTES, Marker.STACK)):
+            signs += seen.before(crash, Marker.NCCL_STARTED)
+        if signs:
+            # Some releases map shared memory without reserving it, and fault on the first touch.
+            yield symptom(job.SHM_EXHAUSTED if is_bus_error else job.INIT_CRASH, crash, signs[0])
+
+
+def _signals_in_setup(seen: LogMatches) -> Iterator[CausedMatch]:
+    """A rank without a handler dies unheard, and only its launcher names the signal."""
+    if seen.of(Marker.CONNECTED, Marker.PROGRESS, Marker.STACK):
+        return
+    for each in seen.of(job.SILENT_EXIT):
+        cause = _BY_SIGNAL.get(signal_of(each.details))
+        if cause and (started := seen.before(each, Marker.NCCL_STARTED)):
+            yield symptom(cause, each, started[-1], tier=Tier.AFTERMATH)
+
+
+def _different_collectives(seen: LogMatches) -> Iterator[CausedMatch]:
+    firsts: dict[str, LogMatch] = {}
+    for each in seen.of(job.COLLECTIVE_TIMEOUT):
+        sequence, operation = each.details.get("sequence"), each.details.get("operation")
+        if each.signature is not WATCHDOG or not sequence or operation in _POINT_TO_POINT:
+            continue
+        first = firsts.setdefault(sequence, each)
+        # Each group counts for itself, so equal numbers of one rank are of different groups.
+        if first.details["operation"] != operation and _group_rank(first) != _group_rank(each):
+            yield symptom(job.COLLECTIVE_MISMATCH, first, each)
+            return
+
+
+def _group_rank(timeout: LogMatch) -> list[str]:
+    return re.findall(r"Rank (\d+)\]", timeout.excerpt.before)[-1:]
+
+
+def _different_versions(seen: LogMatches) -> Iterator[CausedMatch]:
+    """Before 2.23 NCCL did not check, and failed obscurely."""
+    banners = {each.details["version"]: each for each in seen.of(Marker.NCCL_VERSION)}
+    if len(banners) < 2:
+        return
+    if garbled := seen.of(Marker.GARBLED_BOOTSTRAP):
+        yield symptom(job.NCCL_VERSION_MISMATCH, garbled[0], *banners.values())
+    elif seen.of(Marker.VAGUE_ERROR, job.PEER_DIED) and not seen.of(Marker.PROGRESS):
+        yield symptom(job.NCCL_VERSION_MISMATCH, *banners.values(), tier=Tier.AMBIGUOUS)
+
+
+def _lost_store(seen: LogMatches) -> Iterator[CausedMatch]:
+    for each in seen.of(Marker.STORE_LOST)[:1]:
+        yield symptom(job.PEER_DIED, each, tier=Tier.AFTERMATH)._replace(severity=Severity.INFO)
+
+
+def _sockets(seen: LogMatches) -> Iterator[CausedMatch]:
+    uses = seen.of(Marker.SOCKET_CHANNEL, Marker.USES_SOCKETS)
+    counts = {int(each.details["nodes"]) for each in seen.of(Marker.NODE_COUNT)}
+    chose_sockets = [each for each in uses if "interfaces" not in each.details]
+    absent = seen.of(Marker.NO_RDMA)
+    # NCCL 2.4 and 2.5 list their TCP interfaces even when they go on to use RDMA.
+    if counts == {1} or (seen.of(Marker.HAS_RDMA) and not chose_sockets and not absent):
+        return
+    if rdma := seen.of(Marker.USES_RDMA):
+        if chose_sockets:
+            # Ranks that chose different networks cannot connect at all.
+            failed = seen.of(Marker.VAGUE_ERROR, job.PEER_DIED, job.COLLECTIVE_TIMEOUT)
+            found = symptom(
+                SOCKET_FALLBACK, chose_sockets[0], rdma[0], tier=Tier.AMBIGUOUS if failed else None
+            )
+            yield found if failed else found._replace(severity=Severity.WARNING)
+        return
+    hosts = {each.origin.host for each in uses} - {""}
+    spans_nodes = uses and (counts or seen.of(Marker.SOCKET_CHANNEL) or len(hosts) > 1)
+    expected = seen.of(Marker.RDMA_EXPECTED, Marker.HAS_RDMA) + [
+        each for each in uses if _RDMA_INTERFACE.search(each.details.get("interfaces", ""))
+    ]
+    if not uses and not (expected and absent):
+        return
+    # A log that ends before its channels are listed does not say whether the job spans nodes.
+    if spans_nodes or ((expected or absent) and not seen.of(Marker.CONNECTED, Marker.PROGRESS)):
+        # Without a sign of RDMA, TCP may be all that the cluster has.
+        severity = Severity.WARNING if spans_nodes and expected else Severity.INFO
+        found = symptom(SOCKET_FALLBACK, *uses[:1], *absent[:1], *expected[:1])
+        yield found._replace(severity=severity)
+
+
+_WORKER_LOG = re.compile(r"(?P<directory>.*/|)workerlog\.\d+(?:\.\w+)?")
+# A rank prints these as it joins a job, and its helper processes do not.
+_JOINING = ("Retry to connect to ", "Successfully connected to ", "init nccl context nranks")
+
+
+# MERGED: Paddle's launcher appends to `workerlog.N`, so a directory holds every launch ever made in it.
+
+
+def last_launch(sightings: Sequence[LogMatch]) -> list[LogMatch]:
+    joins = _last_joins(sightings)
+    starts = _starts(sightings, joins)
+    unused = {file for file, join in joins.items() if _was_left_out(join, joins)}
+    return [each for each in sightings if each.file not in unused and each.offset >= starts.get(each.file, 0)]
+
+
+def _last_joins(sightings: Sequence[LogMatch]) -> dict[str, LogMatch]:
+    """For each worker's log, where its last process began to join."""
+    joins: dict[str, LogMatch] = {}
+    for each in filter(_is_join, sightings):
+        if each.file not in joins or joins[each.file].origin.process != each.origin.process:
+            joins[each.file] = each
+    return joins
+
+
+def _starts(sightings: Sequence[LogMatch], joins: dict[str, LogMatch]) -> dict[str, int]:
+    """What stands before a join is the same process's, unless another has joined or raised there."""
+    return {
+        each.file: join.offset
+        for each in sightings
+        if (join := joins.get(each.file))
+        and join.follows(each)
+        and (_is_join(each) or each.signature.meaning is Marker.TRACEBACK)
+    }
+
+
+def _is_join(sighting: LogMatch) -> bool:
+    return bool(
+        sighting.excerpt.keyword in _JOINING
+        and _WORKER_LOG.fullmatch(sighting.file)
+        and sighting.origin.process
+    )
+
+
+def _was_left_out(join: LogMatch, joins: dict[str, LogMatch]) -> bool:
+    """Whether the first rank has since joined another store: a launch on fewer GPUs leaves old files."""
+    first = joins.get(_WORKER_LOG.sub(r"\g<directory>workerlog.0", join.file))
+    if not first or first.origin.time is None or join.origin.time is None:
+        return False
+    ports = {each.details.get("peer", "").rpartition(":")[2] for each in (first, join)} - {""}
+    return len(ports) > 1 and join.origin.time < first.origin.time

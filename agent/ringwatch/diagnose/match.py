@@ -1,0 +1,161 @@
+"""A signature, seen at one place in a log."""
+
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from enum import Enum, IntEnum, auto
+from functools import cached_property
+
+from msgspec import Struct
+
+from ringwatch.diagnose.excerpt import Excerpt, Origin, origin_of
+from ringwatch.model.findings import Cause
+
+# 10.0.0.1<4711> as NCCL writes it, [10.0.0.1]:4711 as Gloo does, c10d's (host, 4711), or host:4711.
+PEER = r"(?P<peer>\([^\s,()]+, ?\d+\)|[^\s,()'\"]*[\w>])"
+
+
+# MERGED: The form in which a program's message is described.
+
+
+class Tier(IntEnum):
+    """How near a symptom is to the root. Ranks interleave, so the order of lines says less than this."""
+
+    LOCAL = auto()  # wrong on one node, whatever its peers do
+    SETUP = auto()
+    NETWORK = auto()
+    AMBIGUOUS = auto()  # fits more than one cause, so a clearer message wins
+    APPLICATION = auto()
+    PEER = auto()
+    TIMEOUT = auto()
+    AFTERMATH = auto()  # more often follows a failure than starts one
+    EXIT = auto()
+    TEARDOWN = auto()
+    SLOW = auto()
+
+
+class Marker(Enum):
+    """What a message tells when it names no cause."""
+
+    NOISE = auto()  # a common near miss, which is cheaper to find than to rule out
+    NCCL_STARTED = auto()
+    NCCL_VERSION = auto()
+    PADDLE_PATH = auto()
+    NODE_COUNT = auto()
+    GPU_OPENED = auto()
+    CONNECTED = auto()
+    PROGRESS = auto()
+    RAN = auto()  # got as far as a communicator, perhaps only to fail
+    RESTART = auto()
+    PORT_UP = auto()
+    ENDPOINTS = auto()
+    STORE_LOST = auto()  # PyTorch warns of it, whether rank 0 died or only finished first
+
+    USES_SOCKETS = auto()
+    SOCKET_CHANNEL = auto()
+    USES_RDMA = auto()
+    HAS_RDMA = auto()  # found devices, whether or not it went on to use them
+    NO_RDMA = auto()
+    RDMA_EXPECTED = auto()
+
+    IGNORED = auto()  # Python prints the next traceback, and goes on
+    TRACEBACK = auto()
+    EXCEPTION = auto()
+    KERNEL_FAULT = auto()  # in a CUDA kernel, which is usually the application's
+    VAGUE_ERROR = auto()  # says that something failed, and not what
+    GARBLED_BOOTSTRAP = auto()
+    SEGFAULT = auto()
+    BUS_ERROR = auto()
+    STACK = auto()
+    INIT_FRAME = auto()
+    NCCL_FRAME = auto()
+
+
+class Signature(Struct, frozen=True, eq=False):
+    """A message is found by a literal keyword, and confirmed by the text on either side.
+
+    No pattern may count on the start or the end of a line, which prefixes and pastes take away.
+    Blanks are single by then, and named groups become the sighting's details.
+    """
+
+    meaning: Cause | Marker
+    # Each belongs to one signature. Of two that overlap, the earlier or longer wins.
+    keywords: tuple[str, ...]
+    before: str = ""  # must end where the keyword starts
+    after: str = ""  # must start where the keyword ends
+    unless_before: str = ""
+    tier: Tier | None = None  # if not the cause's usual one
+    until: Marker | None = None  # a program can get over this, and then prints that
+    fix: str = ""  # if the message tells more than its cause does
+    per_rank: bool = False  # it matters which ranks print it, so many are kept
+
+
+def message(
+    meaning: Cause | Marker,
+    *keywords: str,
+    before: str = "",
+    after: str = "",
+    unless_before: str = "",
+    tier: Tier | None = None,
+    until: Marker | None = None,
+    fix: str = "",
+    per_rank: bool = False,
+) -> Signature:
+    return Signature(meaning, keywords, before, after, unless_before, tier, until, fix, per_rank)
+
+
+@dataclass(frozen=True, eq=False)
+class LogMatch:
+    signature: Signature
+    file: str
+    line: int
+    offset: int  # distances are in bytes, so that they mean the same without line breaks
+    excerpt: Excerpt
+    details: Mapping[str, str]
+
+    @cached_property
+    def origin(self) -> Origin:
+        return origin_of(self.excerpt.before)
+
+    def follows(self, other: "LogMatch") -> bool:
+        return self.file == other.file and self.offset > other.offset
+
+    def is_near(self, other: "LogMatch", distance: int) -> bool:
+        return self.file == other.file and abs(self.offset - other.offset) <= distance
+
+    def __str__(self) -> str:
+        origin = self.origin
+        rank = f"rank {origin.rank}" if origin.rank else origin.task and f"task {origin.task}"
+        place = ", ".join(
+            filter(None, [f"{self.file}:{self.line}", origin.host and f"host {origin.host}", rank])
+        )
+        return f"{place}: {self.excerpt.quote()}"
+
+
+class LogMatches:
+    """All that was seen in a job's logs, in their order, and indexed for the questions that rules ask."""
+
+    def __init__(self, sightings: Iterable[LogMatch]) -> None:
+        self._all = list(sightings)
+        self._index: dict[tuple[Cause | Marker, str | None], list[LogMatch]] = {}
+        for each in self._all:
+            for file in (each.file, None):
+                self._index.setdefault((each.signature.meaning, file), []).append(each)
+
+    def __iter__(self) -> Iterator[LogMatch]:
+        return iter(self._all)
+
+    def of(self, *meanings: Cause | Marker, file: str | None = None) -> list[LogMatch]:
+        """Those of the first meaning come first."""
+        return [each for meaning in meanings for each in self._index.get((meaning, file), ())]
+
+    def after(self, sighting: LogMatch, *meanings: Cause | Marker) -> list[LogMatch]:
+        return [each for each in self.of(*meanings, file=sighting.file) if each.follows(sighting)]
+
+    def before(self, sighting: LogMatch, *meanings: Cause | Marker) -> list[LogMatch]:
+        return [each for each in self.of(*meanings, file=sighting.file) if sighting.follows(each)]
+
+    def near(self, sighting: LogMatch, distance: int, *meanings: Cause | Marker) -> list[LogMatch]:
+        return [each for each in self.of(*meanings, file=sighting.file) if each.is_near(sighting, distance)]
+
+    def detail(self, name: str, *meanings: Cause | Marker) -> str:
+        return next((each.details[name] for each in self.of(*meanings) if name in each.details), "")

@@ -1,0 +1,135 @@
+"""Finds signatures in a stream of blocks, in time that is linear and memory that is not a matter of size."""
+
+import itertools
+import re
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+
+from ringwatch.diagnose.excerpt import (
+    COLOUR,
+    REACH,
+    Excerpt,
+)
+from ringwatch.diagnose.match import LogMatch, Marker, Signature
+from ringwatch.diagnose.signatures import BY_KEYWORD
+
+# Some JSON writers escape slashes, and Python's `repr` escapes quotes.
+_SPELLINGS = {
+    spelling.encode(): signature
+    for keyword, signature in BY_KEYWORD.items()
+    for spelling in (
+        keyword,
+        keyword.replace("/", r"\/"),
+        keyword.replace("'", r"\'"),
+        keyword.replace("'", r"\u0027"),
+    )
+}
+KEYWORDS = tuple(_SPELLINGS)
+_SIGNATURES = tuple(_SPELLINGS.values())
+
+# A log may repeat a message millions of times. Its first sightings are kept, and after those
+# the last of each block. The numbers are for a whole job, and are shared among its files.
+FIRST, FIRST_PER_RANK, FEWEST, LAST = 64, 4096, 4, 4
+MAX_MISSES, MARKS_TRIED = 1024, 16
+_MARGIN = REACH + max(map(len, KEYWORDS))
+_COLOUR = re.compile(b"\x1b" + COLOUR)
+
+Hit = tuple[int, int, int]  # an index into KEYWORDS, a start and an end
+Finder = Callable[[bytes], Sequence[Hit]]  # gives the leftmost longest matches, in order
+
+
+_Confirmed = tuple[Excerpt, dict[str, str]]
+
+
+def find_plainly(text: bytes) -> list[Hit]:
+    """A finder for a few kilobytes, which spares the daemon an automaton's memory."""
+    hits = []
+    for index, keyword in enumerate(KEYWORDS):
+        start = -1
+        while (start := text.find(keyword, start + 1)) >= 0:
+            hits.append((index, start, start + len(keyword)))
+    chosen: list[Hit] = []
+    for hit in sorted(hits, key=lambda hit: (hit[1], -hit[2])):
+        if not chosen or hit[1] >= chosen[-1][2]:
+            chosen.append(hit)
+    return chosen
+
+
+class Search:
+    """The search of one file, which is one of `among`."""
+
+    def __init__(self, file: str, finder: Finder, *, among: int = 1) -> None:
+        self._file = file
+        self._finder = finder
+        self._among = among
+        self._taken: Counter[int] = Counter()
+        self._missed: Counter[int] = Counter()
+        self._first: list[LogMatch] = []
+        self._last: defaultdict[int, deque[LogMatch]] = defaultdict(lambda: deque(maxlen=LAST))
+        self._line = 1
+
+    def run(self, blocks: Iterable[bytes]) -> list[LogMatch]:
+        for text, offset, start, end in _overlapping(blocks):
+            counted = start
+            for (index, position, _), first, confirmed in sorted(self._select(text, start, end), key=_place):
+                self._line += text.count(b"\n", counted, position)
+                counted = position
+                sighting = LogMatch(_SIGNATURES[index], self._file, self._line, offset + position, *confirmed)
+                (self._first if first else self._last[index]).append(sighting)
+            self._line += text.count(b"\n", counted, end)
+        return sorted(itertools.chain(self._first, *self._last.values()), key=lambda each: each.offset)
+
+    def _select(self, text: bytes, start: int, end: int) -> Iterator[tuple[Hit, bool, _Confirmed]]:
+        """The hits that are kept, each with whether it is among its keyword's first."""
+        by_keyword = defaultdict(list)
+        for hit in self._finder(text):
+            by_keyword[hit[0]].append(hit)
+        for index, hits in by_keyword.items():
+            signature = _SIGNATURES[index]
+            # A mark's keyword can be on every line and never match. A cause is worth any wait.
+            if isinstance(signature.meaning, Marker) and self._missed[index] > MAX_MISSES // self._among:
+                del hits[:-MARKS_TRIED]
+            waiting = deque(hits)
+            room = max((FIRST_PER_RANK if signature.per_rank else FIRST) // self._among, FEWEST)
+            while waiting:
+                first = self._taken[index] < room
+                hit = waiting.popleft() if first else waiting.pop()
+                if not start <= hit[1] < end:
+                    continue
+                if confirmed := _confirm(signature, text, hit):
+                    self._taken[index] += 1
+                    yield hit, first, confirmed
+                    if not first:
+                        break
+                else:
+                    self._missed[index] += 1
+
+
+def _place(selected: tuple[Hit, bool, _Confirmed]) -> int:
+    return selected[0][1]
+
+
+def _overlapping(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, int, int, int]]:
+    """Texts, each with its offset and the span that is its own. Around that span is context."""
+    text, offset, start = b"", 0, 0
+    for block in blocks:
+        text += block
+        if b"\x1b" in text:
+            text = _COLOUR.sub(b"", text)
+        if b"\xa0" in text:  # one byte is the quickest to look for
+            text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # as a copy from a web page has
+        if (end := len(text) - _MARGIN) > max(start, _MARGIN):
+            yield text, offset, start, end
+            text, offset, start = text[end - _MARGIN :], offset + end - _MARGIN, _MARGIN
+    yield text, offset, start, len(text)
+
+
+def _confirm(signature: Signature, text: bytes, hit: Hit) -> _Confirmed | None:
+    excerpt = Excerpt.around(text, hit[1], hit[2])
+    after = re.match(signature.after, excerpt.after)
+    before = after and re.search(signature.before and rf"(?:{signature.before})\Z", excerpt.before)
+    if not before or not after:
+        return None
+    if signature.unless_before and re.search(rf"(?:{signature.unless_before})\Z", excerpt.before):
+        return None
+    return excerpt, {name: value for name, value in (before.groupdict() | after.groupdict()).items() if value}

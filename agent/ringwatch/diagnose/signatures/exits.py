@@ -1,0 +1,90 @@
+"""How launchers, schedulers, shells and the kernel report the end of a process."""
+
+import signal
+from collections.abc import Mapping
+
+from ringwatch.diagnose.match import Marker, Tier, message
+from ringwatch.model.catalogue.job import SILENT_EXIT
+
+_CODE = r"(?P<code>-?[1-9]\d{,2})\b"
+_SIGNAL = r"(?P<signal>SIG[A-Z]+|\d{1,2})\b"
+
+OUT_OF_HOST_MEMORY = message(
+    SILENT_EXIT,
+    "Out of memory: Kill",
+    "cgroup out of memory: Kill",
+    "oom-kill event",
+    "oom_kill event",
+    "OOMKilled",
+    "killed due to memory pressure",  # Ray, which acts before the kernel does
+    "killed due to the node running low on memory",
+    after=r"(?!\W{,3}false)",
+    fix="A process was killed because the host or its cgroup ran out of memory. "
+    "Ask for more, or use fewer data loader workers.",
+)
+
+SIGNATURES = (
+    OUT_OF_HOST_MEMORY,
+    # Paddle
+    message(SILENT_EXIT, "ABORT!!! Out of all", after=r"(?:.{,60}rank=\[(?P<failed_rank>\d{1,6}))?"),
+    message(SILENT_EXIT, "Container failed !!!", "Pod failed", "train job failed"),
+    message(SILENT_EXIT, " status failed cmd ", before=r"Container rank (?P<failed_rank>\d{1,6})"),
+    message(SILENT_EXIT, "] code ", before=r"'", after=rf"{_CODE} log (?P<log>\S*?workerlog\.\d+)"),
+    message(SILENT_EXIT, " Exit code ", before=r"LAUNCH INFO [\d\-:, ]+", after=_CODE),
+    # PyTorch
+    message(
+        SILENT_EXIT, "failed (exitcode: ", after=rf"{_CODE}(?:\) local_rank: (?P<failed_rank>\d{{1,6}}))?"
+    ),
+    message(SILENT_EXIT, "ChildFailedError"),
+    message(SILENT_EXIT, "exitcode  : ", "exitcode : ", after=rf"{_CODE} \(pid"),
+    message(SILENT_EXIT, "terminated with signal ", "Process received death signal ", after=_SIGNAL),
+    message(SILENT_EXIT, " death signal, shutting down", before=rf"Received (?:Signals\.)?{_SIGNAL}"),
+    message(
+        SILENT_EXIT,
+        "is killed by signal",
+        before=r"DataLoader worker \(pid \d+\) ",
+        after=r"(?!: Terminated)",
+    ),
+    message(SILENT_EXIT, "terminated with exit code ", "exits with return code = ", after=_CODE),
+    message(SILENT_EXIT, " terminated with code ", before=r"Child process with PID \d+", after=_CODE),
+    message(SILENT_EXIT, "died with ", before=r"\]' ", after=rf"<Signals\.{_SIGNAL}"),
+    message(
+        SILENT_EXIT,
+        "returned non-zero exit status ",
+        before=r"\]' ",
+        after=_CODE,
+        unless_before=r"\['(?:git|which|ninja)'.*",
+        until=Marker.PROGRESS,
+    ),
+    # A launcher ends the other ranks once one has failed. A paste may stop before it says which.
+    message(SILENT_EXIT, "Killing subprocess ", after=r"\d", tier=Tier.TEARDOWN, until=Marker.PROGRESS),
+    message(
+        SILENT_EXIT,
+        " closing signal SIG",
+        before=r"Sending process \d+",
+        tier=Tier.TEARDOWN,
+        until=Marker.PROGRESS,
+    ),
+    message(SILENT_EXIT, " died, exit code: ", after=_CODE),  # vLLM
+    message(SILENT_EXIT, "Worker unexpectedly exits with", "because its worker process has died"),  # Ray
+    # MPI and Slurm
+    message(SILENT_EXIT, "exited on signal ", after=_SIGNAL),
+    message(SILENT_EXIT, "processes exited with non-zero status", "BAD TERMINATION OF ONE OF YOUR"),
+    message(SILENT_EXIT, "Per user-direction, the job has been aborted"),
+    message(
+        SILENT_EXIT,
+        " DUE TO TIME LIMIT",
+        fix="Slurm ended the job at its time limit. Ask for more time, or find where the job hung.",
+    ),
+    message(SILENT_EXIT, "Exited with exit code ", after=_CODE),
+    message(SILENT_EXIT, ": Killed", before=r"srun: error: \S+ tasks? [\d,-]+"),
+    message(SILENT_EXIT, " Killed ", before=r"line \d+: \d+"),
+)
+
+
+def signal_of(details: Mapping[str, str]) -> int | None:
+    """Launchers give a signal by name, by number, as a negative status, or as a shell does."""
+    if name := details.get("signal"):
+        return int(name) if name.isdecimal() else getattr(signal.Signals, name, None)
+    code = int(details.get("code", 0))
+    return -code if code < 0 else code - 128 if 128 < code < 160 else None

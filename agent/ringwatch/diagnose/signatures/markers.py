@@ -1,0 +1,151 @@
+"""Messages that name no cause: signs of health, failures without a reason, crashes and their frames."""
+
+from ringwatch.diagnose.match import PEER, Marker, message
+
+# These only pass on what happened in another process, or in a library.
+_RELAYED = (
+    r"(?:ChildFailed|CalledProcess|Dist\w+|Rendezvous\w+|nccl\w+|BrokenPipe|Connection\w*|EOF|Timeout|Fatal"
+    r"|Cancelled|Ray\w+|Actor\w+|Engine\w+|Signal|Process\w+)"
+)
+_NOT_ABOUT_PEERS = (
+    r"(?!.{,120}(?:NCCL|[Nn]ccl|[Gg]loo|c10d|DataLoader worker|Engine core|[Ww]orker ?[Pp]roc))"
+)
+
+SIGNATURES = (
+    message(
+        Marker.NCCL_STARTED,
+        "NCCL INFO Bootstrap",
+        "NCCL INFO cudaDriverVersion",
+        "NCCL INFO ncclCommInit",
+        "NCCL INFO ncclTopo",
+    ),
+    message(Marker.NCCL_VERSION, "NCCL version ", after=r"(?P<version>\d\.\d+\.\d+)"),
+    message(
+        Marker.PADDLE_PATH, "-packages/paddle/", before=r"(?P<packages>(?<![\w./+-])/[\w./+-]*/(?:site|dist))"
+    ),
+    message(Marker.GPU_OPENED, "Please NOTE: device: "),
+    message(Marker.CONNECTED, "Successfully connected to ", "client socket has connected to ", after=PEER),
+    message(
+        Marker.CONNECTED,
+        "Init COMPLETE",
+        "Connected all rings",
+        "Connected all trees",
+        "NCCL INFO Launch mode",
+        "init nccl context nranks",
+        "All distributed processes registered",
+        "Completed store-based barrier",
+        "peer ranks. Expected number of connected",
+    ),
+    message(
+        Marker.PROGRESS,
+        "Out of bounds values : 0 OK",
+        "PaddlePaddle works well on",
+        "PaddlePaddle is installed successfully!",
+        "Pod completed",
+        "train job success",
+        "exits successfully",
+        "Application startup complete",
+        "Avg generation throughput",
+        "Training completed",
+        "train_samples_per_second",  # the summary of a Hugging Face trainer
+        "Destroy COMPLETE",
+        "Avg Latency(us)",  # the OSU benchmarks
+    ),
+    message(Marker.PROGRESS, "loss", "Loss", after=r"\w{,12}\\?['\"]? ?[:= ] ?\[?-?\d+\.\d"),
+    message(Marker.PROGRESS, "it/s", "s/it", before=r"\d ?"),
+    message(Marker.RAN, "destroy_process_group() was not called", "process group has NOT been destroyed"),
+    message(Marker.RAN, "(GB/s)  (GB/s)"),  # nccl-tests prints its table's head once it has a communicator
+    message(Marker.RESTART, "will restart worker group", "Restarting worker group"),
+    message(Marker.IGNORED, "Exception ignored ", "--- Logging error ---"),
+    message(Marker.TRACEBACK, "Traceback (most recent call last)"),
+    message(
+        Marker.EXCEPTION,
+        "Error: ",
+        before=r"[a-zA-Z]",
+        unless_before=_RELAYED,
+        after=_NOT_ABOUT_PEERS,
+    ),
+    message(
+        Marker.EXCEPTION,
+        "Exception: ",
+        "AssertionError",
+        unless_before=rf"{_RELAYED}|[a-z] ",
+        after=_NOT_ABOUT_PEERS,
+    ),
+    message(
+        Marker.KERNEL_FAULT,
+        "illegal memory access was",
+        "device-side assert triggered",
+        "unspecified launch failure",
+    ),
+    message(
+        Marker.VAGUE_ERROR,
+        "unhandled system error",
+        "unhandled cuda error",
+        "remote process exited or there was a network error",
+        "ncclInternalError: ",
+        "ncclSystemError: ",
+        "ncclInvalidUsage: ",
+        "NCCL error",
+        "NCCL Error",
+        "Nccl error",
+        "NCCL failure common.cu",
+        "terminate called without",
+        "`Process abort signal`",
+        "EnforceNotMet",
+        "Test CUDA failure",
+        "Some NCCL operations have failed or timed out",
+        "NCCL communicator was aborted",
+        "terminate called after throwing",
+        "DistBackendError",
+        "DistNetworkError",
+        "DistStoreError",
+        "RendezvousConnectionError",
+        "Fatal Python error: Aborted",
+        "Aborted (core dumped)",
+        "Got completion ",
+        "Cuda failure",
+        "socketFinalizeAccept: wrong type",
+        "Socket recv failed while polling",
+        "Failed to execute operation",
+        "`Termination signal`",
+    ),
+    message(Marker.VAGUE_ERROR, "Out of bounds values", after=r" ?: \d+ FAILED"),
+    message(Marker.GARBLED_BOOTSTRAP, "Message truncated : received"),
+    message(
+        Marker.SEGFAULT,
+        "Segmentation fault",
+        "SIGSEGV (@",
+        "SIGSEGV received",
+        "Segfault encountered",
+        "SIGFPE (@",
+        "Floating point exception",
+        "Erroneous arithmetic operation",
+        "double free or corruption",
+        "free(): invalid ",
+        "stack smashing detected",
+    ),
+    message(Marker.BUS_ERROR, "Bus error", "SIGBUS (@", "SIGBUS received", "Access to an undefined portion"),
+    message(Marker.STACK, "C++ Traceback", "==== backtrace", "stack trace: ***", "(most recent call first)"),
+    message(
+        Marker.INIT_FRAME,
+        "ncclCommInit",
+        "ncclTopo",
+        "ncclGetUniqueId",
+        "ncclNetInit",
+        "ncclNetPluginInit",
+        "ncclIbInit",
+        "ncclShmOpen",
+        "initTransportsRank",
+        "bootstrapInit",
+        "NCCLContextMap",
+        "NCCLCommContext::",
+        "NCCLParallelContext::Init",
+        "CreateNCCLEnvCache",
+        "getNCCLComm",
+        "initNCCLComm",
+        after=r"(?!\w* failed)",
+    ),
+    message(Marker.NCCL_FRAME, "commFree", "ncclGroupEnd"),
+    message(Marker.NCCL_FRAME, "libnccl.so", "libnccl-net.so", after=r"[.\d]*(?:\(|:\d|\+| ?\[0x)"),
+)

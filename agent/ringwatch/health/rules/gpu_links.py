@@ -1,0 +1,248 @@
+"""A GPU's PCIe link. NVML's maximum is no yardstick: clouds hide that x16 cards sit in x8 slots."""
+
+from collections import Counter
+from collections.abc import Iterator
+
+from ringwatch.health.rule import Facts, RuleHistory, Undecided, Values, Verdicts
+from ringwatch.health.rules.gpu import for_each_gpu, readable_gpus, siblings_of
+from ringwatch.model.catalogue import gpu as causes
+from ringwatch.model.findings import Severity
+from ringwatch.model.gpu import Fabric, Gpu, NvLinks
+
+ACTIVE = "active"
+TRAINING_SECONDS = 300
+
+NVLINK_WINDOW = 600
+CRC_WINDOW = 60  # the shortest time over which a rate of CRC errors is taken
+MAX_CRC_PER_SECOND = 100  # as in DCGM's health watch
+ERRORS = {
+    "failed_recovery": ("failed recoveries", Severity.CRITICAL),
+    "recovery": ("recoveries", Severity.CRITICAL),
+    "crc": ("CRC errors", Severity.CRITICAL),
+    "replay": ("replays", Severity.WARNING),
+    "symbol": ("symbol errors", Severity.WARNING),
+}
+
+WIDTH, GENERATION = "width", "generation"
+BUSY_UTILIZATION = 0.5
+SLOWEST_WORKING_STATE = 2  # CUDA runs consumer cards in P2
+
+PCIE_WINDOW = 300
+# What a bit error rate of 1e-12 gives on one lane of generation 3. It doubles with each generation.
+REPLAYS_PER_MINUTE = 0.48
+
+
+# MERGED: A GPU's NVLinks, and the NVSwitch fabric behind them.
+
+
+def active_links(facts: Facts) -> Values:
+    return (((gpu.uuid, ACTIVE), gpu.nvlinks.active) for gpu in readable_gpus(facts) if gpu.nvlinks)
+
+
+@for_each_gpu
+def down(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
+    if gpu.use.mig:
+        return  # MIG turns the links off
+    if gpu.use.mig is None or gpu.nvlinks is None or (active := gpu.nvlinks.active) is None:
+        yield Undecided(gpu.uuid)
+    elif not (more := _more_than(active, gpu, facts, history)):
+        return
+    elif _is_training(gpu):
+        yield Undecided(gpu.uuid)
+    elif not _may_lead_to_mig(facts):
+        numbers = [str(number) for number, link in enumerate(gpu.nvlinks.links) if not link.active]
+        which = f" (down: {', '.join(numbers)})" if active and numbers else ""
+        yield causes.NVLINK_DOWN.found(
+            f"GPU {gpu.index} has {active} NVLinks up{which}, but {more}", gpu.uuid
+        )
+
+
+def _more_than(active: int, gpu: Gpu, facts: Facts, history: RuleHistory) -> str:
+    """Why more links should be up, in words."""
+    best, expected = history.peaks.get((gpu.uuid, ACTIVE), 0), facts.expect.nvlinks
+    if active < best:
+        return f"it had {best:g} earlier in this boot"
+    if expected is not None:
+        return f"`expect` says {expected}" if active < expected else ""
+    if (gpu.uuid, ACTIVE) in history.dismissed:
+        return ""
+    # Only a switch gives all GPUs the same links. Bridges and meshes need not.
+    switched = (each.nvlinks for each in siblings_of(gpu, facts) if each.nvlinks and each.nvlinks.switched)
+    most = max((links.active or 0 for links in switched), default=0)
+    return f"others on its board have {most}" if active < most else ""
+
+
+def _is_training(gpu: Gpu) -> bool:
+    """Links take a while after a boot, a reset or a driver reload."""
+    if gpu.fabric:
+        return gpu.fabric.state != "completed"  # if that lasts, it is `fabric_manager_down`
+    # Where no fabric tells, the energy counter does: it starts from zero with the GPU.
+    return gpu.energy_joules is not None and gpu.energy_joules < TRAINING_SECONDS * (gpu.power_watts or 0)
+
+
+def _may_lead_to_mig(facts: Facts) -> bool:
+    """Without a switch between them, a GPU's links go down with those of the GPU at the far end."""
+    gpus = readable_gpus(facts)
+    return any(gpu.use.mig for gpu in gpus) and not any(gpu.nvlinks and gpu.nvlinks.switched for gpu in gpus)
+
+
+def without_links(facts: Facts) -> Iterator[tuple[str, str]]:
+    """Yield each GPU whose NVLinks NVML cannot read, although it reads those of others on the board."""
+    for gpu in readable_gpus(facts):
+        is_unread = gpu.nvlinks is None or gpu.nvlinks.active is None
+        others = (each.nvlinks for each in siblings_of(gpu, facts) if each.nvlinks)
+        if is_unread and gpu.use.mig is False and any(each.switched and each.active for each in others):
+            yield gpu.uuid, f"NVML reads the other GPUs' NVLinks but not those of GPU {gpu.index}"
+
+
+def error_counts(facts: Facts) -> Values:
+    for gpu in readable_gpus(facts):
+        if gpu.nvlinks:
+            yield from (((gpu.uuid, kind), total) for kind, total in gpu.nvlinks.errors.items())
+
+
+@for_each_gpu
+def errors(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
+    for kind, (words, severity) in ERRORS.items():
+        increase = history.increases.get((gpu.uuid, kind))
+        if increase is None or not increase.amount:
+            continue
+        if kind != "crc" or increase.amount >= MAX_CRC_PER_SECOND * max(increase.rising_seconds, CRC_WINDOW):
+            evidence = f"the NVLinks of GPU {gpu.index} had {increase.amount:.0f} {words} in {increase.seconds:.0f} s"
+            yield causes.NVLINK_ERRORS.found(
+                evidence + _worst_link(gpu.nvlinks, kind), gpu.uuid, severity=severity
+            )
+
+
+def _worst_link(nvlinks: NvLinks | None, kind: str) -> str:
+    totals = [link.errors.get(kind, 0) for link in nvlinks.links] if nvlinks else []
+    return f" (the highest total is on link {totals.index(max(totals))})" if any(totals) else ""
+
+
+@for_each_gpu
+def fabric_manager_down(gpu: Gpu, facts: Facts, _history: RuleHistory) -> Verdicts:
+    fabric = gpu.fabric
+    if fabric is None:
+        if _has_only_dead_links(gpu) and _no_link_reaches_the_switches(facts):
+            evidence = f"this node has NVSwitches, but no NVLink is up on GPU {gpu.index} or any other"
+            yield causes.FABRIC_MANAGER_DOWN.found(evidence, gpu.uuid)
+        elif not (gpu.use.mig or (gpu.nvlinks and gpu.nvlinks.active)):
+            yield Undecided(gpu.uuid)
+    elif not fabric.ready:
+        if fabric.state != "completed":
+            evidence = f"the fabric registration of GPU {gpu.index} is {fabric.state}"
+        elif fabric.error:
+            evidence = f"the fabric registration of GPU {gpu.index} failed: {fabric.error}"
+        else:
+            evidence = f"GPU {gpu.index} reports its fabric as {_described(fabric, 'unhealthy')}"
+        yield causes.FABRIC_MANAGER_DOWN.found(evidence, gpu.uuid)
+
+
+def _has_only_dead_links(gpu: Gpu) -> bool:
+    return bool(gpu.use.mig is False and gpu.nvlinks and gpu.nvlinks.links and gpu.nvlinks.active == 0)
+
+
+def _no_link_reaches_the_switches(facts: Facts) -> bool:
+    """Before Hopper there is no fabric state, but it is the fabric manager that trains the links."""
+    reading = facts.readings.gpu
+    if reading is None or not reading.nvswitches:
+        return False
+    return not any(gpu.nvlinks and gpu.nvlinks.active for gpu in reading.gpus)
+
+
+@for_each_gpu
+def fabric_degraded(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
+    fabric = gpu.fabric
+    if fabric is None:
+        yield Undecided(gpu.uuid)
+    elif fabric.ready and (fabric.problems or fabric.health == "limited"):
+        evidence = f"GPU {gpu.index} reports its fabric as {_described(fabric, 'limited')}"
+        yield causes.NVLINK_FABRIC_DEGRADED.found(evidence, gpu.uuid)
+
+
+def _described(fabric: Fabric, summary: str) -> str:
+    return f"{summary}: {', '.join(fabric.problems)}" if fabric.problems else summary
+
+
+def pcie_links(facts: Facts) -> Values:
+    for gpu in readable_gpus(facts):
+        yield (gpu.uuid, WIDTH), gpu.pcie.width
+        yield (gpu.uuid, GENERATION), gpu.pcie.generation
+
+
+@for_each_gpu
+def degraded(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
+    yield from _narrowed(gpu, facts, history)
+    yield from _slowed(gpu, facts, history)
+
+
+def _narrowed(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
+    width, expected = gpu.pcie.width, facts.expect.pcie_width
+    if not width:
+        yield Undecided(gpu.uuid)
+        return
+    evidence = f"GPU {gpu.index} has {width} PCIe lanes, but"
+    if expected is not None and width < expected:
+        yield causes.GPU_PCIE_DEGRADED.found(f"{evidence} `expect` says {expected}", gpu.uuid)
+    elif better := _better(gpu, WIDTH, expected or _slot_width(gpu, facts), facts, history):
+        yield (
+            Undecided(gpu.uuid)
+            if _saves_power(gpu)
+            else causes.GPU_PCIE_DEGRADED.found(f"{evidence} {better}", gpu.uuid)
+        )
+
+
+def _slot_width(gpu: Gpu, facts: Facts) -> int | None:
+    """NVML may give the card's own width. The port above it knows better, unless a hypervisor made it up."""
+    pci = facts.readings.pci
+    devices = pci.gpus if pci and not pci.virtual_machine else ()
+    port_width = next((each.port_width for each in devices if each.address == gpu.pci_address), None)
+    return min(filter(None, (port_width, gpu.pcie.max_width)), default=None)
+
+
+def _slowed(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
+    generation = gpu.pcie.generation
+    better = _better(gpu, GENERATION, gpu.pcie.max_generation, facts, history) if generation else ""
+    standing = history.standing.get(gpu.uuid)
+    if better and not _saves_power(gpu) and (gpu.use.utilization_ratio or 0) >= BUSY_UTILIZATION:
+        evidence = f"GPU {gpu.index} works at PCIe {GENERATION} {generation}, but {better}"
+        yield causes.GPU_PCIE_DEGRADED.found(evidence, gpu.uuid)
+    elif (better or not generation) and standing and GENERATION in standing.evidence:
+        yield Undecided(gpu.uuid)  # only the next load will tell
+
+
+def _better(gpu: Gpu, what: str, most: int | None, facts: Facts, history: RuleHistory) -> str:
+    """Where the link's width or generation was or is higher, in words. `most` is what the slot allows."""
+    now, best = getattr(gpu.pcie, what), history.peaks.get((gpu.uuid, what), 0)
+    if now < best:
+        return f"it had {best:g} earlier in this boot"
+    if (gpu.uuid, what) in history.dismissed:
+        return ""
+    siblings = siblings_of(gpu, facts)
+    for usual, count in Counter(history.peaks.get((each.uuid, what), 0) for each in siblings).most_common(1):
+        if 2 * count > len(siblings) + 1 and now < usual <= (most or 0):
+            return f"{count} others of its model have {usual:g}"
+    return ""
+
+
+def _saves_power(gpu: Gpu) -> bool:
+    return (gpu.performance_state or 0) > SLOWEST_WORKING_STATE
+
+
+def replay_counts(facts: Facts) -> Values:
+    return (((gpu.uuid, "replays"), gpu.pcie.replays) for gpu in readable_gpus(facts))
+
+
+@for_each_gpu
+def replays(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
+    increase, link = history.increases.get((gpu.uuid, "replays")), gpu.pcie
+    if increase is None:
+        return
+    generation, lanes = link.max_generation or 5, link.max_width or 16
+    allowed = REPLAYS_PER_MINUTE * 2 ** (generation - 3) * lanes * max(increase.seconds, PCIE_WINDOW) / 60
+    if increase.amount > allowed:
+        evidence = (
+            f"the PCIe link of GPU {gpu.index} repeated {increase.amount:.0f} packets in {increase.seconds:.0f} s, "
+            f"where {allowed:.0f} are allowed"
+        )
+        yield causes.GPU_PCIE_REPLAYS.found(evidence, gpu.uuid)

@@ -1,0 +1,172 @@
+"""Which ports and interfaces are the node's to answer for, and which of them are one cable."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ringwatch.health.rule import Facts, Key, RuleHistory, Undecided
+from ringwatch.model.findings import Cause, Component, Finding, Severity, place_of
+from ringwatch.model.network import Interface, RdmaPort
+
+BOND_KINDS = frozenset({"bond", "team"})
+CABLELESS_KINDS = frozenset({"bridge", "loopback", "vlan"})
+
+
+class Link(NamedTuple):
+    """One cable, seen as an RDMA port, as an interface or as both. Findings name the port if there is one."""
+
+    device: str
+    title: str  # for evidence
+    port: RdmaPort | None
+    interface: Interface | None
+
+    @property
+    def place(self) -> str:
+        """As its findings have it."""
+        return place_of(self.device, self.port.port if self.port else None)
+
+    @property
+    def up(self) -> bool | None:
+        view = self.port or self.interface
+        return view.up if view else None
+
+    @property
+    def is_bond(self) -> bool:
+        return _is_bond(self.interface)
+
+    @property
+    def training(self) -> bool:
+        """A RoCE port comes up with its interface. An InfiniBand port needs none."""
+        is_ethernet = self.port is None or self.port.link_layer == "Ethernet"
+        view = self.interface if self.interface and is_ethernet else self.port
+        return view is not None and view.training
+
+    def key(self, name: str) -> Key:
+        """With the card's place, since a name can pass to another card whose past this is not."""
+        if self.port:
+            return self.device, f"{self.port.pci_address}/{self.port.port} {name}"
+        assert self.interface
+        return self.device, f"{self.interface.pci_address or self.interface.index} {name}"
+
+    def interface_key(self, name: str) -> Key:
+        """For an interface's counter. What it counted while a pod had the card is no rise."""
+        assert self.interface
+        return self.key(f"{name} {self.interface.arrived}")
+
+    def found(self, cause: Cause, what: str, *, severity: Severity | None = None, fix: str = "") -> Finding:
+        component = Component.RDMA if self.port else Component.NETDEV
+        port = self.port.port if self.port else None
+        return cause.found(
+            f"{self.title} {what}", self.device, port=port, component=component, severity=severity, fix=fix
+        )
+
+
+class Links:
+    def __init__(self, facts: Facts) -> None:
+        self._facts = facts
+        self._rdma, self._netdev = facts.readings.rdma, facts.readings.netdev
+        self._ports = self._rdma.ports if self._rdma else ()
+        self.interfaces = {each.name: each for each in self._netdev.interfaces} if self._netdev else {}
+        self._named = {rail.device for rail in facts.rails if rail.matched_by == "setting"}
+        self._nics = {(nic.device, nic.port): nic for nic in facts.nics}
+
+    def port_links(self) -> Iterator[Link]:
+        for port in self._ports:
+            if (not port.virtual_function or port.device in self._named) and not self._is_lent(port):
+                yield Link(port.device, f"{port.device} port {port.port}", port, self._card_of(port))
+
+    def interface_links(self) -> Iterator[Link]:
+        """The interfaces in use that no RDMA port stands for. Of a stack, only the lowest."""
+        unread = (nic.netdev for nic in self._facts.nics if nic.port and self._is_unread(nic.device))
+        lowest = filter(None, [*map(self._card_of, self._ports), *map(self._beneath, unread)])
+        of_ports = {name for each in lowest for name in (each.name, each.master)}
+        for each in self.interfaces.values():
+            is_lowest = each.kind not in CABLELESS_KINDS and each.parent not in self.interfaces
+            is_wanted = not each.virtual_function or each.name in self._named
+            if is_lowest and is_wanted and each.name not in of_ports and self._is_in_use(each):
+                yield Link(each.name, each.name, None, each)
+
+    def cables(self) -> Iterator[Link]:
+        """Without bonds, whose counters repeat their members'."""
+        return (link for link in (*self.port_links(), *self.interface_links()) if not link.is_bond)
+
+    def cards_of(self, link: Link) -> list[Interface]:
+        """The link's interface, or its members if it is a bond."""
+        if not link.interface or not link.is_bond:
+            return [link.interface] if link.interface else []
+        return [each for each in self.interfaces.values() if each.master == link.interface.name]
+
+    def unread_ports(self) -> Iterator[Undecided]:
+        devices = {part.device for part in self._facts.parts_of(Component.RDMA)}
+        return (Undecided(device) for device in devices if self._is_unread(device))
+
+    def unread(self) -> Iterator[Undecided]:
+        """For a rule that takes both sensors' readings."""
+        if self._netdev is None:
+            yield Undecided()
+        yield from self.unread_ports()
+
+    def is_member(self, interface: Interface) -> bool:
+        return interface.bond_state is not None or _is_bond(self.interfaces.get(interface.master))
+
+    def _is_unread(self, device: str) -> bool:
+        return self._rdma is None or device in self._rdma.stalled
+
+    def _card_of(self, port: RdmaPort) -> Interface | None:
+        """The interface that has the port's counters. The one with its address may be a VLAN or a bridge."""
+        interface = self._beneath(port.netdev)
+        if interface and interface.kind == "bridge":
+            lower = (
+                self._beneath(each.name) for each in self.interfaces.values() if each.master == interface.name
+            )
+            own = (
+                each for each in lower if each and (_is_bond(each) or each.pci_address == port.pci_address)
+            )
+            return next((each for each in own if not each.virtual_function), interface)
+        return interface
+
+    def _beneath(self, name: str) -> Interface | None:
+        interface = self.interfaces.get(name)
+        while interface and interface.parent in self.interfaces:
+            interface = self.interfaces[interface.parent]
+        return interface
+
+    def _is_in_use(self, interface: Interface) -> bool:
+        """An idle card is somebody's spare, or waits for a pod. A pod hands it back switched off."""
+        nic = self._nics.get((interface.name, None))
+        if nic and nic.away:
+            return False
+        return bool(
+            interface.addresses
+            or (nic and nic.subnet)
+            or interface.name in self._named
+            or self.is_member(interface)
+            or (interface.master and interface.pci_address)
+            or any(
+                self._is_in_use(each) for each in self.interfaces.values() if each.parent == interface.name
+            )
+        )
+
+    def _is_lent(self, port: RdmaPort) -> bool:
+        """A RoCE port follows its interface, which a pod that has it brings down and up as it pleases."""
+        if port.link_layer != "Ethernet":
+            return False
+        if (nic := self._nics.get((port.device, port.port))) and nic.away:
+            return True
+        if interface := self._beneath(port.netdev):
+            return not interface.enabled and not self._is_in_use(interface)
+        if not port.netdev and port.roce_v2_gid is False:
+            return True
+        return self._has_lost_interface(port.pci_address)
+
+    def _has_lost_interface(self, pci_address: str) -> bool:
+        once = {part.pci_address for part in self._facts.parts_of(Component.NETDEV)}
+        now = {each.pci_address for each in self.interfaces.values()}
+        return self._netdev is not None and pci_address in once - now
+
+
+def _is_bond(interface: Interface | None) -> bool:
+    return interface is not None and interface.kind in BOND_KINDS
+
+
+def increase_of(history: RuleHistory, key: Key) -> float:
+    return history.increases[key].amount if key in history.increases else 0

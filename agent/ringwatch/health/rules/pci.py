@@ -1,0 +1,202 @@
+"""The rules on the PCI bus."""
+
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ringwatch.health.rule import Facts, Key, Rule, RuleHistory, Undecided, Values, Verdicts
+from ringwatch.model.catalogue import bus as causes
+from ringwatch.model.findings import Component, Severity
+from ringwatch.model.health import component_of, device_names
+from ringwatch.model.network import RdmaReading
+from ringwatch.model.pci import CardState, PciCard, PciDevice, PciReading
+from ringwatch.model.snapshot import incidental_cards
+
+DEATHS = {
+    CardState.SILENT: "does not answer on the bus",
+    CardState.NOT_STARTED: "has its driver, but no RDMA device or interface",
+}
+RDMA_DEVICE = "RDMA device"
+
+CONSUMER_BRANDS = ("GeForce", "TITAN")  # which have no GPUDirect RDMA
+
+
+# MERGED: An RDMA card that is dead on the bus, or gone from it.
+
+
+def cards_seen(facts: Facts) -> Values:
+    """A cloud may take a guest's virtual function away for a while, so those are not missed."""
+    names = device_names(facts.parts_of(Component.RDMA))
+    with_ports = {port.pci_address for port in facts.readings.rdma.ports} if facts.readings.rdma else set()
+    for card in facts.readings.pci.cards if facts.readings.pci else ():
+        if card.address in names and not card.virtual_function:
+            yield (names[card.address], card.address), 1
+            yield (names[card.address], RDMA_DEVICE), 1 if card.address in with_ports else None
+
+
+def nic_dead(facts: Facts, history: RuleHistory) -> Verdicts:
+    if (pci := facts.readings.pci) is None or facts.held:
+        yield Undecided()
+        return
+    names = device_names(facts.parts_of(Component.RDMA))
+    for card in pci.cards:
+        device = names.get(card.address, "")
+        if card.state is None:
+            yield Undecided(device)
+        elif card.state in DEATHS:
+            yield causes.NIC_DEAD.found(f"the card {card.address} {DEATHS[card.state]}", device)
+        elif _was_left_without_a_driver(card, pci):
+            evidence = f"the card {card.address} has no driver, though others of its model work"
+            yield causes.NIC_DEAD.found(evidence, device, severity=Severity.WARNING)
+        elif card.state is CardState.PRESENT and (device, RDMA_DEVICE) in history.peaks:
+            yield from _lost_rdma_device(card, device, pci, facts.readings.rdma)
+    on_the_bus = {card.address for card in pci.cards}
+    for address, device in names.items():
+        if address not in on_the_bus and (device, address) in history.peaks:
+            yield causes.NIC_DEAD.found(f"the card {address} has left the bus", device)
+
+
+def _was_left_without_a_driver(card: PciCard, pci: PciReading) -> bool:
+    """So it is after the driver has given up on it. With none at work, the driver is just not loaded."""
+    return card.state is CardState.NO_DRIVER and any(
+        other.model == card.model and other.state is CardState.PRESENT for other in pci.cards
+    )
+
+
+def _lost_rdma_device(card: PciCard, device: str, pci: PciReading, rdma: RdmaReading | None) -> Verdicts:
+    """A bond leaves one RDMA device for all functions of a card, and a driver reload none on any card."""
+    if rdma is None or rdma.stalled:
+        yield Undecided(device)
+        return
+    alike = {other.address for other in pci.cards if other.model == card.model}
+    slots = {port.pci_address.partition(".")[0] for port in rdma.ports if port.pci_address in alike}
+    if slots and card.address.partition(".")[0] not in slots:
+        yield causes.NIC_DEAD.found(f"the card {card.address} has lost its RDMA device", device)
+
+
+# MERGED: A PCIe link that is narrower or slower than it could be. A GPU's own link has a rule of its own.
+
+
+class Measure(NamedTuple):
+    """The width or the speed of one hop on the way to a device."""
+
+    name: str
+    device: PciDevice
+    hop: int
+    form: str
+    value: float | None
+    maximum: float | None
+
+    @property
+    def address(self) -> str:
+        return self.device.links[self.hop].address
+
+    @property
+    def key(self) -> Key:
+        return self.name, f"{self.address} {self.form.format('N')}"
+
+
+def best_links(facts: Facts) -> Values:
+    return ((measure.key, measure.value) for measure in _measures(facts))
+
+
+def pcie_degraded(facts: Facts, history: RuleHistory) -> Verdicts:
+    if (pci := facts.readings.pci) is None:
+        yield Undecided()
+        return
+    names = device_names(facts.parts)
+    yield from (Undecided(names.get(each.address, "")) for each in pci.devices if not each.links)
+    measures = list(_measures(facts))
+    for measure in measures:
+        if measure.value is None:
+            yield Undecided(measure.name)
+        elif shortfall := _shortfall(measure, measure.value, pci, history):
+            by_design = measure.value == history.peaks[measure.key] and _is_like_its_siblings(
+                measure, measures
+            )
+            yield causes.PCIE_DEGRADED.found(
+                f"the link above {measure.address} runs at {measure.form.format(f'{measure.value:g}')}, "
+                f"but {shortfall}",
+                measure.name,
+                severity=Severity.INFO if by_design else None,
+                component=component_of(facts.parts, measure.name),
+            )
+
+
+def _measures(facts: Facts) -> Iterator[Measure]:
+    """Of the devices that other sensors read, which leaves out management ports."""
+    names = device_names(part for part in facts.parts if part.component is not Component.NETDEV)
+    for device in facts.readings.pci.devices if facts.readings.pci else ():
+        if name := names.get(device.address):
+            for hop, link in enumerate(device.links):
+                yield Measure(name, device, hop, "x{}", link.width, link.max_width)
+                if isinstance(device, PciCard):  # a switch that serves only GPUs may slow down with them
+                    yield Measure(name, device, hop, "{} GT/s", link.speed, link.max_speed)
+
+
+def _shortfall(measure: Measure, value: float, pci: PciReading, history: RuleHistory) -> str:
+    if value < (best := history.peaks[measure.key]):
+        return f"ran at {measure.form.format(f'{best:g}')} earlier"
+    # A hypervisor makes up the bridges, and what they can do.
+    if pci.virtual_machine or measure.key in history.dismissed or value >= (measure.maximum or 0):
+        return ""
+    return f"both ends can do {measure.form.format(f'{measure.maximum:g}')}"
+
+
+def _is_like_its_siblings(measure: Measure, measures: list[Measure]) -> bool:
+    """The other functions of the same card share its link, and so tell nothing."""
+    siblings = {
+        other.value
+        for other in measures
+        if (other.device.model, other.hop, other.form) == (measure.device.model, measure.hop, measure.form)
+        and other.address.partition(".")[0] != measure.address.partition(".")[0]
+    }
+    return siblings == {measure.value}
+
+
+# MERGED: What keeps a card from reading a GPU's memory directly.
+
+
+def gpudirect_missing(facts: Facts, _history: RuleHistory) -> Verdicts:
+    pci = facts.readings.pci
+    if pci is None or facts.readings.rdma is None:
+        yield Undecided()
+    elif pci.gpudirect is False and _could_use_gpudirect(facts):
+        yield causes.GPUDIRECT_MISSING.found(
+            "nvidia_peermem is not loaded, and the proprietary GPU driver has no DMA-BUF"
+        )
+
+
+def acs_enabled(facts: Facts, _history: RuleHistory) -> Verdicts:
+    pci = facts.readings.pci
+    if pci is None or facts.readings.rdma is None:
+        yield Undecided()
+        return
+    if pci.virtual_machine or any(device.passed_through for device in pci.devices):
+        return
+    active = _active_cards(facts) if _could_use_gpudirect(facts) else set()
+    answers = [card.redirecting_bridges for card in pci.cards if card.address in active]
+    if bridges := sorted({bridge for answer in answers for bridge in answer or ()}):
+        yield causes.ACS_ENABLED.found(f"ACS redirects peer traffic at {', '.join(bridges)}")
+    elif None in answers:
+        yield Undecided()
+
+
+def _could_use_gpudirect(facts: Facts) -> bool:
+    models = (part.model for part in facts.parts_of(Component.GPU))
+    has_gpus = any(not any(brand in model for brand in CONSUMER_BRANDS) for model in models)
+    return has_gpus and bool(_active_cards(facts))
+
+
+def _active_cards(facts: Facts) -> set[str]:
+    pci, rdma = facts.readings.pci, facts.readings.rdma
+    ports = rdma.ports if rdma else ()
+    active = {port.pci_address for port in ports if port.up}
+    return (active - {""} - incidental_cards(facts.readings)) | (pci.cards_in_pods if pci else set())
+
+
+PCI_RULES = [
+    Rule(causes.NIC_DEAD, nic_dead, cards_seen),
+    Rule(causes.PCIE_DEGRADED, pcie_degraded, best_links),
+    Rule(causes.GPUDIRECT_MISSING, gpudirect_missing),
+    Rule(causes.ACS_ENABLED, acs_enabled),
+]

@@ -1,0 +1,132 @@
+"""The links' part in a soak: whether any had an error meanwhile, and clearing what is latched afterwards."""
+
+import asyncio
+import logging
+from collections import Counter
+from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from typing import NamedTuple
+
+from ringwatch.collectors.base import STALE_INTERVALS
+from ringwatch.config.settings import Settings
+from ringwatch.health.monitor import HealthMonitor
+from ringwatch.health.rule import Facts, Key
+from ringwatch.health.rules.link_quality import error_counters
+from ringwatch.health.rules.link_state import drop_counters
+from ringwatch.health.rules.links import Link, Links
+from ringwatch.model.catalogue import kernel, network
+from ringwatch.model.findings import Cause, Finding
+from ringwatch.model.protocol import LinkChanges
+from ringwatch.model.snapshot import Readings
+
+log = logging.getLogger(__name__)
+
+COLLECTORS = ("rdma", "netdev")
+POLL_INTERVAL = 0.1
+LOGGED = {kernel.NIC_MODULE_FAULT.name, kernel.NIC_TX_TIMEOUT.name}
+# Not a port that is down or slow: clearing one of those would accept it as it is.
+LATCHED = {network.PORT_FLAPPING.name, network.PORT_ERRORS.name, *LOGGED}
+OF_SETUP = {network.PFC_MISMATCH.name}  # A link that has been repaired still has these.
+OF_LINKS = LATCHED | {each.name for each in vars(network).values() if isinstance(each, Cause)} - OF_SETUP
+
+
+class LinkHealth:
+    def __init__(
+        self, monitor: HealthMonitor, settings: Settings, commit: Callable[[], Awaitable[None]]
+    ) -> None:
+        """`commit` judges the node again, and publishes and saves its state."""
+        self._monitor = monitor
+        self._settings = settings
+        self._commit = commit
+
+    def prepared(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+        return self._monitor.prepared(findings)
+
+    def watch_links(self) -> "LinkWatch":
+        collectors = [name for name in COLLECTORS if name not in self._settings.disable_collectors]
+        return LinkWatch(self._monitor, collectors, STALE_INTERVALS * self._settings.collect_interval)
+
+    async def clear_links(self) -> tuple[list[Finding], list[Finding]]:
+        latched = [finding for finding in self._monitor.findings(()) if finding.cause in LATCHED]
+        for finding in latched:
+            log.info("a soak has passed, and clears %s: %s", finding.cause, finding.evidence)
+            self._monitor.engine.clear(finding.cause, finding.device, finding.port)
+        await self._commit()
+        standing = [finding for finding in self._monitor.findings(()) if finding.cause in OF_LINKS]
+        back = {(finding.cause, finding.place) for finding in standing}
+        return [finding for finding in latched if (finding.cause, finding.place) not in back], standing
+
+
+class _Tally(NamedTuple):
+    link: Link
+    cause: Cause
+    name: str
+    value: int
+
+
+class LinkWatch:
+    """Stricter than the rules: a single error or drop counts."""
+
+    def __init__(self, monitor: HealthMonitor, collectors: Sequence[str], grace_period: float) -> None:
+        self._monitor = monitor
+        self._collectors = collectors
+        self._grace_period = grace_period
+        self._logged_before: list[Finding] | None = None
+        self._unread_at_first: list[str] = []
+        self._tallies: dict[Key, _Tally] = {}
+        self._increases = Counter[Key]()
+
+    async def look(self) -> LinkChanges:
+        unread = await self._wait_for_readings()
+        now = dict(_tallies(self._monitor.facts))
+        for key, tally in now.items():
+            self._increases[key] += max(tally.value - self._tallies.get(key, tally).value, 0)
+        self._tallies |= now
+        # Their evidence has the time of the latest line.
+        logged = [finding for finding in self._monitor.engine.findings() if finding.cause in LOGGED]
+        if self._logged_before is None:
+            self._logged_before = logged
+            self._unread_at_first = unread
+        risen = ((self._tallies[key], amount) for key, amount in self._increases.items() if amount)
+        errors = [
+            each.link.found(each.cause, f"has raised {each.name} by {by} in the soak") for each, by in risen
+        ]
+        doubts = [
+            f"the {name} collector gave no fresh reading"
+            for name in sorted({*self._unread_at_first, *unread})
+        ]
+        return LinkChanges(
+            errors=(*errors, *(finding for finding in logged if finding not in self._logged_before)),
+            doubts=tuple(doubts or self._blind_spots(now)),
+        )
+
+    def _blind_spots(self, now: dict[Key, _Tally]) -> Iterator[str]:
+        for key, (link, _, name, _) in self._tallies.items():
+            if key not in now:
+                yield f"{name} of {link.title} can no longer be read"
+            elif link.port and link.up and name in link.port.saturated_counters:
+                yield f"{name} of {link.title} has stopped at its ceiling; reset it with `perfquery -R`"
+
+    async def _wait_for_readings(self) -> list[str]:
+        """Return the sensors that gave none. An old reading would count the errors of plugging in."""
+        old = self._monitor.facts.readings
+
+        def is_due(name: str, readings: Readings) -> bool:
+            return getattr(readings, name) is None or getattr(readings, name) is getattr(old, name)
+
+        deadline = asyncio.get_running_loop().time() + self._grace_period
+        while True:
+            await asyncio.sleep(POLL_INTERVAL)
+            due = [name for name in self._collectors if is_due(name, self._monitor.facts.readings)]
+            if not due or asyncio.get_running_loop().time() > deadline:
+                return due
+
+
+def _tallies(facts: Facts) -> Iterator[tuple[Key, _Tally]]:
+    for link in Links(facts).cables():
+        for each in error_counters(link):
+            if each.value is not None:
+                yield each.key, _Tally(link, network.PORT_ERRORS, each.name, each.value)
+        for key, value in drop_counters(link):
+            if value is not None:
+                name = "link_downed" if key == link.key("link_downed") else "its count of drops"
+                yield key, _Tally(link, network.PORT_FLAPPING, name, value)

@@ -1,0 +1,256 @@
+"""Asks Slurm's controller which jobs have this node. A job with no step here leaves no other trace.
+
+`squeue --nodelist` fetches every job and node of the cluster, and filters them itself. `sinfo` can fetch
+one node, so it goes first, and an idle node needs no more.
+"""
+
+import contextlib
+import errno
+import functools
+import os
+import re
+import shutil
+import socket
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import NamedTuple
+
+from ringwatch import isolation
+from ringwatch.blocking import ThreadRunner
+from ringwatch.collectors.base import CollectorError
+from ringwatch.isolation import WorkerError
+from ringwatch.jobs.kubelet import gpu_of
+from ringwatch.model.gpu import GpuReading
+from ringwatch.model.node import Owner
+
+# With several slurmd on a machine, as in Debian's build, the names carry the node's.
+JOB_FOLDERS = (
+    "*.slice/*slurmstepd.scope/*",
+    *(f"{controller}/slurm*/uid_*/job_*" for controller in ("freezer", "devices", "cpuset", "memory")),
+)
+JOB_NAME = re.compile(r"job_(\d+)|(s[0-9A-Z]{13})")  # from Slurm 26.05, v2 names it by its SLUID
+GPU_VARIABLES = re.compile(rb"(?:^|\0)SLURM_(?:JOB|STEP)_GPUS=([\d,]{1,256})(?=\0)")
+VISIBLE_VARIABLE = re.compile(rb"(?:^|\0)CUDA_VISIBLE_DEVICES=([\w,/-]{1,4096})(?=\0)")
+JOB_VARIABLE = re.compile(rb"(?:^|\0)SLURM_JOB_ID=(\d{1,10})(?=\0)")
+ENVIRONMENTS_PER_CGROUP = 2  # a job may have thousands of processes
+
+PACKAGED_SQUEUE = Path("/usr/bin/squeue")
+PACKAGED_CONFIGURATIONS = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/run/slurm/conf/slurm.conf",  # written by a slurmd that gets it from the controller
+)
+RUNS_AS_ROOT = re.compile(r"^Uid:\t0\t0\t", re.MULTILINE)
+
+SEARCH_TIMEOUT = 5
+IDLE = re.compile(r"idle(\+(?!completing)\w+)*")  # as in idle+drain
+# A suspended job keeps its GPUs while the node may read as idle: gpu:h100:2(IDX:0-1)
+GRES_IN_USE = re.compile(r":[1-9]\d*[KMG]?(\(|,|$)")
+NOT_A_SLURM_NODE = re.compile("Invalid node name|Could not establish a configuration source")
+
+
+# MERGED: Finds Slurm's jobs by their cgroups.
+# MERGED:
+# MERGED: Neither version of cgroups shows which devices a job may open: v1 lists no denials, and v2 keeps them
+# MERGED: in an eBPF program. So the GPUs come from the variables that Slurm sets, and from NVML's processes.
+
+
+def slurm_owners(cgroups: Path, gpus: GpuReading) -> list[Owner]:
+    """It blocks, and raises OSError if a job's cgroup cannot be read."""
+    jobs: defaultdict[str, list[list[int]]] = defaultdict(list)
+    for folder in (each for pattern in JOB_FOLDERS for each in cgroups.glob(pattern)):
+        if match := JOB_NAME.fullmatch(folder.name):
+            jobs[match[1] or match[2]].extend(_processes_by_cgroup(folder))
+    # Slurm may leave the folders of a job that has ended.
+    return [owner for job, groups in jobs.items() if groups for owner in _owners(job, groups, gpus)]
+
+
+def _processes_by_cgroup(job: Path) -> Iterator[list[int]]:
+    for folder, _, _ in os.walk(job, onerror=_unless_gone):
+        try:
+            if pids := Path(folder, "cgroup.procs").read_bytes().split():
+                yield list(map(int, pids))
+        except OSError as error:
+            _unless_gone(error)
+
+
+def _unless_gone(error: OSError) -> None:
+    # A threaded cgroup refuses to list processes; its parent has them.
+    if error.errno not in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
+        raise error
+
+
+def _owners(job: str, cgroups: list[list[int]], gpus: GpuReading) -> list[Owner]:
+    numbers: set[int] = set()
+    devices: set[str] = set()
+    for pid in sorted({pid for pids in cgroups for pid in pids[:ENVIRONMENTS_PER_CGROUP]}):
+        with contextlib.suppress(OSError):
+            environment = Path(f"/proc/{pid}/environ").read_bytes()
+            listed = b",".join(GPU_VARIABLES.findall(environment))
+            numbers.update(int(number) for number in listed.split(b",") if number)
+            devices.update(b",".join(VISIBLE_VARIABLE.findall(environment)).decode().split(","))
+            if not job.isdecimal() and (match := JOB_VARIABLE.search(environment)):
+                job = match[1].decode()
+    pids = {pid for each in cgroups for pid in each}
+    uuids = {gpu.uuid for gpu in gpus.gpus if any(each.pid in pids for each in gpu.use.processes or ())}
+    uuids |= {gpu_of("", device, gpus) or "" for device in devices} & {gpu.uuid for gpu in gpus.gpus}
+    if (numbered := _numbered(numbers, gpus)) >= uuids:
+        uuids = numbered
+    return [Owner(uuid=uuid, job=job) for uuid in uuids or {""}]
+
+
+def _numbered(numbers: set[int], gpus: GpuReading) -> set[str]:
+    """Returns the GPUs that Slurm's numbers stand for, or none if that would be a guess.
+
+    Slurm counts in PCI order, as NVML does, if gres.conf has AutoDetect or Links. Otherwise it counts by
+    device file. With MIG it counts MIG devices.
+    """
+    if any(gpu.mig_instances for gpu in gpus.gpus):
+        return set()
+    by_index = {gpu.uuid for gpu in gpus.every if gpu.index in numbers}
+    minors = {gpu.uuid: gpu.minor_number for gpu in gpus.gpus if gpu.minor_number is not None}
+    by_file = {gpu.uuid for gpu in gpus.every if minors.get(gpu.uuid, gpu.index) in numbers}
+    return by_index if by_index == by_file else set()
+
+
+# MERGED: Finds Slurm's commands and this node's name in Slurm, with no setting.
+# MERGED:
+# MERGED: A service's PATH seldom has a site's own build of Slurm. The running slurmd shows where that is.
+
+
+class SlurmCommands(NamedTuple):
+    folder: Path
+    variables: dict[str, str | None]  # for the commands; None removes one
+    has_slurmd: bool
+    node_names: tuple[str, ...]  # only those that a slurmd was given with -N
+
+
+class _Slurmd(NamedTuple):
+    node_name: str
+    configuration: str = ""
+    commands_folder: str = ""
+
+
+def find_commands(environment: Mapping[str, str]) -> SlurmCommands | None:
+    """Returns None if this machine does not use Slurm. It blocks."""
+    daemons = list(_running_slurmds())
+    folders = [*(each.commands_folder for each in daemons), *os.get_exec_path(environment)]
+    squeue = shutil.which("squeue", path=os.pathsep.join(filter(None, folders)))
+    if not squeue:
+        if daemons:
+            raise CollectorError("slurmd runs on this node, but squeue is neither beside it nor on the PATH")
+        return None
+    configurations = [*(each.configuration for each in daemons), environment.get("SLURM_CONF")]
+    configuration = next(filter(None, configurations), None)
+    is_set_up = daemons or configuration or environment.get("SLURM_CONF_SERVER")
+    if not is_set_up and _is_unused_package(Path(squeue)):
+        return None
+    # A user's defaults would filter the list, or send the request to another cluster.
+    filters = (name for name in environment if name.startswith(("SQUEUE_", "SINFO_", "SLURM_CLUSTERS")))
+    return SlurmCommands(
+        folder=Path(squeue).parent,
+        variables={**dict.fromkeys(filters), "SLURM_CONF": configuration},
+        has_slurmd=bool(daemons),
+        node_names=tuple(sorted({each.node_name for each in daemons if each.node_name})),
+    )
+
+
+def _is_unused_package(squeue: Path) -> bool:
+    return squeue.resolve() == PACKAGED_SQUEUE and not any(map(os.path.exists, PACKAGED_CONFIGURATIONS))
+
+
+def _running_slurmds() -> Iterator[_Slurmd]:
+    for pid in filter(str.isdecimal, os.listdir("/proc")):  # noqa: PTH208 - a Path would intern every pid
+        with contextlib.suppress(OSError):
+            with open(f"/proc/{pid}/comm", "rb") as name:  # noqa: PTH123
+                if name.read() != b"slurmd\n":
+                    continue
+            process = Path("/proc", pid)
+            # Any user can give a process that name, and must not choose what the agent runs.
+            is_root = RUNS_AS_ROOT.search((process / "status").read_text())
+            if is_root and (process / "net/dev").samefile("/proc/self/net/dev"):  # one network namespace
+                yield _describe(process)
+
+
+def _describe(process: Path) -> _Slurmd:
+    arguments = os.fsdecode((process / "cmdline").read_bytes())
+    node_name = _option(arguments, "N")
+    with contextlib.suppress(PermissionError):  # only root may see the rest
+        if (process / "root").samefile("/"):  # the paths of another container mean nothing here
+            variables = os.fsdecode((process / "environ").read_bytes())
+            inherited = re.search(r"(?:^|\0)SLURM_CONF=([^\0]+)", variables)
+            configuration = _option(arguments, "f") or (inherited[1] if inherited else "")
+            prefix = (process / "exe").readlink().parent.parent
+            return _Slurmd(
+                node_name, configuration if configuration.startswith("/") else "", str(prefix / "bin")
+            )
+    return _Slurmd(node_name)
+
+
+def _option(arguments: str, letter: str) -> str:
+    """Returns the value of `-N gpu1`, `-Ngpu1` or `-DN gpu1`."""
+    found = re.search(rf"\0-[bcDMsvZ]*{letter}\0?([^\0]+)", arguments)
+    return found[1] if found else ""
+
+
+class SlurmController:
+    """Runs Slurm's commands for `Scheduler` and `doctor`, which set the deadline."""
+
+    def __init__(self, node_name: str, environment: Mapping[str, str] = os.environ) -> None:
+        self._node_name = node_name
+        self._environment = environment
+        self._threads = ThreadRunner()
+
+    async def jobs(self) -> list[Owner] | None:
+        """Returns None if this is no Slurm node. Raises SensorError if Slurm gives no full answer."""
+        search = functools.partial(find_commands, self._environment)
+        try:
+            commands = await self._threads.run("Slurm's commands", search, SEARCH_TIMEOUT)
+        except OSError as error:
+            raise CollectorError(f"cannot look for squeue: {error or 'a folder on the PATH hangs'}") from None
+        if not commands:
+            return None
+        try:
+            return await self._jobs(commands)
+        except WorkerError as error:
+            if not commands.has_slurmd and NOT_A_SLURM_NODE.search(str(error)):
+                return None
+            raise CollectorError(f"cannot list this node's Slurm jobs: {error}") from None
+
+    async def _jobs(self, commands: SlurmCommands) -> list[Owner]:
+        nodes = ",".join(commands.node_names or await self._names_in_configuration(commands))
+        states = await _states(commands, nodes)
+        has_gres_in_use = any(GRES_IN_USE.search(gres) for _, gres in states)
+        if states and not has_gres_in_use and all(IDLE.fullmatch(state) for state, _ in states):
+            return []
+        listed = await _run(commands, "squeue", "--noheader", "--all", f"--nodelist={nodes}", "--format=%A")
+        jobs = sorted(set(filter(None, map(str.strip, listed.splitlines()))))
+        if has_gres_in_use and not jobs and os.geteuid() != 0:
+            raise CollectorError(
+                "Slurm has allocated GPUs here, and shows the job only to root (PrivateData)"
+            )
+        return [Owner(job=job) for job in jobs]
+
+    async def _names_in_configuration(self, commands: SlurmCommands) -> list[str]:
+        """Looks the host name up in slurm.conf, as slurmd does. A dynamic node is not listed there."""
+        names = []
+        with contextlib.suppress(WorkerError):
+            names = (await _run(commands, "scontrol", "show", "aliases")).split()
+        if self._node_name in names or not (names or commands.has_slurmd or "." in self._node_name):
+            return [self._node_name]
+        return names or [socket.gethostname().partition(".")[0]]
+
+
+async def _states(commands: SlurmCommands, nodes: str) -> list[tuple[str, str]]:
+    """Returns each node's state and its used GRES, or nothing if sinfo fails. Then squeue decides."""
+    columns = "--Format=StateComplete:200,GresUsed:1000"
+    try:
+        listed = await _run(commands, "sinfo", "--noheader", "--all", "--Node", f"--nodes={nodes}", columns)
+    except WorkerError:
+        return []
+    return [(state, gres.strip()) for state, _, gres in (row.partition(" ") for row in listed.splitlines())]
+
+
+async def _run(commands: SlurmCommands, name: str, *arguments: str) -> str:
+    return await isolation.output_of([str(commands.folder / name), *arguments], commands.variables)

@@ -1,0 +1,63 @@
+"""Metrics of the agent itself, and its findings."""
+
+from collections.abc import Iterable
+
+from prometheus_client.core import Metric
+
+from ringwatch.metrics.family import Family
+from ringwatch.model.snapshot import Snapshot
+
+BUILD_INFO = Family("build_info", "Always 1, with the agent's version.", ("version",))
+FINDING = Family(
+    "finding",
+    "1 while the finding holds. `port` is an RDMA port's number, or empty. See /api/v1/status for evidence.",
+    ("cause", "severity", "component", "device", "port"),
+)
+COLLECTOR_SUCCESS = Family(
+    "collector_success", "1 if the sensor's reading is fresh. At 0 its series are absent.", ("collector",)
+)
+COLLECTOR_DURATION = Family("collector_duration_seconds", "How long the last reading took.", ("collector",))
+COLLECTOR_LAST_SUCCESS = Family(
+    "collector_last_success_timestamp_seconds", "When the sensor last gave a reading.", ("collector",)
+)
+CLUSTER_MEMBERS = Family("cluster_members", "Agents that discovery lists, this one included.")
+HELD_UNTIL = Family("held_until_timestamp_seconds", "When the last hold expires. Absent if there is none.")
+BACKEND_INFO = Family("backend_info", "1 for each kind of ring that this node runs.", ("backend",))
+RAIL_INFO = Family(
+    "rail_info",
+    "Always 1, with the rule that gave the rail its name, and this node's domain and group on it.",
+    ("rail", "device", "matched_by", "domain", "group"),
+)
+CABLING_INFO = Family(
+    "cabling_info",
+    "Always 1, with where the cabling file says the device is plugged in.",
+    ("device", "port", "switch", "switch_port"),
+)
+
+
+def agent_metrics(snapshot: Snapshot) -> Iterable[Metric]:
+    findings = dict.fromkeys(
+        (f.cause, f.severity, f.component, f.device, _label(f.port)) for f in snapshot.findings
+    )
+    collectors = snapshot.collectors
+    return [
+        BUILD_INFO.of([((snapshot.version,), 1)]),
+        FINDING.of((labels, 1) for labels in findings),
+        COLLECTOR_SUCCESS.of(((each.name,), each.success) for each in collectors),
+        COLLECTOR_DURATION.of(((each.name,), each.duration_seconds) for each in collectors),
+        COLLECTOR_LAST_SUCCESS.of(((each.name,), each.last_success) for each in collectors),
+        CLUSTER_MEMBERS.of([((), snapshot.members)]),
+        HELD_UNTIL.of([((), max((hold.until for hold in snapshot.holds.values()), default=None))]),
+        BACKEND_INFO.of(((backend,), 1) for backend in snapshot.backends),
+        RAIL_INFO.of(
+            ((rail.name, rail.device, rail.matched_by, rail.domain, snapshot.group), 1)
+            for rail in snapshot.rails
+        ),
+        CABLING_INFO.of(
+            ((each.device, _label(each.port), each.switch, each.switch_port), 1) for each in snapshot.cables
+        ),
+    ]
+
+
+def _label(port: int | None) -> str:
+    return "" if port is None else str(port)

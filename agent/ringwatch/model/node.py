@@ -1,0 +1,114 @@
+"""Who has been given this node's GPUs."""
+
+from msgspec import Struct
+
+# The slots of one kind of RDMA port, in the order that gives each its rank. By kind, such as `ib-15b3:1021`.
+Layouts = dict[str, tuple[str, ...]]
+
+EVERY = "*"  # the key of a value that was given once for all backends or rails
+
+
+# MERGED: What the agent remembers of a network card, also across reboots.
+
+
+class Nic(Struct, frozen=True, kw_only=True):
+    """An RDMA port, or an interface that has none behind it."""
+
+    device: str
+    port: int | None = None  # RDMA only
+    netdev: str = ""
+    link_layer: str = "Ethernet"
+    model: str = ""
+    pci_id: str = ""
+    pci_address: str = ""
+    subnet: str = ""  # of its first IP address
+    subnet_prefix: str = ""  # InfiniBand's
+    pkey: str = ""
+    seen_up: bool = False
+    awaited: bool = False  # it was there before the last reboot, and has not been up since
+    away: bool = False  # its interface left this namespace, and has not been switched on here since
+    incidental: bool = False  # an ordinary network card that happens to show an RDMA port
+    routed: bool = False  # its rail has several subnets, so the subnet cannot name the rail
+    subnet_is_leaf: bool = False  # so the nodes that share this card's subnet share its switch
+
+    @property
+    def slot(self) -> str:
+        return slot_of(self.device, self.pci_address, self.port)
+
+
+def slot_of(device: str, pci_address: str, port: int | None) -> str:
+    """An interface's name, or where an RDMA port sits: udev can rename its device, but not move it."""
+    return device if port is None else f"{pci_address or device}/{port}"
+
+
+# MERGED: Where a node is in the cluster.
+
+
+class Location(Struct, frozen=True, kw_only=True):
+    domains: dict[str, str] = {}  # its leaf switch or rack: by rail, or under EVERY
+    group: str | None = ""  # its fabric; None until the label has been read
+
+    def domain(self, rail: str) -> str:
+        return self.domains.get(rail) or self.domains.get(EVERY, "")
+
+    def is_in(self, group: str | None) -> bool:
+        return self.group is not None and self.group == group
+
+
+# MERGED: What should be equal on nodes of one kind. Peers exchange it in their profiles.
+
+
+class RailConfig(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    up: bool | None = None
+    mtu: int | None = None
+    pci_address: str = ""
+    model: str = ""
+    firmware: str = ""
+    position: str = ""  # which of the node's cards it is, whatever the rail is called
+    subnet: str = ""
+    by_subnet: bool = False  # the rail is named after that subnet
+    fabric: str = ""  # nodes share a ring only if this is equal
+    qos: str = ""  # PFC and trust
+    extra: bool = False  # the node may well do without it, so it is not counted
+
+
+class NodeConfig(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """None and the empty string are "not known", and differ from nothing."""
+
+    product: str = ""  # the server's model, or the cloud's instance type
+    gpu_model: str = ""
+    gpus: int | None = None
+    driver: str = ""
+    nccl: str = ""
+    rails: dict[str, RailConfig] | None = None
+    layouts: Layouts = {}
+
+
+class Owner(Struct, frozen=True, order=True, omit_defaults=True, kw_only=True):
+    """A container or a Slurm job, and one GPU of its allocation. A shared GPU has several owners."""
+
+    uuid: str = ""  # empty if the allocation does not tell which GPU it is
+    namespace: str = ""
+    pod: str = ""
+    container: str = ""
+    job: str = ""
+
+    @property
+    def name(self) -> str:
+        """As `ringwatch probe --job` takes it."""
+        return self.job or f"{self.namespace}/{self.pod}"
+
+    def __str__(self) -> str:
+        return f"Slurm job {self.job}" if self.job else f"pod {self.namespace}/{self.pod}"
+
+
+class OwnersReading(Struct, frozen=True):
+    owners: tuple[Owner, ...] = ()
+
+
+class SchedulerAnswer(Struct, frozen=True):
+    """What Slurm's controller and the Kubernetes API server say about this node."""
+
+    owners: tuple[Owner, ...] = ()  # without a `uuid`, since neither says which GPU
+    finished: frozenset[str] = frozenset()  # names of pods that have ended, which a kubelet may still list
+    error: str = ""  # why there is no answer

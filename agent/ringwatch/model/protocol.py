@@ -1,0 +1,207 @@
+"""The messages between agents. A ring takes four calls from its coordinator to each member:
+
+    Invite  -> Answer    the member reserves a worker, or declines at once
+    Prepare -> Offers    it starts the worker
+    Run     -> Reports   the workers connect and run their hops
+    Finish  -> None      it records the outcome and stops the worker; sent early, it calls the ring off
+
+A probe on request gives errands, which take longer than a call may (see preflight/):
+
+    Begin   -> Tidings   the member starts the errand, or joins an equal one that is under way
+    Poll    -> Tidings   waits a moment for the result, and renews the errand's lease
+    Dismiss -> None      the caller has gone
+
+No message carries an environment, a path, a command or a size: a peer only picks a backend and rails.
+Unknown fields are ignored, so a release may add some without raising VERSION.
+"""
+
+from enum import StrEnum
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+from ringwatch.model.findings import Finding
+from ringwatch.model.health import Fitness
+from ringwatch.model.rings import AdmissionOverride, JobName, Mismatch, Obstacle, Plan, Profile, Ring
+
+MAX_NODES = 10_000
+LONGEST_SOAK = 24 * 3600
+DEFAULT_TIMEOUT = 900
+LONGEST_TIMEOUT = 24 * 3600
+
+SoakSeconds = Annotated[float, Meta(ge=0, le=LONGEST_SOAK)]
+
+VERSION = 1
+WIRE_NAMES = {"override": "waiver", "task": "errand", "task_id": "ticket"}  # the JSON keys of these fields
+SMALLEST_RING, LARGEST_RING = 2, 4
+FLOW_LABELS = 1 << 20
+
+RingId = Annotated[str, Meta(max_length=64)]
+TaskId = Annotated[str, Meta(max_length=64)]
+
+
+# MERGED: What a probe on request is asked for, and what it comes to.
+
+
+class ProbeRequest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
+    """A misspelt `nodes` must not come to mean all of them."""
+
+    nodes: Annotated[
+        tuple[str, ...], Meta(max_length=MAX_NODES)
+    ] = ()  # none is all; in a soak, the agent's own
+    backends: tuple[str, ...] = ()  # none is those that each node runs
+    job: JobName = ""
+    soak_seconds: SoakSeconds = 0
+    timeout_seconds: Annotated[float, Meta(gt=0, le=LONGEST_TIMEOUT)] = DEFAULT_TIMEOUT  # besides the soak
+
+
+class Grade(StrEnum):
+    """Worst first."""
+
+    FAULTY = "faulty"  # the fault is this node's own
+    FAILED = "failed"  # and nothing shows that this node is the cause
+    NOT_PROBED = "not_probed"
+    PASSED = "passed"
+
+
+class LaneResult(Struct, frozen=True, kw_only=True):
+    backend: str
+    rail: str
+    device: str
+    grade: Grade
+    bandwidth_bytes_per_second: float | None = None
+    failed_hop: str = ""  # a lane that passed has one if the hop's failure was not its doing
+    obstacle: Obstacle | None = None  # why it was not probed
+
+
+class NodeResult(Struct, frozen=True, kw_only=True):
+    node: str
+    lanes: tuple[LaneResult, ...] = ()
+    findings: tuple[Finding, ...] = ()  # those that do not single out this node are `info`
+    obstacles: tuple[Obstacle, ...] = ()  # what kept the node, or all of a backend, from being probed
+    cleared: tuple[Finding, ...] = ()  # by a soak
+    fit: bool | None = True  # the node's own verdict; None if its agent cannot tell
+
+    @property
+    def has_passed(self) -> bool:
+        lanes_passed = bool(self.lanes) and all(lane.grade is Grade.PASSED for lane in self.lanes)
+        return lanes_passed and not self.obstacles and self.fit is True
+
+
+class Progress(Struct, frozen=True):
+    nodes: int = 0  # none while their names are being looked up
+    done: int = 0
+
+
+class LinkChanges(Struct, frozen=True, kw_only=True):
+    """What a node's links have shown during a soak."""
+
+    errors: tuple[Finding, ...] = ()
+    doubts: tuple[str, ...] = ()  # why an error could have gone unseen
+
+
+class Hello(Struct, frozen=True, tag="hello", omit_defaults=True, rename=WIRE_NAMES):
+    """Asks for a member's Profile."""
+
+    override: AdmissionOverride | None = None  # under which its lanes are to be shown
+
+
+class Invite(Struct, frozen=True, tag="invite", kw_only=True, rename=WIRE_NAMES):
+    protocol: int
+    ring: RingId
+    backend: str
+    rails: list[str]
+    guest: str  # the coordinator's name for the member, by which the outcome will speak of it
+    profile: Profile
+    trial: bool = False  # part of somebody's check: a faulted member takes part, and nobody becomes a suspect
+    override: AdmissionOverride | None = None  # on request: likewise, but the ring is counted
+
+    @property
+    def is_scheduled(self) -> bool:
+        return not self.trial and not self.override
+
+
+class Answer(Struct, frozen=True):
+    profile: Profile
+    accepted: list[str] = []
+    declined: dict[str, Obstacle] = {}
+
+
+class Prepare(Struct, frozen=True, tag="prepare"):
+    ring: RingId
+    rails: list[str]
+
+
+class Run(Struct, frozen=True, tag="run"):
+    ring: RingId
+    plans: dict[str, Plan]
+
+
+class Finish(Struct, frozen=True, tag="finish"):
+    ring: RingId
+    outcomes: dict[str, Ring]
+
+
+class Lead(Struct, frozen=True, tag="lead", kw_only=True, rename=WIRE_NAMES):
+    """Coordinate a ring of these members on each rail."""
+
+    override: AdmissionOverride
+    backend: str
+    members: Annotated[list[str], Meta(max_length=LARGEST_RING)]
+    rails: list[str]
+
+
+class Settle(Struct, frozen=True, tag="settle", kw_only=True, rename=WIRE_NAMES):
+    """Grade your lanes: find partners for those without a ring, and check those whose ring failed."""
+
+    override: AdmissionOverride
+    backend: str
+    guest: str  # the name by which `rings` speak of the member
+    rings: dict[str, Ring]
+
+
+class Soak(Struct, frozen=True, tag="soak", kw_only=True, rename=WIRE_NAMES):
+    """Ring for so long, and if nothing goes wrong, clear your latched link findings."""
+
+    override: AdmissionOverride
+    backends: list[str]
+    seconds: SoakSeconds
+
+
+class Assess(Struct, frozen=True, tag="assess"):
+    """Say whether you are fit for a job."""
+
+
+Task = Lead | Settle | Soak | Assess
+
+
+class Begin(Struct, frozen=True, tag="begin", rename=WIRE_NAMES):
+    task_id: TaskId
+    task: Task
+
+
+class Poll(Struct, frozen=True, tag="poll", rename=WIRE_NAMES):
+    task_id: TaskId
+    wait: Annotated[float, Meta(ge=0, le=10)]
+
+
+class Dismiss(Struct, frozen=True, tag="dismiss", rename=WIRE_NAMES):
+    task_id: TaskId
+
+
+class TaskStatus(Struct, frozen=True, kw_only=True):
+    done: bool = True
+    rings: dict[str, Ring] = {}  # of Lead
+    result: NodeResult | None = None  # of Settle and Soak
+    fitness: Fitness | None = None  # of Assess
+
+
+RingRequest = Hello | Invite | Prepare | Run | Finish
+TaskRequest = Begin | Poll | Dismiss
+Request = RingRequest | TaskRequest
+
+
+class PeerError(Exception):
+    """A peer did not answer, or not in a way that can be used. It says nothing about any rail."""
+
+    mismatch: Mismatch | None = None

@@ -1,0 +1,87 @@
+"""What an agent keeps across restarts and reboots. docs/architecture.md describes the file."""
+
+from collections.abc import Iterator
+
+from msgspec import Struct
+from msgspec.structs import replace
+
+from ringwatch.model.faults import LaneState
+from ringwatch.model.findings import Component, Finding
+from ringwatch.model.gpu import GpuCheckpoint
+from ringwatch.model.health import DeviceIdentity, Item, ItemKind, RuleState
+from ringwatch.model.node import Layouts, Location, Nic
+
+FORMAT = 1
+LINKS = (ItemKind.PORT, ItemKind.INTERFACE)
+
+
+# MERGED: What is known of the NCCL ring among this node's own GPUs.
+
+
+class LocalRingState(Struct, kw_only=True):
+    """Times are the wall clock's."""
+
+    last_run: float | None = None
+    setbacks: int = 0  # runs in a row that began and came to no verdict
+    last_success: float | None = None
+    finding: Finding | None = None
+    last_search: float | None = None  # that gave the finding
+    not_ready_since: float | None = None  # when CUDA began to fail with error 802
+    multicast_worked: bool = False  # a ring has passed with NVLink multicast (NVLS), in any boot
+
+    def after_reboot(self) -> "LocalRingState":
+        """Return what outlasts a reboot. A reboot can cure a finding, so the ring is due again."""
+        return LocalRingState(multicast_worked=self.multicast_worked)
+
+
+class Hold(Struct, frozen=True, kw_only=True):
+    until: float
+    keep_readings: bool = False
+
+
+class SavedState(Struct, frozen=True, kw_only=True):
+    format: int = FORMAT
+    boot_id: str = ""
+    node: str = ""
+    machine: str = ""  # the firmware's UUID and product name, where they can be read
+    nics: tuple[Nic, ...] = ()
+    layouts: Layouts = {}
+    lanes: list[LaneState] = []
+    holds: dict[str, Hold] = {}
+    parts: tuple[DeviceIdentity, ...] = ()
+    equipment: tuple[Item, ...] | None = None  # None in a file from before it was kept
+    rules: dict[str, RuleState] = {}  # by cause
+    place: Location | None = None
+    local_ring: LocalRingState | None = None
+    gpu_checkpoints: dict[str, GpuCheckpoint] = {}  # by PCI address
+
+    def items(self) -> tuple[Item, ...]:
+        return tuple(self._items_of_parts()) if self.equipment is None else self.equipment
+
+    def after_reboot(self) -> "SavedState":
+        """Keep what the node has and what its rings have shown. The rest is what a reboot can cure."""
+        return SavedState(
+            nics=tuple(replace(nic, awaited=True) for nic in self.nics),
+            layouts=self.layouts,
+            lanes=self.lanes,
+            # A link gets its time to train anew. It may also have gone down only with the shutdown.
+            equipment=tuple(
+                replace(item, from_earlier_boot=True, lost=item.lost and item.kind not in LINKS)
+                for item in self.items()
+            ),
+            place=self.place,
+            local_ring=self.local_ring.after_reboot() if self.local_ring else None,
+        )
+
+    def _items_of_parts(self) -> Iterator[Item]:
+        """Without the devices whose loss `ringwatch clear` has accepted."""
+        causes = ("gpu_lost", "nic_dead", "ib_port_down")
+        accepted = {device for cause in causes for device in self.rules.get(cause, RuleState()).dismissed}
+        kinds = {Component.GPU: ItemKind.GPU, Component.RDMA: ItemKind.CARD}
+        for part in self.parts:
+            if part.component in kinds and part.pci_address and part.device not in accepted:
+                kind = kinds[part.component]
+                yield Item(kind=kind, device=part.device, pci_address=part.pci_address, serial=part.serial)
+        for nic in self.nics:
+            if nic.port is not None and nic.seen_up and nic.device not in accepted:
+                yield Item(kind=ItemKind.PORT, device=nic.device, pci_address=nic.pci_address, port=nic.port)

@@ -1,0 +1,124 @@
+"""Finds out which Paddle the probes would import, and which NCCL it would load."""
+
+import asyncio
+import contextlib
+import logging
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+from ringwatch import isolation
+from ringwatch.config.settings import Settings
+from ringwatch.isolation import Worker, WorkerError, WorkerStarvedError, WorkerTimeoutError, receive
+from ringwatch.model.backends import PADDLE, STARVED_SHARE
+
+log = logging.getLogger(__name__)
+
+TIMEOUT = 60
+
+
+MIN_INTERVAL = 120  # an import takes seconds of a CPU
+
+
+# MERGED: Finds out which NCCL the probes would load. Ranks with different versions must never meet.
+
+
+class Found(Struct, frozen=True):
+    version: int = 0  # as ncclGetVersion gives it
+    error: str = ""
+    # When NCCL is looked for through Paddle:
+    paddle: str = ""
+    cuda: bool = False
+
+
+class NcclLibrary:
+    """Looks once the library is wanted, and again each interval, since it can be installed or upgraded."""
+
+    script = "libnccl"
+    oldest = 21700  # the layout of the config structure that the worker passes
+
+    def __init__(
+        self,
+        python: str | None,
+        interval: float,
+        changed: Callable[[], None],
+        pinned: Mapping[str, str | None] | None = None,
+    ) -> None:
+        self._argv = isolation.command(self.script, python=python, site_packages=True)
+        self._pinned = pinned
+        self._interval = interval
+        self._changed = changed
+        self._unkillable: Worker | None = None
+        self.wanted = asyncio.Event()
+        self.found = Found()
+
+    @property
+    def version(self) -> str:
+        """Empty unless probes can use it."""
+        return _dotted(self.found.version) if self.found.version >= self.oldest else ""
+
+    @property
+    def error(self) -> str:
+        if 0 < self.found.version < self.oldest:
+            return f"NCCL reports version {self.found.version}, which is older than {_dotted(self.oldest)}"
+        return self.found.error
+
+    @property
+    def description(self) -> str:
+        return f"NCCL {self.version}" if self.version else ""
+
+    async def run(self) -> None:
+        await self.wanted.wait()
+        while True:
+            found = await self._inspect()
+            if found != self.found:
+                self.found = found
+                if self.description:
+                    log.info("probes use %s", self.description)
+                self._changed()
+            await asyncio.sleep(self._interval)
+
+    def unkillable_workers(self) -> list[int]:
+        return [self._unkillable.pid] if self._unkillable and self._unkillable.alive else []
+
+    async def _inspect(self) -> Found:
+        if self.unkillable_workers():
+            return self.found
+        try:
+            return await self._ask_worker()
+        except WorkerTimeoutError as error:
+            # A slow disk removes no library.
+            return self.found if self.description else Found(error=str(error))
+        except WorkerError as error:
+            return Found(error=str(error))
+
+    async def _ask_worker(self) -> Found:
+        worker = await Worker.start(self._argv, self._pinned)
+        try:
+            while True:
+                # On a node that a job keeps busy, an import at low priority takes minutes.
+                with contextlib.suppress(WorkerStarvedError):
+                    return await receive(worker, Found, TIMEOUT, STARVED_SHARE)
+        finally:
+            self._unkillable = None if await worker.stop() else worker
+
+
+def _dotted(version: int) -> str:
+    return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
+
+
+class PaddleLibrary(NcclLibrary):
+    script = "paddle_library"
+    oldest = 21000  # the first that NCCL_NET keeps from falling back to sockets
+
+    def __init__(self, settings: Settings, changed: Callable[[], None]) -> None:
+        interval = max(settings.timing(PADDLE).interval, MIN_INTERVAL)
+        # It looks while jobs run, and the import alone would open the GPUs.
+        super().__init__(settings.python, interval, changed, settings.nccl_env | {"CUDA_VISIBLE_DEVICES": ""})
+
+    @property
+    def description(self) -> str:
+        """Empty unless probes can use it. Ranks meet only where it is equal."""
+        if self.found.cuda:
+            return f"Paddle {self.found.paddle} over NCCL {self.version}" if self.version else ""
+        return f"Paddle {self.found.paddle} over gloo" if self.found.paddle else ""

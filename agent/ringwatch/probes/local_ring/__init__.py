@@ -1,0 +1,1 @@
+"""The NCCL ring among one node's own GPUs."""

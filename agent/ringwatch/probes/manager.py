@@ -1,0 +1,216 @@
+"""The node's rails and a prober for each backend, kept in step with the readings."""
+
+import asyncio
+import logging
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+
+from msgspec.structs import replace
+
+from ringwatch.collectors.pci import is_in_a_pod
+from ringwatch.config.settings import Settings
+from ringwatch.isolation import Worker
+from ringwatch.model.backends import NCCL
+from ringwatch.model.catalogue import ring as causes
+from ringwatch.model.findings import Finding
+from ringwatch.model.gpu import GpuUse
+from ringwatch.model.node import Location, NodeConfig
+from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, SkipReason
+from ringwatch.model.snapshot import RailStatus, Readings
+from ringwatch.model.state import LocalRingState
+from ringwatch.probes.admission import GpuAdmission, Holds, ReadOwners, SchedulerView
+from ringwatch.probes.backends.base import Backend, NodeView
+from ringwatch.probes.backends.library import NcclLibrary, PaddleLibrary
+from ringwatch.probes.backends.nccl import NcclBackend
+from ringwatch.probes.backends.paddle import PaddleBackend
+from ringwatch.probes.backends.rdma import RdmaBackend
+from ringwatch.probes.backends.tcp import TcpBackend
+from ringwatch.probes.local_ring.schedule import LocalRingSchedule, agents_runner
+from ringwatch.probes.probe import WorkerProbe
+from ringwatch.topology.rail_table import RailTable, config_of
+from ringwatch.topology.rails import Rail
+
+log = logging.getLogger(__name__)
+
+MIN_LIBRARY_INTERVAL = 30
+
+
+# MERGED: One backend on this node: its lanes, its workers, and what goes wrong with them.
+
+
+class WorkerProber:
+    def __init__(self, driver: Backend, holds: Holds) -> None:
+        self._holds = holds
+        self._driver = driver
+        most = min(driver.backend.max_workers, driver.settings.max_workers)
+        self.backend = replace(driver.backend, max_workers=most)
+        self.timing = driver.settings.timing(driver.backend)
+        self._rails: dict[str, Rail] = {}
+        self._lanes: dict[str, Lane] = {}
+        self._probes: set[WorkerProbe] = set()
+        self._stuck: set[Worker] = set()
+
+    def update(self, node: NodeView) -> None:
+        self._driver.update(node)
+        chosen = self._driver.settings.backend
+        self._rails = {
+            rail.name: rail
+            for rail in node.rails
+            if self.backend.name in chosen or ("auto" in chosen and self._driver.suits(rail))
+        }
+        self._lanes = self._list_lanes(None)
+
+    def lanes(self, override: AdmissionOverride | None = None) -> dict[str, Lane]:
+        lanes = self._list_lanes(override) if override else self._lanes
+        obstacle = self._holds.obstacle()
+        if stuck := self.unkillable_workers():
+            obstacle = Obstacle(
+                SkipReason.WORKER_STUCK, f"process {stuck[0]} has been killed, and is still there"
+            )
+        if obstacle:
+            return {rail: replace(lane, obstacle=obstacle) for rail, lane in lanes.items()}
+        return lanes
+
+    def open(self, rails: Sequence[str], override: AdmissionOverride | None = None) -> WorkerProbe:
+        probe = WorkerProbe(self._driver, [self._rails[rail] for rail in rails], self.timing, override)
+        self._probes.add(probe)
+        return probe
+
+    async def close(self, probe: WorkerProbe) -> None:
+        await probe.finish()
+        self._probes.discard(probe)
+        self._note_unkillable(probe)
+
+    async def interrupt(self, reason: Obstacle) -> None:
+        """Return once every worker is gone, or has outlived SIGKILL."""
+        probes = list(self._probes)
+        await asyncio.gather(*(probe.end(reason) for probe in probes))
+        for probe in probes:
+            self._note_unkillable(probe)
+
+    def findings(self) -> list[Finding]:
+        return self._driver.findings() if self._lanes else []
+
+    def unkillable_workers(self) -> list[int]:
+        """The pids of the workers that SIGKILL has not ended yet."""
+        self._stuck = {worker for worker in self._stuck if worker.alive}
+        return sorted(worker.pid for worker in self._stuck)
+
+    def _list_lanes(self, override: AdmissionOverride | None) -> dict[str, Lane]:
+        return {name: self._lane(rail, override) for name, rail in self._rails.items()}
+
+    def _lane(self, rail: Rail, override: AdmissionOverride | None) -> Lane:
+        lane = self._driver.lane(rail, override)
+        on_port = rail.is_rdma and lane.device == rail.nic.device  # a `tcp` lane goes by the interface
+        return replace(
+            lane,
+            slot=rail.nic.slot,
+            port=rail.nic.port if on_port else None,
+            optional=rail.optional and on_port,
+            expected=self._driver.settings.expect.rails is not None,
+        )
+
+    def _note_unkillable(self, probe: WorkerProbe) -> None:
+        if probe.worker and probe.worker.alive:
+            self._stuck.add(probe.worker)
+
+
+class ProbeManager:
+    def __init__(
+        self,
+        settings: Settings,
+        table: RailTable,
+        holds: Holds,
+        read_gpu_use: Callable[[], Awaitable[Mapping[str, GpuUse]]],
+        read_owners: ReadOwners,
+        changed: Callable[[], None],
+        local_ring: LocalRingState | None = None,
+        scheduler: SchedulerView | None = None,
+    ) -> None:
+        self._named_rails = settings.rails
+        self._sysfs = settings.sysfs
+        self._announced: dict[str, list[str]] = {}
+        self.table = table
+        interval = max(settings.timing(NCCL).interval, MIN_LIBRARY_INTERVAL)
+        self._library = NcclLibrary(settings.python, interval, changed)
+        admission = GpuAdmission(read_gpu_use, read_owners, settings.gpu_idle_time, scheduler=scheduler)
+        self._admission = admission
+        self.allocations = admission.allocations
+        self.local_ring = LocalRingSchedule(
+            settings, admission, holds, local_ring, changed, runner=agents_runner(settings, admission)
+        )
+        self._paddle = PaddleLibrary(settings, changed)
+        drivers = [
+            RdmaBackend(settings),
+            NcclBackend(settings, admission, self._library),
+            PaddleBackend(settings, admission, self._paddle),
+            TcpBackend(settings),
+        ]
+        self.probers = [WorkerProber(driver, holds) for driver in drivers] if settings.peers else []
+
+    async def run(self) -> None:
+        try:
+            async with asyncio.TaskGroup() as tasks:
+                tasks.create_task(self._library.run())
+                tasks.create_task(self._paddle.run())
+                tasks.create_task(self.local_ring.run())
+        finally:
+            await self.interrupt(Obstacle(SkipReason.PARTNER_LEFT, "the agent is stopping"))
+
+    def update(self, readings: Readings, own_address: str) -> None:
+        """Call this after the table has been updated."""
+        node = NodeView(rails=self.table.rails, readings=readings, address=own_address)
+        self._admission.observe(readings.gpu)
+        self.local_ring.update(readings.gpu, readings.kmsg)
+        for prober in self.probers:
+            prober.update(node)
+            self._announce(prober)
+
+    async def interrupt(self, reason: Obstacle) -> None:
+        await asyncio.gather(
+            self.local_ring.interrupt(), *(prober.interrupt(reason) for prober in self.probers)
+        )
+
+    def unkillable_workers(self) -> dict[int, str]:
+        probes = {pid: prober.backend.name for prober in self.probers for pid in prober.unkillable_workers()}
+        probes |= dict.fromkeys(self.local_ring.unkillable_workers(), "local ring")
+        probes |= dict.fromkeys(self._paddle.unkillable_workers(), "Paddle version")
+        return probes | dict.fromkeys(self._library.unkillable_workers(), "NCCL version")
+
+    def backends(self) -> tuple[str, ...]:
+        return tuple(prober.backend.name for prober in self.probers if prober.lanes())
+
+    def rails(self, place: Location) -> tuple[RailStatus, ...]:
+        return tuple(
+            RailStatus(
+                name=rail.name,
+                matched_by=rail.matched_by,
+                device=rail.nic.device,
+                port=rail.nic.port,
+                domain=place.domain(rail.name),
+            )
+            for rail in self.table.rails
+        )
+
+    def config(self, readings: Readings) -> NodeConfig:
+        return config_of(readings, self.table.rails, self._library.version, self.table.layouts)
+
+    def findings(self) -> list[Finding]:
+        missing = [
+            causes.RAIL_MISSING.found(
+                f"rail {rail.name} is set to {self._named_rails[rail.name]}, which this node does not have",
+                rail.nic.device,
+            )
+            for rail in self.table.rails
+            if rail.name in self._named_rails
+            and rail.is_missing
+            and not is_in_a_pod(self._sysfs, rail.nic.pci_address)
+        ]
+        of_probers = [finding for prober in self.probers for finding in prober.findings()]
+        return missing + of_probers + self.local_ring.findings()
+
+    def _announce(self, prober: WorkerProber) -> None:
+        lanes = [f"{lane.rail} ({lane.device})" for lane in prober.lanes().values()]
+        if lanes != self._announced.get(prober.backend.name, []):
+            self._announced[prober.backend.name] = lanes
+            where = ", ".join(lanes) or "no rail"
+            log.info("%s rings run every %g s on %s", prober.backend.name, prober.timing.interval, where)

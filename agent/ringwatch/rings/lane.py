@@ -1,0 +1,390 @@
+"""One backend's lanes on this node, each with its record."""
+
+import logging
+from collections import deque
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+from ringwatch.model.backends import BackendSpec, Timing
+from ringwatch.model.catalogue import ring as causes
+from ringwatch.model.faults import Fault, LaneState
+from ringwatch.model.findings import Finding
+from ringwatch.model.rings import (
+    AdmissionOverride,
+    Hop,
+    Lane,
+    LaneProfile,
+    Obstacle,
+    Report,
+    Result,
+    Ring,
+    SkipReason,
+)
+from ringwatch.model.snapshot import LaneStatus, ProbeRecord, State
+from ringwatch.model.text import first_few
+from ringwatch.rings.blame.judge import bandwidth
+from ringwatch.rings.blame.state import FaultState, finding_of
+from ringwatch.rings.blame.verdicts import loss_rate
+from ringwatch.rings.blame.witnesses import note_reached
+from ringwatch.rings.interfaces import Prober
+
+log = logging.getLogger(__name__)
+
+HISTORY = 10
+OWN_TROUBLES = (SkipReason.WORKER_FAILED, SkipReason.SOCKET_FALLBACK)
+LASTING_TROUBLES = 2  # one can be a port that dropped, or a pause, just as the worker started
+TROUBLE_ROUNDS = 3  # in which the lane cannot be probed, after which they are forgotten
+
+
+RAILS_SHOWN = 8
+NOT_PROBED = Obstacle(SkipReason.NO_PARTNER, "no ring has reached this lane lately")
+TROUBLE_CAUSES = {
+    SkipReason.WORKER_FAILED: causes.PROBE_WORKER_FAILED,
+    SkipReason.SOCKET_FALLBACK: causes.SOCKET_FALLBACK,
+}
+
+# A restarted agent may take a while to see its GPUs, and a fault must not blink meanwhile.
+# A lane that stays away for longer loses its faults, and keeps what it has reached.
+UNLISTED_SECONDS = 300
+UNLISTED = Obstacle(SkipReason.NO_READINGS, "the lane has not shown up since the agent started")
+
+
+# MERGED: Counts one lane's probes and skips, and keeps the latest of each.
+
+
+class ProbeCounters:
+    def __init__(self) -> None:
+        self.results = dict.fromkeys(Result, 0)
+        self.skips: dict[SkipReason, int] = {}
+        self.history: deque[ProbeRecord] = deque(maxlen=HISTORY)
+        self.latest: ProbeRecord | None = None  # that was not skipped
+        self.latest_hops: list[Hop] = []
+        self.latest_report: Report | None = None
+        self.last_logged_failure: ProbeRecord | None = None
+        self.last_success: float | None = None
+        self.last_skip: Obstacle | None = None  # since `latest`
+        self.was_blocked = False  # whether that skip was for the lane's own obstacle
+        self._troubles: deque[Obstacle] = deque(maxlen=LASTING_TROUBLES)
+        self._skips_since_trouble = 0
+
+    @property
+    def trouble(self) -> Obstacle | None:
+        """What last went wrong on this node itself, unless its worker has done its job since."""
+        return self._troubles[-1] if self._troubles else None
+
+    @property
+    def lasting_trouble(self) -> Obstacle | None:
+        return self.trouble if len(self._troubles) == LASTING_TROUBLES else None
+
+    def forget_troubles(self) -> None:
+        self._troubles.clear()
+
+    def add_probe(self, lane: Lane, probe: ProbeRecord, me: str) -> None:
+        ring, hops = probe.ring, probe.ring.hops_of(me)
+        self.history.appendleft(probe)
+        self.latest_report = probe.report or self.latest_report
+        if probe.result.failed and probe.report and probe.report.log_tail:
+            self.last_logged_failure = probe
+        if hops and me not in ring.left_out:
+            self._troubles.clear()
+        if probe.result is Result.SKIPPED:
+            self.add_skip(lane, why_skipped(ring, me))
+            return
+        self.results[probe.result] += 1
+        if self.latest is None or self.latest.result is not probe.result:
+            told = "; ".join(ring.describe(hop) for hop in hops if hop.result is probe.result)
+            log.info("%s: %s: %s", lane, probe.result, told)
+        self.latest, self.latest_hops, self.last_skip = probe, hops, None
+        if probe.result is Result.OK:
+            self.last_success = probe.time
+
+    def add_skip(self, lane: Lane, obstacle: Obstacle) -> None:
+        self.results[Result.SKIPPED] += 1
+        self.skips[obstacle.reason] = self.skips.get(obstacle.reason, 0) + 1
+        if self.last_skip is None or self.last_skip.reason is not obstacle.reason:
+            log.info("%s: skipped (%s): %s", lane, obstacle.reason, obstacle.detail)
+        self.last_skip, self.was_blocked = obstacle, lane.obstacle is not None
+        if obstacle.reason in OWN_TROUBLES:
+            self._troubles.append(obstacle)
+            self._skips_since_trouble = 0
+        elif lane.obstacle:
+            # With a job on the node no probe would come to clear them, perhaps for weeks.
+            self._skips_since_trouble += 1
+            if self._skips_since_trouble >= TROUBLE_ROUNDS:
+                self._troubles.clear()
+
+
+def why_skipped(ring: Ring, me: str) -> Obstacle:
+    if me in ring.left_out:
+        return ring.left_out[me]
+    others = "; ".join(
+        f"{ring.node(name)}: {obstacle.detail or obstacle.reason}" for name, obstacle in ring.left_out.items()
+    )
+    if ring.hops_of(me):
+        return Obstacle(SkipReason.PARTNER_LEFT, others)
+    return Obstacle(
+        SkipReason.NO_PARTNER, others or "the other members are on another fabric or NCCL version"
+    )
+
+
+# MERGED: One lane of this node, as operators and peers get to see it.
+
+
+class OwnRing(NamedTuple):
+    """A ring that this node was in, and the name by which it speaks of this node."""
+
+    ring: Ring
+    me: str
+
+    @property
+    def result(self) -> Result:
+        return self.ring.result_of(self.me)
+
+    @property
+    def hops(self) -> list[Hop]:
+        return self.ring.hops_of(self.me)
+
+    @property
+    def may_hide_slowness(self) -> bool:
+        """In a ring of two, a slow port slows both hops alike."""
+        return self.result is Result.OK and len(self.hops) == len(self.ring.hops)
+
+    def describe(self) -> str:
+        """Its worst hop."""
+        return next(self.ring.describe(hop) for hop in self.hops if hop.result is self.result)
+
+
+class LaneRecord:
+    def __init__(
+        self, memory: LaneState, backend: BackendSpec, timing: Timing, wall: Callable[[], float]
+    ) -> None:
+        self.standing = FaultState(memory, backend, timing.interval)
+        self.reached = False  # by a scheduled ring, since the last look for lanes that were missed
+        self._backend = backend
+        self._timing = timing
+        self._wall = wall
+        self._counters = ProbeCounters()
+        self.requested: OwnRing | None = None  # the latest ring on request, whoever asked
+        self.failure: OwnRing | None = None  # the latest ring of any kind that no partner's fault explains
+
+    @property
+    def lane(self) -> Lane:
+        return self.standing.memory.lane
+
+    @lane.setter
+    def lane(self, lane: Lane) -> None:
+        self.standing.memory.lane = lane
+
+    @property
+    def is_unused(self) -> bool:
+        """Whether the port is taken not to be meant for this. Its checks go on, in case that changes."""
+        return self.lane.optional and self.standing.passes_nowhere
+
+    def add_scheduled(self, ring: Ring, me: str, report: Report | None) -> None:
+        self.count(ring, me, report)
+        self.standing.note_ring(ring, me, self._wall())
+
+    def add_requested(self, ring: Ring, me: str, report: Report | None) -> None:
+        """It makes no suspect: whoever asked for it has a failure checked."""
+        if (own := OwnRing(ring, me)).result is not Result.SKIPPED:
+            self.requested = own
+            self.count(ring, me, report)
+
+    def add_obstacle(self, obstacle: Obstacle, me: str) -> None:
+        """Count a round in which the lane could not take part."""
+        if obstacle.reason is SkipReason.PORT_DOWN:
+            hop = Hop(sender=me, receiver="", result=Result.DOWN, error=obstacle.detail)
+            self.count(Ring(hops=(hop,)), me)
+        else:
+            self.skip(obstacle)
+
+    def count(self, ring: Ring, me: str, report: Report | None = None) -> None:
+        """Count a ring that this node was in, scheduled or part of its own check."""
+        probe = ProbeRecord(time=self._wall(), result=ring.result_of(me), ring=ring, report=report)
+        self._counters.add_probe(self.lane, probe, me)
+        note_reached(self.standing.memory, ring, me)
+        if probe.result.failed and set(ring.faulted) <= {me}:
+            self.failure = OwnRing(ring, me)
+
+    def skip(self, obstacle: Obstacle) -> None:
+        self._counters.add_skip(self.lane, obstacle)
+
+    def profile(self, cluster_size: int, shown: Lane | None = None) -> LaneProfile:
+        """`shown` is the lane under a waiver."""
+        lane, standing = shown or self.lane, self.standing
+        obstacle = lane.obstacle or self._counters.lasting_trouble
+        return LaneProfile(
+            fabric=lane.fabric,
+            obstacle=obstacle.reason if obstacle else None,
+            mtu=lane.mtu,
+            faulted=standing.faulted,
+            quarantined=standing.quarantined,
+            loss_rate=loss_rate(standing.memory, cluster_size),
+            has_passed=standing.memory.has_passed,
+            cut_off=standing.is_cut_off,
+            stranded=standing.is_stranded,
+            unused=self.is_unused,
+        )
+
+    def findings(self) -> list[Finding]:
+        """Without `rail_never_passed`, of which a node has one for all of its lanes."""
+        lane, standing = self.lane, self.standing
+        found = [finding_of(fault, lane) for fault in standing.faults]
+        if trouble := self._counters.lasting_trouble:
+            cause = TROUBLE_CAUSES[trouble.reason]
+            found.append(cause.found(f"{lane}: {trouble.detail}", lane.device, port=lane.port))
+        # A port that never had a GID is unused, or is given its addresses inside pods.
+        if lane.obstacle and lane.obstacle.reason is SkipReason.NO_GID and standing.memory.has_passed:
+            evidence = f"{lane}: {lane.obstacle.detail}"
+            found.append(causes.ROCE_GID_LOST.found(evidence, lane.device, port=lane.port))
+        return found
+
+    def clear(self, cause: str) -> None:
+        """Forget what gives findings of this cause. What is still broken fails its next ring."""
+        lane, standing, trouble = self.lane, self.standing, self._counters.trouble
+
+        def cause_of(fault: Fault) -> str:
+            is_set_up = fault is standing.never_passed
+            return causes.RAIL_NEVER_PASSED.name if is_set_up else finding_of(fault, lane).cause
+
+        standing.forget(lambda fault: cause_of(fault) == cause)
+        if trouble and TROUBLE_CAUSES[trouble.reason].name == cause:
+            self._counters.forget_troubles()
+        if cause == causes.ROCE_GID_LOST.name:
+            standing.memory.has_passed, standing.memory.reached = False, []
+
+    def status(self) -> LaneStatus:
+        tally = self._counters
+        latest = tally.latest if tally.latest and self._is_fresh(tally.latest.time) else None
+        state, why_unknown = self._state(latest)
+        measured = tally.latest_hops if latest and latest.result in (Result.OK, Result.SLOW) else []
+        report = tally.latest_report if latest else None
+        return LaneStatus(
+            backend=self.lane.backend,
+            rail=self.lane.rail,
+            device=self.lane.device,
+            port=self.lane.port,
+            has_passed=self.standing.memory.has_passed,
+            state=state,
+            why_unknown=why_unknown,
+            faults=tuple(self.standing.faults),
+            results=dict(tally.results),
+            skips=dict(tally.skips),
+            bandwidth_bytes_per_second=bandwidth(measured, self._backend),
+            latency_seconds=max((hop.latency for hop in measured if hop.latency), default=None),
+            last_success=tally.last_success,
+            transport=report.transport if report else "",
+            gpudirect=report.gpudirect if report else None,
+            history=tuple(tally.history),
+            last_logged_failure=tally.last_logged_failure,
+        )
+
+    def _state(self, latest: ProbeRecord | None) -> tuple[State, Obstacle | None]:
+        standing = self.standing
+        if standing.faults:
+            return State.FAULTY, None
+        if standing.never_passed:
+            return State.UNKNOWN, Obstacle(SkipReason.NEVER_PASSED, standing.never_passed.evidence)
+        obstacle = self.lane.obstacle or self._counters.trouble
+        if obstacle:
+            return (
+                (State.SUSPECT, None)
+                if obstacle.reason is SkipReason.PORT_DOWN
+                else (State.UNKNOWN, obstacle)
+            )
+        if standing.wants_check:
+            return State.SUSPECT, None
+        # A failure that a check has put down to a partner takes nothing from a recent pass.
+        if self._is_fresh(self._counters.last_success) or (latest and latest.result is Result.SLOW):
+            return State.OK, None
+        last_skip = None if self._counters.was_blocked else self._counters.last_skip  # that obstacle has gone
+        return State.UNKNOWN, last_skip or NOT_PROBED
+
+    def _is_fresh(self, time: float | None) -> bool:
+        return time is not None and abs(self._wall() - time) <= self._timing.stale
+
+
+def never_passed(records: Sequence[LaneRecord]) -> list[Finding]:
+    """One warning for all of a node's lanes that fail with members that they have never reached."""
+    broken = {record.lane.rail for record in records if record.standing.faults}
+    told = [
+        (record.lane, fault)
+        for record in records
+        if (fault := record.standing.never_passed) and record.lane.rail not in broken
+    ]
+    if not told:
+        return []
+    lane, fault = told[0]
+    rails = list(dict.fromkeys(each.rail for each, _ in told if each.rail != lane.rail))
+    found = finding_of(replace(fault, never_worked=True), lane)
+    likewise = f"{found.evidence}; likewise on {first_few(rails, RAILS_SHOWN)}"
+    return [causes.RAIL_NEVER_PASSED.found(likewise) if rails else found]
+
+
+class Lanes:
+    def __init__(self, prober: Prober, remembered: Iterable[LaneState], wall: Callable[[], float]) -> None:
+        self.prober = prober
+        self.backend = prober.backend
+        self.timing = prober.timing
+        self.wall = wall
+        own = (memory for memory in remembered if memory.lane.backend == self.backend.name)
+        self._records = {memory.lane.rail: self._record(memory) for memory in own}
+        self._forget_at = wall() + UNLISTED_SECONDS
+
+    def records(self) -> dict[str, LaneRecord]:
+        """By rail, in step with the prober's lanes."""
+        lanes = self.prober.lanes()
+        if any(
+            rail not in self._records or self._records[rail].lane.slot != lanes[rail].slot for rail in lanes
+        ):
+            self._follow_cards(lanes)
+        for rail, lane in lanes.items():
+            self._records[rail].lane = lane
+        for rail in self._records.keys() - lanes.keys():
+            record = self._records[rail]
+            record.lane = replace(record.lane, obstacle=UNLISTED)
+            if self.wall() > self._forget_at:
+                record.standing.forget(lambda _fault: True)
+        return {rail: each for rail, each in self._records.items() if rail in lanes or each.standing.faults}
+
+    def in_use(self) -> dict[str, LaneRecord]:
+        """The records that operators get to see."""
+        return {rail: each for rail, each in self.records().items() if not each.is_unused}
+
+    def shown(self, override: AdmissionOverride) -> dict[str, Lane]:
+        """Each record's lane as it is under the waiver."""
+        waived = self.prober.lanes(override)
+        return {rail: waived.get(rail, record.lane) for rail, record in self.records().items()}
+
+    def start_afresh(self) -> None:
+        self._records = {}
+
+    def saved_states(self) -> list[LaneState]:
+        return [record.standing.memory for record in self._records.values()]
+
+    def _follow_cards(self, lanes: Mapping[str, Lane]) -> None:
+        """Give each lane its card's record, so that a rail that is renamed keeps its faults and its past."""
+        left, given = dict(self._records), dict[str, LaneRecord]()
+        for is_same in (_is_same_card, _is_same_rail):
+            for rail in lanes.keys() - given.keys():
+                if old := next(
+                    (name for name, each in left.items() if is_same(each.lane, lanes[rail])), None
+                ):
+                    given[rail] = left.pop(old)
+        fresh = {rail: self._record(LaneState(lane=lanes[rail])) for rail in lanes if rail not in given}
+        self._records = left | {rail: given.get(rail) or fresh[rail] for rail in lanes}
+
+    def _record(self, memory: LaneState) -> LaneRecord:
+        return LaneRecord(memory, self.backend, self.timing, self.wall)
+
+
+def _is_same_card(old: Lane, new: Lane) -> bool:
+    """A state file from before lanes had slots names only the device."""
+    return old.slot == new.slot if old.slot else old.device == new.device
+
+
+def _is_same_rail(old: Lane, new: Lane) -> bool:
+    """The card has moved to another slot, or been replaced."""
+    return old.rail == new.rail

@@ -1,0 +1,206 @@
+"""A member's side of a probe on request: it runs the errands that it is given."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import random
+from collections.abc import Awaitable, Callable, Mapping
+from typing import TypeVar
+
+import msgspec
+from msgspec.structs import replace
+
+from ringwatch.model.health import Fitness
+from ringwatch.model.protocol import (
+    Answer,
+    Assess,
+    Begin,
+    Dismiss,
+    Finish,
+    Hello,
+    Invite,
+    Lead,
+    NodeResult,
+    PeerError,
+    Poll,
+    Request,
+    Settle,
+    Soak,
+    Task,
+    TaskRequest,
+    TaskStatus,
+)
+from ringwatch.model.rings import AdmissionOverride, Member, Profile
+from ringwatch.rings.coordinator import Coordinator
+from ringwatch.rings.interfaces import Cluster, Health, PeerClient
+from ringwatch.rings.lane import Lanes
+from ringwatch.rings.peers import PartnerFinder, PeerTable
+from ringwatch.rings.preflight.grading import LaneGrader, PartnerSearch
+from ringwatch.rings.preflight.soak import Soaker
+from ringwatch.rings.preflight.tasks import LEASE_SECONDS, LeasedTasks
+from ringwatch.rings.retest import Retester, TrialRunner
+
+Reply = TypeVar("Reply")
+
+CALL_OFF_TIMEOUT = 3
+
+log = logging.getLogger(__name__)
+
+FIRST_WAIT = 0.02  # a node whose rings passed answers within this, and needs no second call
+UNDER_WAY = TaskStatus(done=False)
+
+
+# MERGED: The network as one errand's rings see it.
+
+
+class OverridingClient:
+    """Adds the waiver to greetings and invitations, and knows which rings are still open."""
+
+    def __init__(self, network: PeerClient, override: AdmissionOverride) -> None:
+        self._network = network
+        self._override = override
+        self._reservations: set[tuple[Member, str]] = set()
+
+    async def call(self, member: Member, request: Request, reply: type[Reply], timeout: float) -> Reply:
+        if isinstance(request, Hello | Invite):
+            request = replace(request, override=self._override)
+        if isinstance(request, Invite):
+            self._reservations.add((member, request.ring))
+        try:
+            # A call to this agent itself must end as one to a peer does: by Finish, and not in mid-step.
+            answer = await asyncio.shield(self._network.call(member, request, reply, timeout))
+        except PeerError:
+            if isinstance(request, Invite | Finish):  # no other call follows these
+                self._reservations.discard((member, request.ring))
+            raise
+        is_declined = isinstance(answer, Answer) and not answer.accepted
+        if isinstance(request, Finish) or (isinstance(request, Invite) and is_declined):
+            self._reservations.discard((member, request.ring))
+        return answer
+
+    async def call_off(self) -> None:
+        """Stop the workers now. A lease would leave one on a GPU for minutes."""
+        await asyncio.gather(*(self._finish(member, ring) for member, ring in self._reservations))
+
+    async def _finish(self, member: Member, ring: str) -> None:
+        with contextlib.suppress(PeerError):
+            await self._network.call(member, Finish(ring, {}), type(None), CALL_OFF_TIMEOUT)
+
+
+class TaskRunner:
+    def __init__(
+        self,
+        *,
+        lanes: Mapping[str, Lanes],
+        cluster: Cluster,
+        directory: PeerTable,
+        network: PeerClient,
+        profile: Callable[[], Profile],
+        health: Health,
+        assess: Callable[[], Awaitable[Fitness]],
+        rng: random.Random,
+        changed: Callable[[], None],
+    ) -> None:
+        self._lanes = lanes
+        self._cluster = cluster
+        self._peer_table = directory
+        self._network = network
+        self._profile = profile
+        self._health = health
+        self._assess = assess
+        self._rng = rng
+        self._changed = changed
+        self._tasks = LeasedTasks[TaskStatus](LEASE_SECONDS)
+
+    async def answer(self, request: TaskRequest) -> TaskStatus | None:
+        match request:
+            case Begin(task_id, task):
+                if not self._can_run(task):
+                    raise PeerError("it does not run these rings")
+                # Whoever joined a soak would get a shorter one than was asked for.
+                what = task_id if isinstance(task, Soak) else msgspec.json.encode(task)
+                self._tasks.begin(task_id, what, functools.partial(self._run, task))
+                return await self._tasks.result(task_id, FIRST_WAIT) or UNDER_WAY
+            case Poll(task_id, wait):
+                return await self._tasks.result(task_id, wait) or UNDER_WAY
+            case Dismiss(task_id):
+                self._tasks.dismiss(task_id)
+                return None
+
+    async def close(self) -> None:
+        await self._tasks.close()
+
+    def _can_run(self, task: Task) -> bool:
+        if isinstance(task, Assess):
+            return True
+        backends = task.backends if isinstance(task, Soak) else [task.backend]
+        return bool(backends) and self._lanes.keys() >= set(backends)
+
+    async def _run(self, task: Task) -> TaskStatus:
+        if isinstance(task, Assess):
+            return TaskStatus(fitness=await self._assess())
+        network = OverridingClient(self._network, task.override)
+        try:
+            match task:
+                case Lead():
+                    return await self._lead(task, network)
+                case Settle():
+                    return TaskStatus(result=await self._settle(task, network))
+                case Soak():
+                    return TaskStatus(result=await self._soak(task, network))
+        except (asyncio.CancelledError, Exception):
+            await network.call_off()
+            raise
+        finally:
+            self._changed()
+
+    async def _lead(self, lead: Lead, network: PeerClient) -> TaskStatus:
+        listed = self._cluster.members
+        members = [listed[name] for name in lead.members if name in listed]
+        return TaskStatus(rings=await self._coordinator(lead.backend, network).run(members, lead.rails))
+
+    async def _settle(self, settle: Settle, network: PeerClient) -> NodeResult:
+        grader = self._grader(settle.backend, settle.override, network)
+        graded = list(map(grader.with_standing_faults, await grader.examine(settle.rings, settle.guest)))
+        return NodeResult(
+            node=self._profile().node,
+            lanes=tuple(each.result for each in graded),
+            findings=self._health.prepared(finding for each in graded for finding in each.findings),
+        )
+
+    async def _soak(self, soak: Soak, network: PeerClient) -> NodeResult:
+        graders = [self._grader(name, soak.override, network) for name in dict.fromkeys(soak.backends)]
+        log.info("a soak of %g s begins", soak.seconds)
+        try:
+            result = await Soaker(self._profile().node, graders, self._health).run(soak.seconds)
+        except asyncio.CancelledError:
+            log.info("the soak is called off")
+            raise
+        log.info("the soak has %s", "passed" if result.has_passed and not result.findings else "not passed")
+        return result
+
+    def _coordinator(self, backend: str, network: PeerClient) -> Coordinator:
+        return Coordinator(network, self._lanes[backend].prober, self._profile, self._rng)
+
+    def _grader(self, backend: str, override: AdmissionOverride, network: PeerClient) -> LaneGrader:
+        lanes, cluster, rng = self._lanes[backend], self._cluster, self._rng
+        coordinator = self._coordinator(backend, network)
+        ask = functools.partial(self._ask, network)
+        finder = PartnerFinder(cluster, self._peer_table, lanes.timing.control, rng, ask)
+        return LaneGrader(
+            lanes,
+            override,
+            PartnerSearch(lanes, override, cluster, coordinator, finder, rng),
+            Retester(cluster, self._peer_table, finder, TrialRunner(coordinator, cluster, rng)),
+        )
+
+    async def _ask(self, network: PeerClient, name: str, timeout: float) -> Profile | None:
+        """As the directory asks, but under the errand's waiver."""
+        if (member := self._cluster.members.get(name)) is None:
+            return None
+        try:
+            profile = await network.call(member, Hello(), Profile, timeout)
+        except PeerError:
+            return None
+        return profile if self._peer_table.learn(name, profile) else None

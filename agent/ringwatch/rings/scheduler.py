@@ -1,0 +1,131 @@
+"""One backend's clock: leads the rings that fall to this agent, and makes up for those that missed it."""
+
+import asyncio
+import hashlib
+import logging
+import random
+from collections.abc import Awaitable, Callable, Iterable
+
+from ringwatch.model.protocol import LARGEST_RING
+from ringwatch.model.rings import Obstacle, SkipReason
+from ringwatch.rings.coordinator import Coordinator
+from ringwatch.rings.interfaces import Cluster
+from ringwatch.rings.lane import LaneRecord, Lanes
+from ringwatch.rings.peers import PartnerFinder, PartnerQuery, PeerTable
+
+log = logging.getLogger(__name__)
+
+CATCH_UP_WINDOW = (0.3, 0.5)  # in intervals; spread out, so that two lonely nodes seldom call at once
+CATCH_UP_TRIES = 3
+NOBODY_FREE = Obstacle(
+    SkipReason.NO_PARTNER, "no peer that answered was free on this rail, fabric and version"
+)
+
+
+# MERGED: Who rings with whom. Every agent works out the same answer from the clock and the member list.
+
+
+def rings_of_round(names: Iterable[str], backend: str, round_number: int) -> list[list[str]]:
+    """Shuffle the members by a hash, so that partners change every round, and cut them into rings."""
+    salt = f"{backend}/{round_number}/"
+    order = sorted(names, key=lambda name: hashlib.blake2b((salt + name).encode(), digest_size=8).digest())
+    rings = [order[start : start + LARGEST_RING] for start in range(0, len(order), LARGEST_RING)]
+    if len(rings) > 1 and len(rings[-1]) == 1:
+        rings[-1].insert(0, rings[-2].pop())
+    return rings
+
+
+class RoundScheduler:
+    def __init__(
+        self,
+        lanes: Lanes,
+        cluster: Cluster,
+        coordinator: Coordinator,
+        directory: PeerTable,
+        finder: PartnerFinder,
+        rng: random.Random,
+        changed: Callable[[], None],
+    ) -> None:
+        self._lanes = lanes
+        self._cluster = cluster
+        self._coordinator = coordinator
+        self._peer_table = directory
+        self._finder = finder
+        self._rng = rng
+        self._changed = changed
+        self._timing = lanes.timing
+
+    async def run(self) -> None:
+        # The next round may be minutes away, and whoever started the agent is watching now.
+        await asyncio.sleep(self._rng.uniform(0, self._timing.control))
+        await self._guarded(self._catch_up())
+        while True:
+            number, elapsed = divmod(self._lanes.wall(), self._timing.interval)
+            await asyncio.sleep(self._timing.interval - elapsed)
+            await self._guarded(self._round(int(number) + 1))
+
+    async def _guarded(self, work: Awaitable[None]) -> None:
+        try:
+            await work
+        except Exception:
+            log.exception("internal error in a round of %s rings", self._lanes.backend.name)
+
+    async def _round(self, number: int) -> None:
+        loop = asyncio.get_running_loop()
+        catch_up_time = loop.time() + self._timing.interval * self._rng.uniform(*CATCH_UP_WINDOW)
+        self._count_obstacles()
+        await self._lead(number)
+        await asyncio.sleep(catch_up_time - loop.time())
+        await self._catch_up()
+
+    def _count_obstacles(self) -> None:
+        for record in self._lanes.records().values():
+            if record.lane.obstacle:
+                record.add_obstacle(record.lane.obstacle, self._cluster.me.name)
+                self._changed()
+
+    async def _lead(self, number: int) -> None:
+        """A ring's first member coordinates, even if it cannot take part itself."""
+        members, rails = self._cluster.members, list(self._lanes.records())
+        if not rails:
+            return
+        for names in rings_of_round(members, self._lanes.backend.name, number):
+            if names[0] == self._cluster.me.name and len(names) > 1:
+                await self._coordinator.run([members[name] for name in names], rails)
+
+    async def _catch_up(self) -> None:
+        """Find a partner for each lane that its coordinator or its partners have left without a ring."""
+        for attempt in range(CATCH_UP_TRIES):
+            if not self._missed():
+                break
+            await asyncio.sleep(self._rng.uniform(0, attempt * self._timing.control))
+            if not await self._ring_with_partners(self._finder.survey()):
+                break
+        for record in self._missed():
+            record.skip(NOBODY_FREE)
+            self._changed()
+        for record in self._lanes.records().values():
+            record.reached = False
+        if self._lanes.records():
+            await self._peer_table.greet_unknown_peers(self._timing.control)
+
+    async def _ring_with_partners(self, survey: PartnerQuery) -> bool:
+        """Return whether there was anyone to ring with."""
+        rails_by_partner: dict[str, list[str]] = {}
+        for record in self._missed():
+            free = await survey.free_members(record.lane, wanted=1)
+            if names := [name for name, theirs in free.items() if not theirs.quarantined]:
+                partner = next((name for name in rails_by_partner if name in names), self._rng.choice(names))
+                rails_by_partner.setdefault(partner, []).append(record.lane.rail)
+        for name, rails in rails_by_partner.items():
+            # Another lonely node may have called meanwhile.
+            missed = [record.lane.rail for record in self._missed() if record.lane.rail in rails]
+            if missed and (partner_member := self._cluster.members.get(name)):
+                await self._coordinator.run([self._cluster.me, partner_member], missed)
+        return bool(rails_by_partner)
+
+    def _missed(self) -> list[LaneRecord]:
+        records = self._lanes.records().values()
+        return [
+            each for each in records if not (each.reached or each.lane.obstacle or each.standing.quarantined)
+        ]

@@ -1,0 +1,143 @@
+"""Decides who may read the page and the status API."""
+
+import asyncio
+import base64
+import binascii
+import hmac
+import logging
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ringwatch.api import signing
+from ringwatch.cluster.discovery import is_loopback
+from ringwatch.config.secrets import Token, Tokens
+from ringwatch.config.settings import SettingsError
+from ringwatch.model.protocol import PeerError
+from ringwatch.model.text import ThrottledWarning
+
+log = logging.getLogger(__name__)
+
+BODY_TIMEOUT = 10
+
+CHALLENGE = {"WWW-Authenticate": 'Basic realm="ringwatch", charset="UTF-8"'}
+MUST_DIFFER = "browsers send the status token as it is, so it must differ from the others"
+
+
+# MERGED: Lets only signed requests through to the routes that make the agent act.
+
+
+class SignatureAuth:
+    def __init__(self) -> None:
+        self._verifier = signing.Verifier()
+        self._warn = ThrottledWarning(log)
+
+    def route(
+        self, tokens: Sequence[Token], message: Any, act: Callable[[Any], Awaitable[object]]
+    ) -> Handler:
+        """A handler that passes the body, decoded as `message`, to `act`, and signs what that returns."""
+        decoder = msgspec.json.Decoder(message)
+
+        async def handle(request: web.Request) -> web.Response:
+            body, token = await self._admit(request, tokens)
+            try:
+                decoded = decoder.decode(body)
+            except (msgspec.MsgspecError, UnicodeError, RecursionError) as error:
+                raise web.HTTPBadRequest(text=str(error)) from None
+            try:
+                reply = msgspec.json.encode(await act(decoded))
+            except PeerError as error:
+                raise web.HTTPConflict(text=str(error)) from None
+            response = web.Response(body=reply, content_type="application/json")
+            if token:
+                signature = signing.sign_reply(token, request.headers[signing.SIGNATURE], reply)
+                response.headers[signing.SIGNATURE] = signature
+            return response
+
+        return handle
+
+    def unknown_route(self, tokens: Sequence[Token]) -> Handler:
+        async def handle(request: web.Request) -> web.Response:
+            await self._admit(request, tokens)
+            raise web.HTTPNotFound(text="this release has no such route")
+
+        return handle
+
+    async def _admit(self, request: web.Request, tokens: Sequence[Token]) -> tuple[bytes, bytes | None]:
+        """Return the body, and the token that signed it."""
+        try:
+            async with asyncio.timeout(BODY_TIMEOUT):
+                body = await request.read()
+        except (TimeoutError, ConnectionError, web.RequestPayloadError):
+            raise web.HTTPBadRequest(text="the body did not arrive whole") from None
+        try:
+            if tokens:
+                current = [value for token in tokens for value in token.current]
+                return body, self._verifier.verify(current, request.headers, request.path, body)
+            # A page in a browser on this machine can post to loopback too, but always names its origin.
+            if not is_loopback(request.remote or "") or "Origin" in request.headers:
+                raise signing.UnauthorizedError(
+                    "this agent has no token, so it only takes calls from loopback"
+                )
+        except signing.UnauthorizedError as error:
+            # Every caller's first request is refused, to tell it the target. Only a later refusal is news.
+            if request.headers.get(signing.TARGET) == self._verifier.target:
+                self._warn(f"refused a request from {request.remote}: {error}")
+            raise web.HTTPUnauthorized(
+                text=str(error), headers={signing.TARGET: self._verifier.target}
+            ) from None
+        return body, None
+
+
+class StatusAccess:
+    def __init__(self, mode: str, tokens: Tokens) -> None:
+        if mode == "token" and not tokens.status.current:
+            raise SettingsError(
+                "status_access is token, but there is none: set RINGWATCH_STATUS_TOKEN or --status-token-file"
+            )
+        if mode == "token" and _status_token_signs(tokens):
+            raise SettingsError(MUST_DIFFER)
+        self._mode = mode
+        self._tokens = tokens
+        self._has_warned = False
+
+    def guard(self, handler: Handler) -> Handler:
+        async def guarded(request: web.Request) -> web.StreamResponse:
+            self._admit(request)
+            return await handler(request)
+
+        return guarded
+
+    def _admit(self, request: web.Request) -> None:
+        if self._mode == "off":
+            raise web.HTTPNotFound(text="the page and the status API are off: see status_access\n")
+        if self._mode == "token":
+            self._warn_of_a_bad_rotation()
+            offered = _offered_token(request.headers.get("Authorization", ""))
+            if not any(hmac.compare_digest(offered, token) for token in self._tokens.status.current):
+                raise web.HTTPUnauthorized(text="this needs the status token\n", headers=CHALLENGE)
+
+    def _warn_of_a_bad_rotation(self) -> None:
+        """Only in the log: a refusal would tell the reader what else the token opens."""
+        signs = _status_token_signs(self._tokens)
+        if signs and not self._has_warned:
+            log.error("%s; until it does, this agent cannot start again", MUST_DIFFER)
+        self._has_warned = signs
+
+
+def _status_token_signs(tokens: Tokens) -> bool:
+    return not {*tokens.peer.current, *tokens.probe.current}.isdisjoint(tokens.status.current)
+
+
+def _offered_token(authorization: str) -> bytes:
+    """A bearer token, or a browser's password under any user name."""
+    scheme, _, credentials = authorization.encode(errors="surrogateescape").partition(b" ")
+    if scheme.lower() == b"bearer":
+        return credentials.strip()
+    try:
+        return base64.b64decode(credentials).partition(b":")[2] if scheme.lower() == b"basic" else b""
+    except binascii.Error:
+        return b""

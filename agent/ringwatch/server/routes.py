@@ -1,0 +1,248 @@
+"""The page and the status API. They only read, and `status_access` covers them all."""
+
+import asyncio
+import contextlib
+import functools
+import logging
+import secrets
+from collections.abc import Awaitable, Callable, Collection, Sequence
+from typing import NamedTuple
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+
+from ringwatch.api.client import PEER_PATH
+from ringwatch.api.messages import (
+    CANCEL_PATH,
+    CLEAR_PATH,
+    HOLD_PATH,
+    MEMBERS_PATH,
+    POLL_PATH,
+    PROBES_PATH,
+    RELEASE_PATH,
+    STATUS_PATH,
+    SUMMARY_PATH,
+    ClearReply,
+    ClearRequest,
+    HoldReply,
+    HoldRequest,
+    Members,
+    ProbeId,
+    ProbeReply,
+    ReleaseRequest,
+    Summary,
+)
+from ringwatch.collectors.manager import CollectorManager
+from ringwatch.config.secrets import Tokens
+from ringwatch.health.monitor import PATIENCE
+from ringwatch.model.backends import BACKENDS
+from ringwatch.model.findings import Finding
+from ringwatch.model.protocol import PeerError, ProbeRequest, Request
+from ringwatch.model.rings import Member, Obstacle, SkipReason
+from ringwatch.model.snapshot import Snapshot
+from ringwatch.probes.admission import Holds
+from ringwatch.probes.manager import ProbeManager
+from ringwatch.rings.preflight.run import PreflightRun, UnknownNodeError
+from ringwatch.rings.preflight.tasks import LeasedTasks
+from ringwatch.rings.service import RingService
+from ringwatch.server.auth import SignatureAuth, StatusAccess
+from ringwatch.state import StateKeeper
+from ringwatch.views.page import page_handlers
+from ringwatch.views.summary import verdict
+
+log = logging.getLogger(__name__)
+
+MAX_HOLDS = 256
+POLL_INTERVAL = 0.05
+
+LEASE_SECONDS = 10
+POLL_WAIT = 0.5
+
+
+# MERGED: Clears findings by hand, and tells which came straight back.
+
+
+class ClearHandler:
+    def __init__(
+        self,
+        keepers: Sequence[Callable[[Finding], None]],
+        findings: Callable[[], Sequence[Finding]],
+        commit: Callable[[], Awaitable[None]],
+    ) -> None:
+        """Each of the `keepers` forgets a finding. `commit` judges the node, and saves it."""
+        self._keepers = keepers
+        self._findings = findings
+        self._commit = commit
+
+    async def clear(self, request: ClearRequest) -> ClearReply:
+        before = list(filter(request.matches, self._findings()))
+        for finding in before:
+            log.info("asked to clear %s: %s", finding.cause, finding.evidence)
+            for forget in self._keepers:
+                forget(finding)
+        await self._commit()
+        alike = [finding for finding in self._findings() if finding.cause == request.cause]
+        remaining = list(filter(request.matches, alike))
+        still_ill = {finding.place for finding in remaining}
+        return ClearReply(
+            cleared=[finding for finding in before if finding.place not in still_ill],
+            remaining=remaining,
+            elsewhere=[each.place or "the node" for each in alike if not request.matches(each)],
+        )
+
+
+# MERGED: Places and lifts holds, and answers only when the devices are in the state that was asked for.
+
+
+class HoldHandler:
+    def __init__(
+        self,
+        holds: Holds,
+        manager: ProbeManager,
+        machine: CollectorManager,
+        commit: Callable[[], Awaitable[None]],
+        state: StateKeeper,
+    ) -> None:
+        """`commit` publishes and saves the agent's state."""
+        self._holds = holds
+        self._probe_manager = manager
+        self._collector_manager = machine
+        self._commit = commit
+        self._state = state
+
+    async def hold(self, request: HoldRequest) -> HoldReply:
+        if len(self._holds.active().keys() | {request.name}) > MAX_HOLDS:
+            raise PeerError(f"it has {MAX_HOLDS} holds already")
+        self._holds.place(request.name, request.seconds, keep_readings=request.keep_readings)
+        obstacle = self._holds.obstacle() or Obstacle(SkipReason.HELD)
+        log.info("%s", obstacle.detail)
+        await self._probe_manager.interrupt(obstacle)
+        if self._holds.stop_readings:
+            await self._collector_manager.release_gpus()
+        await self._commit()
+        with contextlib.suppress(TimeoutError):
+            async with asyncio.timeout(PATIENCE):
+                while self._unkillable_workers():  # noqa: ASYNC110 - rare, and they have no common event
+                    await asyncio.sleep(POLL_INTERVAL)
+        stuck = [f"the {what} worker, process {pid}" for pid, what in self._unkillable_workers().items()]
+        return HoldReply(self._holds.active(), stuck, self._state.error)
+
+    async def release(self, request: ReleaseRequest) -> HoldReply:
+        self._holds.release(request.name)
+        log.info("the hold %s is released", request.name)
+        await self._commit()
+        return HoldReply(self._holds.active(), unsaved=self._state.error)
+
+    def _unkillable_workers(self) -> dict[int, str]:
+        return self._probe_manager.unkillable_workers() | (
+            self._collector_manager.unkillable_workers() if self._holds.stop_readings else {}
+        )
+
+
+# MERGED: Starts probes on request, and keeps each going for as long as its caller asks after it.
+
+
+class ProbeHandler:
+    def __init__(self, preflight: Callable[[ProbeRequest], PreflightRun]) -> None:
+        self._preflight = preflight
+        self._tasks = LeasedTasks[ProbeReply](LEASE_SECONDS)
+        self._running: dict[str, PreflightRun] = {}
+
+    async def run(self) -> None:
+        try:
+            await asyncio.Future()
+        finally:
+            await self._tasks.close()
+
+    async def begin(self, order: ProbeRequest) -> ProbeReply:
+        if unknown := [name for name in order.backends if name not in BACKENDS]:
+            return ProbeReply(refusal=f"the agent has no backend {unknown[0]}; it has {', '.join(BACKENDS)}")
+        probe_id = secrets.token_hex(16)
+        self._tasks.begin(probe_id, probe_id, functools.partial(self._carry_out, probe_id, order))
+        return ProbeReply(id=probe_id)
+
+    async def poll(self, probe: ProbeId) -> ProbeReply:
+        if reply := await self._tasks.result(probe.id, POLL_WAIT):
+            return reply
+        preflight = self._running.get(probe.id)
+        return ProbeReply(id=probe.id, progress=preflight.progress) if preflight else ProbeReply(id=probe.id)
+
+    async def cancel(self, probe: ProbeId) -> None:
+        self._tasks.dismiss(probe.id)
+
+    async def _carry_out(self, probe_id: str, order: ProbeRequest) -> ProbeReply:
+        log.info("asked to %s %s nodes", "soak" if order.soak_seconds else "probe", len(order.nodes) or "all")
+        preflight = self._running[probe_id] = self._preflight(order)
+        try:
+            nodes = await preflight.run()
+        except UnknownNodeError as error:
+            return ProbeReply(id=probe_id, refusal=str(error))
+        finally:
+            del self._running[probe_id]
+        return ProbeReply(id=probe_id, progress=preflight.progress, nodes=nodes)
+
+
+# MERGED: The routes that make the agent act, and which token each takes.
+
+
+class Handlers(NamedTuple):
+    rings: RingService
+    probes: ProbeHandler
+    holds: HoldHandler
+    clearing: ClearHandler
+
+
+def signed_routes(handlers: Handlers, tokens: Tokens) -> list[web.RouteDef]:
+    gate = SignatureAuth()
+    peers = [tokens.peer] if tokens.peer.value else []
+    people = [token for token in (tokens.peer, tokens.probe) if token.value]
+    return [
+        web.post(PEER_PATH, gate.route(peers, Request, handlers.rings.answer)),
+        web.post(HOLD_PATH, gate.route(people, HoldRequest, handlers.holds.hold)),
+        web.post(RELEASE_PATH, gate.route(people, ReleaseRequest, handlers.holds.release)),
+        web.post(CLEAR_PATH, gate.route(peers or people, ClearRequest, handlers.clearing.clear)),
+        web.post(PROBES_PATH, gate.route(people, ProbeRequest, handlers.probes.begin)),
+        web.post(POLL_PATH, gate.route(people, ProbeId, handlers.probes.poll)),
+        web.post(CANCEL_PATH, gate.route(people, ProbeId, handlers.probes.cancel)),
+        web.route("*", "/peer/{rest:(?s:.*)}", gate.unknown_route(peers)),
+    ]
+
+
+class StatusRoutes:
+    def __init__(
+        self,
+        access: StatusAccess,
+        snapshot: Callable[[], Snapshot],
+        members: Callable[[], Collection[Member]],
+        node_names: Callable[[], dict[str, str]],
+    ) -> None:
+        self._access = access
+        self._handlers = {
+            STATUS_PATH: _as_json(snapshot),
+            SUMMARY_PATH: _as_json(lambda: summarise(snapshot())),
+            MEMBERS_PATH: _as_json(lambda: Members(snapshot().member, list(members()), node_names())),
+            **page_handlers(snapshot, members),
+        }
+
+    def routes(self) -> list[web.RouteDef]:
+        return [web.get(path, self._access.guard(handler)) for path, handler in self._handlers.items()]
+
+
+def _as_json(read: Callable[[], object]) -> Handler:
+    async def handle(_request: web.Request) -> web.Response:
+        return web.Response(body=msgspec.json.encode(read()), content_type="application/json")
+
+    return handle
+
+
+def summarise(snapshot: Snapshot) -> Summary:
+    judged = verdict(snapshot)
+    return Summary(
+        findings=snapshot.findings,
+        node=snapshot.node,
+        version=snapshot.version,
+        level=judged.level,
+        verdict=str(judged),
+        fit=snapshot.fitness.fit,
+    )

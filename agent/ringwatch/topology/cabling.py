@@ -1,0 +1,211 @@
+"""Adds to a finding what a ticket needs: where the device sits, its serial, and where its cable leads."""
+
+import codecs
+import csv
+import io
+import re
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from msgspec.structs import replace
+
+from ringwatch.config.settings import SettingsError
+from ringwatch.config.values import nearest
+from ringwatch.model.findings import Finding
+from ringwatch.model.health import Cable, DeviceIdentity
+from ringwatch.model.network import Interface
+from ringwatch.model.node import Nic
+
+REQUIRED = ("device", "switch", "switch_port")
+COLUMNS = ("node", *REQUIRED)
+ALIASES = dict.fromkeys(("host", "hostname", "host_name", "node_name"), "node") | {
+    "switchport": "switch_port"
+}
+DELIMITERS = ",;\t"
+HEADER = re.compile(rf'(^|[{DELIMITERS}])[ "]*device[ "]*([{DELIMITERS}]|$)', re.IGNORECASE)
+MAX_BYTES = 16 << 20
+BOMS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
+
+
+# MERGED: Reads the cabling file: a CSV table, as a spreadsheet or an inventory system saves it.
+
+
+class _LineError(Exception):
+    def __init__(self, line: int, problem: str) -> None:
+        super().__init__(f"line {line}: {problem}")
+
+
+def read_cabling(file: Path | None, node: str) -> tuple[Cable, ...]:
+    """This node's cables. Every line is checked, so that a mistake shows on the first node to read it."""
+    if file is None:
+        return ()
+    try:
+        with file.open("rb") as opened:
+            content = opened.read(MAX_BYTES + 1)
+    except OSError as error:
+        raise SettingsError(f"cannot read the cabling file {file}: {error.strerror}") from None
+    if len(content) > MAX_BYTES:
+        raise SettingsError(f"the cabling file {file} is larger than {MAX_BYTES >> 20} MiB")
+    try:
+        return tuple(cable for owner, cable in _cables(_decoded(content)) if _is_node(owner, node))
+    except _LineError as error:
+        raise SettingsError(f"{file}, {error}") from None
+
+
+def _is_node(written: str, node: str) -> bool:
+    """A short name and a full one match. Two full names must be equal."""
+    names = written, node.lower()
+    return (
+        not written or written == names[1] or any(a == b.partition(".")[0] for a, b in (names, names[::-1]))
+    )
+
+
+def _decoded(content: bytes) -> str:
+    encoding = next((name for bom, name in BOMS if content.startswith(bom)), "utf-8-sig")
+    try:
+        return content.decode(encoding)
+    except UnicodeError:
+        return content.decode("cp1252", errors="replace")  # what Excel saves as plain "CSV"
+
+
+def _cables(text: str) -> Iterator[tuple[str, Cable]]:
+    rows = _rows(text)
+    columns = _columns(*next(rows, (1, [])))
+    seen: dict[tuple[str, str], tuple[int, Cable]] = {}
+    for line, cells in rows:
+        row = _checked(line, cells, columns)
+        if not row["switch"] and not row["switch_port"]:
+            continue  # an inventory lists uncabled ports too
+        node = row.get("node", "").lower()
+        cable = Cable(device=row["device"], switch=row["switch"], switch_port=row["switch_port"])
+        first_line, first = seen.setdefault((node, cable.device), (line, cable))
+        if first != cable:
+            raise _LineError(line, f"{cable.device} is cabled elsewhere on line {first_line}")
+        if first_line == line:
+            yield node, cable
+
+
+def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
+    """Those from the header on that have anything in them, each with its first line."""
+    lines = ["\n" if re.match(r"\s*#|sep=.$", line) else line for line in io.StringIO(text, newline=None)]
+    title_lines = next((number for number, line in enumerate(lines) if HEADER.search(line)), 0)
+    lines[:title_lines] = ["\n"] * title_lines
+    header = next((line for line in lines if line.strip()), "")
+    reader = csv.reader(
+        lines, delimiter=max(DELIMITERS, key=header.count), skipinitialspace=True, strict=True
+    )
+    line = 1
+    try:
+        for cells in reader:
+            if any(map(str.strip, cells)):
+                yield line, [cell.strip() for cell in cells]
+            line = reader.line_num + 1
+    except csv.Error as error:
+        raise _LineError(line, f"this is not CSV: {error}") from None
+
+
+def _columns(line: int, header: list[str]) -> list[str]:
+    names = (re.sub(r"[\s-]+", "_", cell.lower()) for cell in header)
+    columns = [ALIASES.get(name, name) for name in names]
+    if "switch_port" not in columns:
+        columns = ["switch_port" if name == "port" else name for name in columns]
+    for name in COLUMNS:
+        if columns.count(name) > 1:
+            raise _LineError(line, f"the header has the column {name} twice")
+        if name in REQUIRED and name not in columns:
+            raise _LineError(line, f"the header has no column {name}; it should be {','.join(COLUMNS)}")
+    # Without this check, a misspelt column would give every node the cables of all.
+    if "node" not in columns and (others := set(columns) - {*COLUMNS, ""}):
+        raise _LineError(line, f"the header has no column node; the nearest is {nearest('node', others)!r}")
+    return columns
+
+
+def _checked(line: int, cells: list[str], columns: list[str]) -> dict[str, str]:
+    row = dict(zip(columns, cells, strict=False))
+    if any(cells[len(columns) :]) or any(name not in row for name in columns if name in COLUMNS):
+        raise _LineError(line, f"it has {len(cells)} fields, and the header has {len(columns)}")
+    row = {name: value for name, value in row.items() if name in COLUMNS}
+    for name, value in row.items():
+        if not value.isprintable():
+            raise _LineError(line, f"the {name} {value!r} has an invisible or control character in it")
+        if not value and (name in ("node", "device") or (name == "switch" and row["switch_port"])):
+            raise _LineError(line, f"the {name} is empty")
+    return row
+
+
+class Locator:
+    def __init__(
+        self,
+        parts: Sequence[DeviceIdentity],
+        nics: Sequence[Nic],
+        interfaces: Sequence[Interface],
+        cabling: Sequence[Cable],
+    ) -> None:
+        self._parts = parts
+        self._nics = nics
+        self._interfaces = interfaces
+        self._cabling = cabling
+
+    def located(self, finding: Finding) -> Finding:
+        details = ", ".join(self._details(finding.device, finding.port)) if finding.device else ""
+        return replace(finding, evidence=f"{finding.evidence} [{details}]") if details else finding
+
+    def cables(self) -> tuple[Cable, ...]:
+        """Each cable under every name that a finding or a lane may give its device, and with its port."""
+        devices = {*(nic.device for nic in self._nics), *(part.device for part in self._parts)}
+        return tuple(
+            dict.fromkeys(
+                replace(cable, device=device, port=self._port_of(cable, device))
+                for device in sorted(devices)
+                for cable in self._cables_of(device, None)
+            )
+        )
+
+    def _port_of(self, cable: Cable, device: str) -> int | None:
+        ports = (nic.port for nic in self._nics if nic.device == device and nic.port)
+        return next((port for port in ports if cable in self._cables_of(device, port)), None)
+
+    def _details(self, device: str, port: int | None) -> Iterator[str]:
+        address = self._address_of(device)
+        if address:
+            yield f"PCI {address}"
+        # An interface has no serial of its own, but the RDMA device on the same function has.
+        same = (
+            part for part in self._parts if part.device == device or (address and part.pci_address == address)
+        )
+        if serial := next((part.serial for part in same if part.serial), ""):
+            yield f"serial {serial}"
+        for cable in self._cables_of(device, port):
+            yield f"cabled to {cable.switch}" + (f" port {cable.switch_port}" if cable.switch_port else "")
+
+    def _address_of(self, device: str) -> str:
+        return next((part.pci_address for part in self._parts if part.device == device), "")
+
+    def _cables_of(self, device: str, port: int | None) -> list[Cable]:
+        """Without a port, those of all the device's ports."""
+        if not self._cabling:
+            return []
+        nics = [nic for nic in self._nics if device in (nic.device, nic.netdev) and port in (None, nic.port)]
+        ports = [nic for nic in nics if nic.port]
+        if not ports:
+            return self._written_as(device, self._address_of(device))
+        own = [cable for nic in ports for cable in self._cables_of_port(nic)]
+        is_whole_device = port is None and ports[0].device == device
+        more = self._written_as(device, self._address_of(device)) if is_whole_device else []
+        return [cable for cable in self._cabling if cable in own or cable in more]
+
+    def _cables_of_port(self, nic: Nic) -> list[Cable]:
+        own = self._written_as(f"{nic.device}:{nic.port}", nic.netdev)
+        of_device = self._written_as(nic.device, self._address_of(nic.device))
+        ports = [each.port for each in self._nics if each.device == nic.device and each.port]
+        if len(ports) == 1:
+            return own + of_device
+        # Of several ports, the device's name alone means the first, unless it has several cables.
+        return own or (of_device if nic.port == min(ports) and len(of_device) == 1 else [])
+
+    def _written_as(self, *given: str) -> list[Cable]:
+        """The cables that the file lists under these names, or under those of a bond's members."""
+        names = {*given, *(each.name for each in self._interfaces if each.master and each.master in given)}
+        # lspci leaves out the domain, and nvidia-smi and people write capitals.
+        spellings = {form for name in names if name for form in (name.lower(), name.removeprefix("0000:"))}
+        return [cable for cable in self._cabling if cable.device.lower() in spellings]

@@ -1,0 +1,1 @@
+"""A snapshot as people read it: on the page, and in `ringwatch status`."""

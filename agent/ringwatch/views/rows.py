@@ -1,0 +1,265 @@
+"""A row for each lane, with its recent rounds and who took part in them."""
+
+from collections.abc import Iterable, Mapping
+from typing import NamedTuple
+
+from ringwatch.model.faults import Fault
+from ringwatch.model.findings import Finding, Level, ranked
+from ringwatch.model.gpu import Gpu, UnreadableGpu
+from ringwatch.model.network import Interface, RdmaPort, errors
+from ringwatch.model.rings import Lane, Obstacle, Result, Ring
+from ringwatch.model.snapshot import LaneStatus, ProbeRecord, Snapshot, State
+from ringwatch.rings.blame.state import finding_of
+from ringwatch.views import units
+from ringwatch.views.units import ABSENT, naturally
+
+FABRICS = {"Ethernet": "RoCE", "InfiniBand": "InfiniBand"}
+
+LEVELS = {
+    State.OK: Level.OK,
+    State.SUSPECT: Level.UNKNOWN,  # a failed hop may be the partner's doing
+    State.FAULTY: Level.CRITICAL,
+    State.UNKNOWN: Level.UNKNOWN,
+}
+BEING_CHECKED = "checking whose fault a bad hop was"
+
+
+# MERGED: How a thing is doing: a level to draw it by, and words that say so without colour.
+
+
+class RowStatus(NamedTuple):
+    level: Level
+    text: str  # a word or a cause
+    detail: str = ""  # why, if the text leaves that open
+
+
+OK = RowStatus(Level.OK, "ok")
+
+
+def unknown(why: str) -> RowStatus:
+    return RowStatus(Level.UNKNOWN, "unknown", why)
+
+
+def with_findings(own: RowStatus, findings: Iterable[Finding], *names: str) -> RowStatus:
+    """The first finding that names the device, unless what its reading says is graver."""
+    finding = next((each for each in findings if each.device and each.device in names), None)
+    if finding is None:
+        return own
+    found = RowStatus(Level(finding.severity), finding.cause, own.detail)
+    return min(found, own, key=lambda status: list(Level).index(status.level))
+
+
+# MERGED: A row for each GPU, also for one that cannot be read now.
+
+
+class GpuRow(NamedTuple):
+    number: int
+    uuid: str
+    model: str
+    status: RowStatus
+    owners: tuple[str, ...]  # pods and Slurm jobs, or else processes; none if none is known
+    temperature: str = ABSENT
+    power: str = ABSENT
+    memory: str = ABSENT
+    utilization: str = ABSENT
+
+
+def gpu_rows(snapshot: Snapshot) -> list[GpuRow]:
+    gpus = (snapshot.readings.gpu or snapshot.known_gpus).every
+    return [_gpu_row(gpu, snapshot) for gpu in sorted(gpus, key=lambda gpu: gpu.index)]
+
+
+def _gpu_row(gpu: Gpu | UnreadableGpu, snapshot: Snapshot) -> GpuRow:
+    def row(own: RowStatus) -> GpuRow:
+        status = with_findings(own, snapshot.findings, gpu.uuid, gpu.pci_address)
+        model = gpu.model if isinstance(gpu, Gpu) else ""
+        return GpuRow(gpu.index, gpu.uuid, model or ABSENT, status, _owners(gpu, snapshot))
+
+    if snapshot.readings.gpu is None:
+        return row(unknown("there is no fresh reading"))
+    if isinstance(gpu, UnreadableGpu):
+        return row(unknown(gpu.error))
+    read, processes = row(OK), len(gpu.use.processes or ())
+    unnamed = (f"{processes} process{'' if processes == 1 else 'es'}",) if processes else ()
+    return read._replace(
+        owners=read.owners or unnamed,
+        temperature=units.celsius(gpu.temperature_celsius),
+        power=units.watts(gpu.power_watts, gpu.power_limit_watts),
+        memory=units.memory(gpu.use.memory_used_bytes, gpu.memory_total_bytes),
+        utilization=units.percent(gpu.use.utilization_ratio),
+    )
+
+
+def _owners(gpu: Gpu | UnreadableGpu, snapshot: Snapshot) -> tuple[str, ...]:
+    """An allocation that does not say which GPU it has may have any."""
+    named = (
+        str(owner) if owner.uuid else f"perhaps {owner}"
+        for owner in snapshot.owners
+        if owner.uuid in ("", gpu.uuid)
+    )
+    return tuple(dict.fromkeys(named))
+
+
+# MERGED: A row for each RDMA port, and for each interface that is not already an RDMA port's.
+
+
+class PortRow(NamedTuple):
+    name: str  # mlx5_0, mlx5_0/2 for a second port, or eth0
+    status: RowStatus
+    rail: str = ABSENT
+    kind: str = ABSENT  # InfiniBand, RoCE, bond, interface and so on
+    link: str = ABSENT  # what the port says of itself, which is "up" behind a dead switch too
+    rate: str = ABSENT
+    interface: str = ABSENT  # of an RDMA port
+    cable: str = ABSENT  # the switch and port that the settings name
+    errors: tuple[str, ...] = ()  # the counters above zero, largest first: "symbol_error 12"
+
+
+def port_rows(snapshot: Snapshot) -> list[PortRow]:
+    rdma, netdev = snapshot.readings.rdma, snapshot.readings.netdev
+    ports = rdma.ports if rdma else ()
+    taken = {port.netdev for port in ports}
+    interfaces = [each for each in (netdev.interfaces if netdev else ()) if each.name not in taken]
+    stalled = rdma.stalled if rdma else ()
+    read = {*(port.device for port in ports), *taken, *(each.name for each in interfaces), *stalled}
+    missing = dict.fromkeys(rail.device for rail in snapshot.rails if rail.device not in read)
+    cards = [
+        *(_of_port(port, snapshot) for port in ports),
+        *(_with_port_findings(device, unknown("the device does not answer"), snapshot) for device in stalled),
+        *(_with_port_findings(device, unknown("there is no fresh reading"), snapshot) for device in missing),
+    ]
+    groups = cards, [_of_interface(each, snapshot) for each in interfaces]
+    return [row for rows in groups for row in sorted(rows, key=lambda row: naturally(row.name))]
+
+
+def _of_port(port: RdmaPort, snapshot: Snapshot) -> PortRow:
+    own = unknown("its state cannot be read") if port.up is None else _link_status(up=port.up)
+    down = f"{port.state.lower() or 'down'} ({port.physical_state})".removesuffix(" ()")
+    return _with_port_findings(port.device, own, snapshot, port)._replace(
+        name=port.device if port.port == 1 else f"{port.device}/{port.port}",
+        kind=FABRICS.get(port.link_layer, "RDMA"),
+        link={True: "up", False: down, None: ABSENT}[port.up],
+        rate=units.link_rate(port.rate_bytes_per_second if port.up else None),
+        interface=port.netdev or ABSENT,
+        errors=_errors(errors(port, every=False)),
+    )
+
+
+def _of_interface(interface: Interface, snapshot: Snapshot) -> PortRow:
+    errors = {"receive_errors": interface.receive_errors, "transmit_errors": interface.transmit_errors}
+    return _with_port_findings(interface.name, _link_status(up=interface.up), snapshot)._replace(
+        kind=interface.kind or "interface",
+        link="up" if interface.up else "down",
+        errors=_errors({name: count or 0 for name, count in errors.items()}),
+    )
+
+
+def _with_port_findings(
+    device: str, own: RowStatus, snapshot: Snapshot, port: RdmaPort | None = None
+) -> PortRow:
+    """What is known of a device without reading it."""
+    names = (device, port.netdev) if port else (device,)
+
+    def is_its(number: int | None) -> bool:
+        return port is None or number in (None, port.port)
+
+    rails = (rail.name for rail in snapshot.rails if rail.device in names and is_its(rail.port))
+    own_cables = (each for each in snapshot.cables if each.device in names and is_its(each.port))
+    cables = (f"{each.switch} {each.switch_port}".strip() for each in own_cables)
+    status = with_findings(own, (each for each in snapshot.findings if is_its(each.port)), *names)
+    return PortRow(device, status, rail=next(rails, ABSENT), cable=next(cables, ABSENT))
+
+
+def _link_status(*, up: bool) -> RowStatus:
+    """Only a finding makes a fault of a port that is down: many were never cabled."""
+    return OK if up else RowStatus(Level.INFO, "down")
+
+
+def _errors(counters: Mapping[str, int]) -> tuple[str, ...]:
+    largest_first = sorted(counters.items(), key=lambda counter: -counter[1])
+    return tuple(f"{name} {count:,}" for name, count in largest_first if count)
+
+
+class Round(NamedTuple):
+    """One ring that the lane was in, scheduled or part of a check."""
+
+    time: float
+    age: str
+    result: Result
+    partners: tuple[str, ...]  # the nodes that it received from and sent to
+    notes: tuple[str, ...]  # its hops that failed, and who was left out
+
+
+class LaneRow(NamedTuple):
+    backend: str
+    rail: str
+    device: str
+    status: RowStatus  # its text is the lane's state
+    faults: tuple[str, ...]  # "node/down", "path/slow with gpu07"
+    bandwidth: str
+    latency: str
+    passed: int
+    failed: int
+    partners: tuple[str, ...]  # in the latest round that had any
+    rounds: tuple[Round, ...]  # oldest first
+
+
+def lane_rows(snapshot: Snapshot) -> list[LaneRow]:
+    lanes = sorted(snapshot.lanes, key=lambda lane: (naturally(lane.rail), lane.backend))
+    return [_lane_row(lane, snapshot) for lane in lanes]
+
+
+def local_ring_status(snapshot: Snapshot) -> RowStatus | None:
+    """Of the ring among the node's own GPUs, if it has one."""
+    if (ring := snapshot.local_ring) is None:
+        return None
+    passed = f"passed {units.ago(ring.last_success, snapshot.time)}" if ring.state is State.OK else ""
+    return RowStatus(LEVELS[ring.state], ring.state, _told(ring.why_unknown) if ring.why_unknown else passed)
+
+
+def _lane_row(lane: LaneStatus, snapshot: Snapshot) -> LaneRow:
+    rounds = [_round(probe, snapshot) for probe in lane.history]
+    return LaneRow(
+        backend=lane.backend,
+        rail=lane.rail,
+        device=lane.device,
+        status=_lane_status(lane),
+        faults=tuple(map(_fault_name, lane.faults)),
+        bandwidth=units.bandwidth(lane.bandwidth_bytes_per_second),
+        latency=units.latency(lane.latency_seconds),
+        passed=lane.results.get(Result.OK, 0),
+        failed=sum(count for result, count in lane.results.items() if result.failed),
+        partners=next((each.partners for each in rounds if each.partners), ()),
+        rounds=tuple(reversed(rounds)),
+    )
+
+
+def _lane_status(lane: LaneStatus) -> RowStatus:
+    if lane.faults:
+        place = Lane(backend=lane.backend, rail=lane.rail, device=lane.device)
+        gravest = ranked(finding_of(fault, place) for fault in lane.faults)[0]
+        return RowStatus(Level(gravest.severity), lane.state, ", ".join(map(_fault_name, lane.faults)))
+    why = _told(lane.why_unknown) if lane.why_unknown else ""
+    return RowStatus(LEVELS[lane.state], lane.state, BEING_CHECKED if lane.state is State.SUSPECT else why)
+
+
+def _round(probe: ProbeRecord, snapshot: Snapshot) -> Round:
+    ring, me = probe.ring, snapshot.member
+    failures = (ring.describe(hop) for hop in ring.hops_of(me) if hop.result.failed)
+    absences = (f"{ring.node(name)} was left out: {_told(why)}" for name, why in ring.left_out.items())
+    age = units.ago(probe.time, snapshot.time)
+    return Round(probe.time, age, probe.result, _partners(ring, me), (*failures, *absences))
+
+
+def _partners(ring: Ring, me: str) -> tuple[str, ...]:
+    senders = [hop.sender for hop in ring.hops if hop.receiver == me]
+    receivers = [hop.receiver for hop in ring.hops if hop.sender == me and hop.receiver]
+    return tuple(map(ring.node, dict.fromkeys([*senders, *receivers])))
+
+
+def _fault_name(fault: Fault) -> str:
+    return f"{fault.scope}/{fault.kind}" + (f" with {fault.peer}" if fault.peer else "")
+
+
+def _told(obstacle: Obstacle) -> str:
+    return obstacle.detail or obstacle.reason.replace("_", " ")

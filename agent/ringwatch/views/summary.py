@@ -1,0 +1,140 @@
+"""A snapshot as people read it. The page, `ringwatch status` and the demo only lay these rows out.
+
+Cells are finished text, which may quote drivers and peers: escape it for wherever it goes.
+"""
+
+from collections import Counter
+from collections.abc import Iterator
+from typing import NamedTuple
+
+from ringwatch.model.findings import Level, Severity
+from ringwatch.model.snapshot import Snapshot, State
+from ringwatch.model.text import counted
+from ringwatch.views import units
+from ringwatch.views.rows import (
+    GpuRow,
+    LaneRow,
+    PortRow,
+    RowStatus,
+    gpu_rows,
+    lane_rows,
+    local_ring_status,
+    port_rows,
+)
+
+NOUNS = {Severity.CRITICAL: "critical finding", Severity.WARNING: "warning"}
+
+
+# MERGED: The node in one line.
+
+
+class Headline(NamedTuple):
+    level: Level  # never INFO
+    headline: str
+    caveats: tuple[str, ...]  # what it does not cover
+
+    def __str__(self) -> str:
+        return f"{self.headline} ({'; '.join(self.caveats)})" if self.caveats else self.headline
+
+
+def verdict(snapshot: Snapshot) -> Headline:
+    doubts = tuple(_doubts(snapshot))
+    caveats = doubts + tuple(_limits(snapshot))
+    counts = Counter(finding.severity for finding in snapshot.findings)
+    if found := [severity for severity in NOUNS if counts[severity]]:
+        headline = " and ".join(counted(counts[severity], NOUNS[severity]) for severity in found)
+        return Headline(Level(found[0]), headline, caveats)
+    if doubts:
+        return Headline(Level.UNKNOWN, "Cannot tell", caveats)
+    return Headline(Level.OK, "No fault found", caveats)
+
+
+def fitness_in_words(snapshot: Snapshot) -> str:
+    """Whether the critical findings are the node's own. Empty if it has none."""
+    fitness = snapshot.fitness
+    if causes := dict.fromkeys(each.cause for each in fitness.own):
+        return f"This node is unfit for jobs: {', '.join(causes)}."
+    if causes := dict.fromkeys(each.cause for each in fitness.shared):
+        return f"Do not drain this node: its leaf or most of its peers share {', '.join(causes)}."
+    return ""
+
+
+def _doubts(snapshot: Snapshot) -> Iterator[str]:
+    """Each could hide a fault that the agent is there to find."""
+    failing = (f"the {each.name} collector is failing" for each in snapshot.collectors if not each.success)
+    yield from dict.fromkeys([*failing, *snapshot.blind_spots()])
+    if suspects := sum(lane.state is State.SUSPECT for lane in snapshot.lanes):
+        yield f"{counted(suspects, 'suspect lane')} being checked"
+    if snapshot.members > 1 and (rails := _unprobed_rails(snapshot)):
+        yield f"{counted(len(rails), 'rail')} not probed"
+
+
+def _limits(snapshot: Snapshot) -> Iterator[str]:
+    """These are how the node is meant to run, as when NCCL rings wait for a job to end."""
+    if snapshot.members <= 1:
+        yield "no peers, so no link is probed"
+        return
+    if not snapshot.lanes:
+        yield f"{'no backend runs' if snapshot.rails else 'no rails'}, so no link is probed"
+    unprobed = _unprobed_rails(snapshot)
+    waiting = Counter(
+        lane.backend for lane in snapshot.lanes if lane.state is State.UNKNOWN and lane.rail not in unprobed
+    )
+    yield from (f"{counted(count, f'{backend} lane')} not probed" for backend, count in waiting.items())
+
+
+def _unprobed_rails(snapshot: Snapshot) -> set[str]:
+    probed = {lane.rail for lane in snapshot.lanes if lane.state is not State.UNKNOWN}
+    return {lane.rail for lane in snapshot.lanes} - probed
+
+
+# MERGED: What keeps the agent from seeing: collectors that fail, and holds.
+
+
+class Notice(NamedTuple):
+    name: str  # of the collector or the hold
+    text: str
+
+
+def failed_collectors(snapshot: Snapshot) -> list[Notice]:
+    def last_read(time: float | None) -> str:
+        return "" if time is None else f" (last read {units.ago(time, snapshot.time)})"
+
+    return [
+        Notice(each.name, (each.error or "it failed") + last_read(each.last_success))
+        for each in snapshot.collectors
+        if not each.success
+    ]
+
+
+def holds(snapshot: Snapshot) -> list[Notice]:
+    return [
+        Notice(
+            name,
+            f"no probes{'' if hold.keep_readings else ' and no GPU readings'} "
+            f"for another {units.duration(hold.until - snapshot.time)}",
+        )
+        for name, hold in sorted(snapshot.holds.items())
+    ]
+
+
+class Overview(NamedTuple):
+    verdict: Headline
+    failed_collectors: list[Notice]
+    holds: list[Notice]
+    gpus: list[GpuRow]
+    local_ring: RowStatus | None
+    ports: list[PortRow]
+    lanes: list[LaneRow]
+
+
+def overview(snapshot: Snapshot) -> Overview:
+    return Overview(
+        verdict=verdict(snapshot),
+        failed_collectors=failed_collectors(snapshot),
+        holds=holds(snapshot),
+        gpus=gpu_rows(snapshot),
+        local_ring=local_ring_status(snapshot),
+        ports=port_rows(snapshot),
+        lanes=lane_rows(snapshot),
+    )

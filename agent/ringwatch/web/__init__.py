@@ -1,1 +1,0 @@
-"""The HTTP face of the agent: routes, the status API and the exposition."""

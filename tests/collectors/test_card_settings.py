@@ -1,0 +1,52 @@
+"""DCB and devlink. No software device has either, so the kernel checks the requests, and not the answers."""
+
+import errno
+import struct
+
+import pytest
+
+from ringwatch.collectors import ethtool
+from ringwatch.collectors.links import attribute, attributes
+from ringwatch.model.network import HealthReporter, Qos
+
+
+def ieee_answer(*parts):
+    """As dcbnl_ieee_fill lays it out."""
+    return (
+        bytes([0, 21, 0, 0])
+        + attribute(1, b"eth0\0")
+        + attribute(13, b"".join(parts))
+        + attribute(14, b"\x09")
+    )
+
+
+def test_pfc_and_the_dscp_table_are_picked_out():
+    pfc = attribute(2, struct.pack("BBBH16Q", 8, 0b101000, 0, 7, *range(16)))
+    entries = [(5, 3, 26), (5, 6, 48), (3, 3, 4791)]  # The last is a UDP port's.
+    table = attribute(3, b"".join(attribute(1, struct.pack("BBH", *each)) for each in entries))
+    assert ethtool.parse_qos(ieee_answer(pfc, table)) == Qos(pfc=(3, 5), dscp_priorities={26: 3, 48: 6})
+    assert ethtool.parse_qos(ieee_answer(pfc, attribute(3, b""))).trust == "pcp"
+    assert ethtool.parse_qos(ieee_answer(table)) is None
+
+
+def test_the_kernel_finds_the_interface_in_a_request_for_its_settings():
+    with pytest.raises(OSError, match="not supported"):
+        ethtool.read_qos("lo")
+    with pytest.raises(OSError, match=r"No such device|not supported") as raised:
+        ethtool.read_qos("absent0")
+    if raised.value.errno != errno.ENODEV:
+        pytest.skip("this kernel has no DCB")
+
+
+def test_a_reporter_is_picked_out():
+    fields = {115: b"fw_fatal\0", 116: b"\1", 117: struct.pack("Q", 3), 118: struct.pack("Q", 2)}
+    reporter = b"".join(attribute(*each) for each in fields.items())
+    answer = attribute(1, b"pci\0") + attribute(2, b"0000:18:00.0\0") + attribute(114, reporter)
+    expected = HealthReporter(pci_address="0000:18:00.0", name="fw_fatal", healthy=False, errors=3)
+    assert ethtool.parse_reporter(attributes(answer)) == expected
+
+
+def test_the_kernel_names_a_family():
+    assert ethtool.family_id("nlctrl") == ethtool.GENL_ID_CTRL
+    with pytest.raises(FileNotFoundError):
+        ethtool.family_id("absent")
