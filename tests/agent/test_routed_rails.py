@@ -102,8 +102,12 @@ def test_a_pulled_cable_is_named(cluster):
     assert raised == {("node5", "link_down"), ("node5", "netdev_down")}
 
 
-def test_a_leaf_whose_ports_all_go_down_drains_nobody(cluster):
+@pytest.mark.parametrize("at_once", [pytest.param(True, marks=pytest.mark.soak), False])
+def test_a_leaf_whose_ports_all_go_down_drains_nobody(cluster, at_once):
     nodes = LEAVES[1]
+    if not at_once:
+        cluster.network.pull_cable(nodes[0])
+        wait_for(lambda: cluster[nodes[0]].findings("netdev_down"), cluster.logs)
     cluster.network.power_off_leaf(1)
     assert_probe_exits(UNKNOWN, cluster, nodes[0])
     cluster.wait_for_faults(*(Fault(f"node{node}", "rail0", scope="domain") for node in nodes))

@@ -26,6 +26,7 @@ log = logging.getLogger(__name__)
 PAUSE_WHEN_OPEN = 1
 PAUSE_WHEN_UNSURE = 0.25
 PAUSE_WHEN_CLOSED = 0.05
+LEAF_GRACE = 5  # seconds; a switch that fails does not drop all of its ports in the same instant
 
 
 # MERGED: Runs the rings of two that checks ask for, without ever holding a worker while it waits for one.
@@ -100,6 +101,16 @@ class Retester:
         self._trials = trials
 
     async def ask_around(self, lane: Lane, recent_partners: Iterable[str]) -> Peers:
+        """With its port down, the node gives the others on its leaf a moment to go down too."""
+        names = list(recent_partners)
+        peers = await self._ask(lane, names)
+        is_down = lane.obstacle is not None and lane.obstacle.reason is SkipReason.PORT_DOWN
+        if is_down and len(peers.leaf_mates) > 1 and not peers.domain_dark:
+            await asyncio.sleep(LEAF_GRACE)
+            return await self._ask(lane, names)
+        return peers
+
+    async def _ask(self, lane: Lane, recent_partners: Iterable[str]) -> Peers:
         survey = self._finder.survey()
         await survey.find_neighbours(lane.rail)
         neighbours = self._peer_table.topology(lane.rail).neighbours(self._cluster.me.name)
