@@ -5,7 +5,7 @@ from types import SimpleNamespace
 
 from prometheus_client import generate_latest
 
-from ringwatch.metrics.dcgm import FIELDS, dcgm_metrics
+from ringwatch.metrics.dcgm import FIELDS, DcgmInputs, dcgm_metrics
 from ringwatch.model.kernel import KernelReading, XidCount
 from ringwatch.model.node import Owner
 from ringwatch.model.snapshot import Readings
@@ -29,7 +29,8 @@ def scrape(gpus, *, is_fresh=True, xids=(), owners=()):
     readings = Readings(gpu=gpus if is_fresh else None, kmsg=KernelReading(xids=xids))
     snapshot = SimpleNamespace(node="node-a", readings=readings, known_gpus=gpus, owners=owners, parts=())
     return Metrics(
-        generate_latest(SimpleNamespace(collect=lambda: dcgm_metrics(snapshot))).decode(), "DCGM_FI_"
+        generate_latest(SimpleNamespace(collect=lambda: dcgm_metrics(DcgmInputs.of(snapshot)))).decode(),
+        "DCGM_FI_",
     )
 
 

@@ -44,7 +44,9 @@ BUS = PciReading(
 def scrape(**readings):
     gpus = GpuReading(gpus=(GPU,), unreadable=(LOST,))
     snapshot = SimpleNamespace(readings=Readings(**readings), known_gpus=gpus, parts=PARTS)
-    metrics = [*kernel_metrics(snapshot), *pci_metrics(snapshot)]
+    kernel, pci = snapshot.readings.kmsg, snapshot.readings.pci
+    metrics = [*kernel_metrics(kernel, snapshot.known_gpus, snapshot.parts)] if kernel else []
+    metrics += pci_metrics(pci, snapshot.parts) if pci else []
     return generate_latest(SimpleNamespace(collect=lambda: metrics)).decode()
 
 

@@ -1,4 +1,4 @@
-"""Metrics of the agent itself, and its findings."""
+"""The metrics of the agent itself: its findings, collectors, holds, rails and cabling."""
 
 from collections.abc import Iterable
 

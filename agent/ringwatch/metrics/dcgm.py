@@ -1,11 +1,16 @@
-"""The GPUs' readings under the names, labels and units that dcgm-exporter gives them up to 4.8."""
+"""The GPUs' readings under the names, labels and units of dcgm-exporter, up to its release 4.8.
+
+The fields are dcgm-exporter's default set, and those that sites often add.
+"""
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import NamedTuple, Self
 
 from prometheus_client.core import Metric
 
-from ringwatch.model.gpu import Activity, Gpu, MigInstance
+from ringwatch.model.gpu import Activity, Gpu, GpuReading, MigInstance
+from ringwatch.model.health import DeviceIdentity
 from ringwatch.model.kernel import XID_MEANINGS, KernelReading
 from ringwatch.model.node import Owner
 from ringwatch.model.snapshot import Snapshot
@@ -15,9 +20,6 @@ MHZ, MIB, PERCENT, MILLI = 1e6, 1 << 20, 0.01, 0.001
 
 Labels = dict[str, str]
 Subject = tuple[Gpu, MigInstance | None, Labels]
-
-
-# MERGED: The fields that `dcgm_metrics` exports: dcgm-exporter's default set, and those that sites often add.
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,7 @@ def _in(unit: float, value: float | None) -> int | None:
 def _device(
     name: str, text: str, value: Callable[[Gpu], float | None], *, is_counter: bool = False
 ) -> Reading:
-    """Under MIG, each instance repeats its GPU's value."""
+    """Declare a field of the whole GPU. Under MIG, each instance repeats its GPU's value."""
     return Reading(f"DCGM_FI_DEV_{name}", text, is_counter, value=lambda gpu, _: value(gpu))
 
 
@@ -148,12 +150,29 @@ XID_ERRORS = Field("DCGM_FI_DEV_XID_ERRORS", "The last Xid in this boot's kernel
 FIELDS = (*READINGS, XID_ERRORS)
 
 
-def dcgm_metrics(snapshot: Snapshot) -> Iterable[Metric]:
-    subjects = list(_subjects(snapshot, snapshot.readings.gpu.gpus if snapshot.readings.gpu else ()))
+class DcgmInputs(NamedTuple):
+    """The parts of a snapshot that these metrics depend on."""
+
+    node: str
+    gpus: Sequence[Gpu]  # none without a fresh reading
+    known_gpus: GpuReading
+    kernel: KernelReading | None
+    owners: Sequence[Owner]
+    parts: Sequence[DeviceIdentity]
+
+    @classmethod
+    def of(cls, snapshot: Snapshot) -> Self:
+        gpu, kernel = snapshot.readings.gpu, snapshot.readings.kmsg
+        gpus = gpu.gpus if gpu else ()
+        return cls(snapshot.node, gpus, snapshot.known_gpus, kernel, snapshot.owners, snapshot.parts)
+
+
+def dcgm_metrics(inputs: DcgmInputs) -> Iterable[Metric]:
+    subjects = list(_subjects(inputs, inputs.gpus))
     for field in READINGS:
         yield _metric(field, ((labels, field.value(gpu, mig)) for gpu, mig, labels in subjects))
-    if kernel := snapshot.readings.kmsg:
-        yield _metric(XID_ERRORS, _last_xids(snapshot, kernel))
+    if kernel := inputs.kernel:
+        yield _metric(XID_ERRORS, _last_xids(inputs, kernel))
 
 
 def _metric(field: Field, samples: Iterable[tuple[Labels, float | None]]) -> Metric:
@@ -165,8 +184,8 @@ def _metric(field: Field, samples: Iterable[tuple[Labels, float | None]]) -> Met
     return metric
 
 
-def _subjects(snapshot: Snapshot, gpus: Iterable[Gpu]) -> Iterator[Subject]:
-    """What has a series: each GPU, or under MIG each of its GPU instances."""
+def _subjects(inputs: DcgmInputs, gpus: Iterable[Gpu]) -> Iterator[Subject]:
+    """Yield what has a series of its own: each GPU, or under MIG each of its GPU instances."""
     for gpu in gpus:
         domain, _, rest = gpu.pci_address.upper().partition(":")
         labels = {
@@ -175,12 +194,12 @@ def _subjects(snapshot: Snapshot, gpus: Iterable[Gpu]) -> Iterator[Subject]:
             "pci_bus_id": f"{domain:0>8}:{rest}" if rest else "",
             "device": f"nvidia{gpu.index}",
             "modelName": gpu.model,
-            "Hostname": snapshot.node,
-            "hostname": snapshot.node,  # its spelling from 4.8.3 on
-            "DCGM_FI_DRIVER_VERSION": snapshot.known_gpus.driver_version,
+            "Hostname": inputs.node,
+            "hostname": inputs.node,  # its spelling from 4.8.3 on
+            "DCGM_FI_DRIVER_VERSION": inputs.known_gpus.driver_version,
         }
         if not gpu.mig_instances:
-            yield gpu, None, labels | _owner_labels(snapshot.owners, gpu.uuid)
+            yield gpu, None, labels | _owner_labels(inputs.owners, gpu.uuid)
         for number, mig in {each.gpu_instance: each for each in gpu.mig_instances}.items():
             # A profile such as 1c.3g.40gb names a compute instance within the GPU instance 3g.40gb.
             instance = {"GPU_I_PROFILE": mig.profile.rpartition("c.")[2], "GPU_I_ID": str(number)}
@@ -188,7 +207,7 @@ def _subjects(snapshot: Snapshot, gpus: Iterable[Gpu]) -> Iterator[Subject]:
 
 
 def _owner_labels(owners: Sequence[Owner], uuid: str) -> Labels:
-    """A shared GPU is given to one of its owners, so that a sum counts it once."""
+    """Name one owner only, even of a shared GPU, so that a sum counts the GPU once."""
     owner = min((each for each in owners if each.uuid == uuid), default=Owner())
     labels = {
         "namespace": owner.namespace,
@@ -199,17 +218,17 @@ def _owner_labels(owners: Sequence[Owner], uuid: str) -> Labels:
     return {name: value for name, value in labels.items() if value}
 
 
-def _last_xids(snapshot: Snapshot, kernel: KernelReading) -> Iterator[tuple[Labels, int]]:
-    """These matter most when NVML hangs or has lost the GPU, so they do not depend on a fresh reading."""
-    known = snapshot.known_gpus
-    models = {part.device: part.model for part in snapshot.parts}
+def _last_xids(inputs: DcgmInputs, kernel: KernelReading) -> Iterator[tuple[Labels, int]]:
+    """Yield each GPU's last Xid, from the last good reading: Xids matter most when NVML hangs."""
+    known = inputs.known_gpus
+    models = {part.device: part.model for part in inputs.parts}
     lost = [
         Gpu(index=gpu.index, uuid=gpu.uuid, pci_address=gpu.pci_address, model=models.get(gpu.uuid, ""))
         for gpu in known.unreadable
         if gpu.uuid
     ]
     latest = {xid.pci_address: xid.code for xid in sorted(kernel.xids, key=lambda xid: xid.last_seen)}
-    for gpu, _, labels in _subjects(snapshot, (*known.gpus, *lost)):
+    for gpu, _, labels in _subjects(inputs, (*known.gpus, *lost)):
         code = latest.get(gpu.pci_address, 0)
         meaning = XID_MEANINGS.get(code, "Unknown Error") if code else "No Error"
         yield labels | {"err_code": str(code), "err_msg": meaning}, code

@@ -1,4 +1,4 @@
-"""Metrics are declared as data, so that their names, labels and help stand in one place."""
+"""The declaration of a metric: its name, help and labels. docs/metrics.md is generated from these."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass

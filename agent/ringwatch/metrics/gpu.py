@@ -1,4 +1,7 @@
-"""Metrics of the GPUs' owners."""
+"""The metrics of GPUs and of their owners.
+
+Without `detailed_metrics`, a GPU has at most 33 series, or 34 in an NVLink rack.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -7,7 +10,7 @@ from prometheus_client.core import Metric
 
 from ringwatch.metrics.family import Family, Sample
 from ringwatch.model.gpu import Gpu, GpuReading, MigInstance, Throttle, UnreadableGpu
-from ringwatch.model.snapshot import Snapshot
+from ringwatch.model.node import Owner
 
 GPU = ("gpu", "uuid")
 
@@ -29,262 +32,67 @@ OWNER_INFO = Family(
 )
 
 
-# MERGED: A metric of each GPU, declared together with where its values come from.
-
-
 @dataclass(frozen=True, kw_only=True)
 class GpuFamily(Family):
+    """A metric that each GPU has, with the function that takes its samples from a GPU's reading."""
+
     samples: Samples  # of one GPU, without the labels that name it
     detail: str = ""  # the word of `detailed_metrics` that turns it on
 
     def of_gpus(self, gpus: Iterable[Gpu]) -> Metric:
         return self.of(
-            ((*gpu_labels(gpu), *labels), value) for gpu in gpus for labels, value in self.samples(gpu)
+            ((*_gpu_labels(gpu), *labels), value) for gpu in gpus for labels, value in self.samples(gpu)
         )
 
 
-def gpu_series(
-    name: str, text: str, labels: tuple[str, ...], samples: Samples, detail: str = ""
-) -> GpuFamily:
+def _series(name: str, text: str, labels: tuple[str, ...], samples: Samples, detail: str = "") -> GpuFamily:
+    """Declare a metric with several series for each GPU, which differ in `labels`."""
     only = f" Only if detailed_metrics has {detail}." if detail else ""
     return GpuFamily(name, text + only, (*GPU, *labels), samples=samples, detail=detail)
 
 
-def gpu_value(name: str, text: str, value: Callable[[Gpu], float | None], detail: str = "") -> GpuFamily:
-    return gpu_series(name, text, (), lambda gpu: [((), value(gpu))], detail)
+def _value(name: str, text: str, value: Callable[[Gpu], float | None], detail: str = "") -> GpuFamily:
+    """Declare a metric with one series for each GPU."""
+    return _series(name, text, (), lambda gpu: [((), value(gpu))], detail)
 
 
-def by_label(values: Mapping[str, float | None]) -> list[Sample]:
+def _per_instance(
+    name: str, text: str, value: Callable[[MigInstance], float | None], detail: str = ""
+) -> GpuFamily:
+    """Declare a metric with one series for each MIG device."""
+
+    def samples(gpu: Gpu) -> list[Sample]:
+        return [
+            ((each.uuid, str(each.gpu_instance), each.profile), value(each)) for each in gpu.mig_instances
+        ]
+
+    return _series(name, text, ("mig_uuid", "gpu_instance", "profile"), samples, detail)
+
+
+def _by_label(values: Mapping[str, float | None]) -> list[Sample]:
     return [((label,), value) for label, value in values.items()]
 
 
-def gpu_labels(gpu: Gpu | UnreadableGpu) -> tuple[str, str]:
+def _gpu_labels(gpu: Gpu | UnreadableGpu) -> tuple[str, str]:
     return str(gpu.index), gpu.uuid
-
-
-# MERGED: The metrics of how hard a GPU works: heat, power, utilisation and clocks.
 
 
 def _throttles(gpu: Gpu) -> list[Sample]:
     if gpu.throttles is None:
         return []
-    return by_label({reason: reason in gpu.throttles for reason in Throttle if reason is not Throttle.IDLE})
-
-
-TEMPERATURE = gpu_value(
-    "gpu_temperature_celsius", "Temperature of the GPU's die.", lambda gpu: gpu.temperature_celsius
-)
-MEMORY_TEMPERATURE = gpu_value(
-    "gpu_memory_temperature_celsius", "Temperature of its memory.", lambda gpu: gpu.memory_temperature_celsius
-)
-TEMPERATURE_MARGIN = gpu_value(
-    "gpu_temperature_margin_celsius",
-    "Degrees left before the GPU slows down.",
-    lambda gpu: gpu.temperature_margin_celsius,
-)
-FAN = gpu_value(
-    "gpu_fan_ratio",
-    "The fan's intended speed. Passive boards have none.",
-    lambda gpu: gpu.fan_ratio,
-    detail="gpu",
-)
-POWER = gpu_value("gpu_power_watts", "Power that the board draws.", lambda gpu: gpu.power_watts)
-POWER_LIMIT = gpu_value(
-    "gpu_power_limit_watts", "The power limit in force.", lambda gpu: gpu.power_limit_watts
-)
-ENERGY = gpu_value(
-    "gpu_energy_joules_total", "Energy used since the driver was loaded.", lambda gpu: gpu.energy_joules
-)
-UTILIZATION = gpu_value(
-    "gpu_utilization_ratio",
-    "Share of recent time in which a kernel ran. Absent under MIG.",
-    lambda gpu: gpu.use.utilization_ratio,
-)
-MEMORY_UTILIZATION = gpu_value(
-    "gpu_memory_utilization_ratio",
-    "Share of recent time in which memory was read or written.",
-    lambda gpu: gpu.memory_utilization_ratio,
-    detail="gpu",
-)
-ENCODER_UTILIZATION = gpu_value(
-    "gpu_encoder_utilization_ratio",
-    "Use of the video encoders.",
-    lambda gpu: gpu.encoder_utilization_ratio,
-    detail="gpu",
-)
-DECODER_UTILIZATION = gpu_value(
-    "gpu_decoder_utilization_ratio",
-    "Use of the video decoders.",
-    lambda gpu: gpu.decoder_utilization_ratio,
-    detail="gpu",
-)
-PROCESSES = gpu_value(
-    "gpu_processes",
-    "Compute processes on the GPU that the agent's PID namespace shows.",
-    lambda gpu: None if gpu.use.processes is None else len(gpu.use.processes),
-)
-SM_ACTIVE = gpu_value(
-    "gpu_sm_active_ratio",
-    "Share of time in which a multiprocessor had work, as a mean of all. Hopper and later.",
-    lambda gpu: gpu.activity.sm_ratio,
-)
-TENSOR_ACTIVE = gpu_value(
-    "gpu_tensor_active_ratio",
-    "Share of time in which the tensor cores worked. Hopper and later.",
-    lambda gpu: gpu.activity.tensor_ratio,
-)
-SM_OCCUPANCY = gpu_value(
-    "gpu_sm_occupancy_ratio",
-    "Resident warps, as a share of the most possible. Hopper and later.",
-    lambda gpu: gpu.activity.occupancy_ratio,
-    detail="gpu",
-)
-DRAM_ACTIVE = gpu_value(
-    "gpu_dram_active_ratio",
-    "Share of the memory's bandwidth in use. Hopper and later.",
-    lambda gpu: gpu.activity.dram_ratio,
-    detail="gpu",
-)
-PIPE_ACTIVE = gpu_series(
-    "gpu_pipe_active_ratio",
-    "Share of time in which a floating-point pipe worked. Hopper and later.",
-    ("pipe",),
-    lambda gpu: by_label(
-        {"fp64": gpu.activity.fp64_ratio, "fp32": gpu.activity.fp32_ratio, "fp16": gpu.activity.fp16_ratio}
-    ),
-    detail="gpu",
-)
-SM_CLOCK = gpu_value("gpu_sm_clock_hertz", "The multiprocessors' clock.", lambda gpu: gpu.sm_clock_hertz)
-SM_CLOCK_MAX = gpu_value(
-    "gpu_sm_clock_max_hertz",
-    "The multiprocessors' highest clock.",
-    lambda gpu: gpu.max_sm_clock_hertz,
-    detail="gpu",
-)
-MEMORY_CLOCK = gpu_value(
-    "gpu_memory_clock_hertz", "The memory's clock.", lambda gpu: gpu.memory_clock_hertz, detail="gpu"
-)
-PERFORMANCE_STATE = gpu_value(
-    "gpu_performance_state", "From 0, the fastest, to 15.", lambda gpu: gpu.performance_state, detail="gpu"
-)
-THROTTLED = gpu_series(
-    "gpu_throttled",
-    "1 while the clocks are held down for the reason: power_cap, which is normal under load, "
-    "sw_thermal, hw_thermal, hw_power_brake or hw_slowdown.",
-    ("reason",),
-    _throttles,
-)
-THROTTLED_SECONDS = gpu_series(
-    "gpu_throttled_seconds_total",
-    "Time for which the clocks were held down. All but power_cap need driver 575.",
-    ("reason",),
-    lambda gpu: [((reason,), seconds) for reason, seconds in gpu.throttled_seconds.items()],
-    detail="gpu",
-)
-
-
-# MERGED: The metrics of a GPU's memory: its use, its errors and repairs, and its MIG devices.
+    return _by_label({reason: reason in gpu.throttles for reason in Throttle if reason is not Throttle.IDLE})
 
 
 def _by_kind(corrected: int | None, uncorrected: int | None) -> list[Sample]:
-    return by_label({"corrected": corrected, "uncorrected": uncorrected})
+    return _by_label({"corrected": corrected, "uncorrected": uncorrected})
 
 
 def _any(*flags: bool | None) -> bool | None:
     return any(flags) if any(flag is not None for flag in flags) else None
 
 
-def _per_instance(
-    name: str, text: str, value: Callable[[MigInstance], float | None], detail: str = ""
-) -> GpuFamily:
-    def samples(gpu: Gpu) -> list[Sample]:
-        return [
-            ((each.uuid, str(each.gpu_instance), each.profile), value(each)) for each in gpu.mig_instances
-        ]
-
-    return gpu_series(name, text, ("mig_uuid", "gpu_instance", "profile"), samples, detail)
-
-
-MEMORY_USED = gpu_value(
-    "gpu_memory_used_bytes",
-    "GPU memory in use, without the driver's reserve.",
-    lambda gpu: gpu.use.memory_used_bytes,
-)
-MEMORY_TOTAL = gpu_value(
-    "gpu_memory_total_bytes",
-    "GPU memory installed, with the driver's reserve.",
-    lambda gpu: gpu.memory_total_bytes,
-)
-MEMORY_RESERVED = gpu_value(
-    "gpu_memory_reserved_bytes", "The driver's reserve.", lambda gpu: gpu.memory_reserved_bytes, detail="gpu"
-)
-RECOVERY_NEEDED = gpu_value(
-    "gpu_recovery_needed",
-    "1 if the driver asks for a reset or a reboot. Needs driver 570.",
-    lambda gpu: None if gpu.recovery_action is None else gpu.needs_reset,
-    detail="gpu",
-)
-ECC_ERRORS = gpu_series(
-    "gpu_ecc_errors_total",
-    "Memory errors, corrected or uncorrected, since the GPU was reset.",
-    ("kind",),
-    lambda gpu: _by_kind(gpu.memory.corrected_errors, gpu.memory.uncorrected_errors),
-)
-ECC_LIFETIME_ERRORS = gpu_series(
-    "gpu_ecc_lifetime_errors_total",
-    "Memory errors in the GPU's life.",
-    ("kind",),
-    lambda gpu: _by_kind(gpu.memory.lifetime_corrected_errors, gpu.memory.lifetime_uncorrected_errors),
-    detail="gpu",
-)
-REMAPPED_ROWS = gpu_series(
-    "gpu_remapped_rows_total",
-    "Rows of memory replaced for errors of each kind. Ampere and later; absent under MIG.",
-    ("kind",),
-    lambda gpu: _by_kind(gpu.memory.corrected_rows, gpu.memory.uncorrected_rows),
-)
-RETIRED_PAGES = gpu_series(
-    "gpu_retired_pages_total",
-    "Pages of memory retired for errors of each kind. Before Ampere.",
-    ("kind",),
-    lambda gpu: _by_kind(gpu.memory.corrected_pages, gpu.memory.uncorrected_pages),
-)
-REMAP_PENDING = gpu_value(
-    "gpu_remap_pending",
-    "1 if a row, page or spare unit waits for a reset to be replaced.",
-    lambda gpu: _any(gpu.memory.remap_pending, gpu.memory.retirement_pending, gpu.memory.repair_pending),
-    detail="gpu",
-)
-REMAP_FAILED = gpu_value(
-    "gpu_remap_failed", "1 if a row could not be replaced.", lambda gpu: gpu.memory.remap_failed, detail="gpu"
-)
-MIG_ENABLED = gpu_value(
-    "gpu_mig_enabled", "1 if MIG is on, or will be after the next reset.", lambda gpu: gpu.use.mig
-)
-MIG_MEMORY_USED = _per_instance(
-    "gpu_mig_memory_used_bytes", "Memory in use on a MIG device.", lambda mig: mig.memory_used_bytes
-)
-MIG_MEMORY_TOTAL = _per_instance(
-    "gpu_mig_memory_total_bytes", "Memory of a MIG device.", lambda mig: mig.memory_total_bytes, detail="gpu"
-)
-MIG_SM_ACTIVE = _per_instance(
-    "gpu_mig_sm_active_ratio",
-    "As gpu_sm_active_ratio, of a MIG device.",
-    lambda mig: mig.activity.sm_ratio,
-    detail="gpu",
-)
-MIG_TENSOR_ACTIVE = _per_instance(
-    "gpu_mig_tensor_active_ratio",
-    "As gpu_tensor_active_ratio, of a MIG device.",
-    lambda mig: mig.activity.tensor_ratio,
-    detail="gpu",
-)
-
-
-# MERGED: The metrics of a GPU's PCIe link, NVLinks and fabric.
-
-
 def _nvlink_errors(gpu: Gpu) -> int | None:
+    """Sum the errors of all links. Return None if a link's count is missing, since the sum would fall."""
     if gpu.nvlinks is None:
         return None
     totals = gpu.nvlinks.errors
@@ -306,99 +114,291 @@ def _clique(gpu: Gpu) -> list[Sample]:
     return [((fabric.cluster_uuid, str(fabric.clique)), 1)] if fabric and fabric.cluster_uuid else []
 
 
-PCIE_LINK_GENERATION = gpu_value(
-    "gpu_pcie_link_generation",
-    "The PCIe generation now. It drops on some idle GPUs.",
-    lambda gpu: gpu.pcie.generation,
+# Every metric that each GPU has. To add one, add it here.
+READINGS = (
+    # Heat, power, utilisation and clocks
+    _value("gpu_temperature_celsius", "Temperature of the GPU's die.", lambda gpu: gpu.temperature_celsius),
+    _value(
+        "gpu_memory_temperature_celsius",
+        "Temperature of its memory.",
+        lambda gpu: gpu.memory_temperature_celsius,
+    ),
+    _value(
+        "gpu_temperature_margin_celsius",
+        "Degrees left before the GPU slows down.",
+        lambda gpu: gpu.temperature_margin_celsius,
+    ),
+    _value(
+        "gpu_fan_ratio",
+        "The fan's intended speed. Passive boards have none.",
+        lambda gpu: gpu.fan_ratio,
+        detail="gpu",
+    ),
+    _value("gpu_power_watts", "Power that the board draws.", lambda gpu: gpu.power_watts),
+    _value("gpu_power_limit_watts", "The power limit in force.", lambda gpu: gpu.power_limit_watts),
+    _value(
+        "gpu_energy_joules_total", "Energy used since the driver was loaded.", lambda gpu: gpu.energy_joules
+    ),
+    _value(
+        "gpu_utilization_ratio",
+        "Share of recent time in which a kernel ran. Absent under MIG.",
+        lambda gpu: gpu.use.utilization_ratio,
+    ),
+    _value(
+        "gpu_memory_utilization_ratio",
+        "Share of recent time in which memory was read or written.",
+        lambda gpu: gpu.memory_utilization_ratio,
+        detail="gpu",
+    ),
+    _value(
+        "gpu_encoder_utilization_ratio",
+        "Use of the video encoders.",
+        lambda gpu: gpu.encoder_utilization_ratio,
+        detail="gpu",
+    ),
+    _value(
+        "gpu_decoder_utilization_ratio",
+        "Use of the video decoders.",
+        lambda gpu: gpu.decoder_utilization_ratio,
+        detail="gpu",
+    ),
+    _value(
+        "gpu_processes",
+        "Compute processes on the GPU that the agent's PID namespace shows.",
+        lambda gpu: None if gpu.use.processes is None else len(gpu.use.processes),
+    ),
+    _value(
+        "gpu_sm_active_ratio",
+        "Share of time in which a multiprocessor had work, as a mean of all. Hopper and later.",
+        lambda gpu: gpu.activity.sm_ratio,
+    ),
+    _value(
+        "gpu_tensor_active_ratio",
+        "Share of time in which the tensor cores worked. Hopper and later.",
+        lambda gpu: gpu.activity.tensor_ratio,
+    ),
+    _value(
+        "gpu_sm_occupancy_ratio",
+        "Resident warps, as a share of the most possible. Hopper and later.",
+        lambda gpu: gpu.activity.occupancy_ratio,
+        detail="gpu",
+    ),
+    _value(
+        "gpu_dram_active_ratio",
+        "Share of the memory's bandwidth in use. Hopper and later.",
+        lambda gpu: gpu.activity.dram_ratio,
+        detail="gpu",
+    ),
+    _series(
+        "gpu_pipe_active_ratio",
+        "Share of time in which a floating-point pipe worked. Hopper and later.",
+        ("pipe",),
+        lambda gpu: _by_label(
+            {
+                "fp64": gpu.activity.fp64_ratio,
+                "fp32": gpu.activity.fp32_ratio,
+                "fp16": gpu.activity.fp16_ratio,
+            }
+        ),
+        detail="gpu",
+    ),
+    _value("gpu_sm_clock_hertz", "The multiprocessors' clock.", lambda gpu: gpu.sm_clock_hertz),
+    _value(
+        "gpu_sm_clock_max_hertz",
+        "The multiprocessors' highest clock.",
+        lambda gpu: gpu.max_sm_clock_hertz,
+        detail="gpu",
+    ),
+    _value("gpu_memory_clock_hertz", "The memory's clock.", lambda gpu: gpu.memory_clock_hertz, detail="gpu"),
+    _value(
+        "gpu_performance_state",
+        "From 0, the fastest, to 15.",
+        lambda gpu: gpu.performance_state,
+        detail="gpu",
+    ),
+    _series(
+        "gpu_throttled",
+        "1 while the clocks are held down for the reason: power_cap, which is normal under load, "
+        "sw_thermal, hw_thermal, hw_power_brake or hw_slowdown.",
+        ("reason",),
+        _throttles,
+    ),
+    _series(
+        "gpu_throttled_seconds_total",
+        "Time for which the clocks were held down. All but power_cap need driver 575.",
+        ("reason",),
+        lambda gpu: [((reason,), seconds) for reason, seconds in gpu.throttled_seconds.items()],
+        detail="gpu",
+    ),
+    # Memory: its use, its errors and repairs, and MIG devices
+    _value(
+        "gpu_memory_used_bytes",
+        "GPU memory in use, without the driver's reserve.",
+        lambda gpu: gpu.use.memory_used_bytes,
+    ),
+    _value(
+        "gpu_memory_total_bytes",
+        "GPU memory installed, with the driver's reserve.",
+        lambda gpu: gpu.memory_total_bytes,
+    ),
+    _value(
+        "gpu_memory_reserved_bytes",
+        "The driver's reserve.",
+        lambda gpu: gpu.memory_reserved_bytes,
+        detail="gpu",
+    ),
+    _value(
+        "gpu_recovery_needed",
+        "1 if the driver asks for a reset or a reboot. Needs driver 570.",
+        lambda gpu: None if gpu.recovery_action is None else gpu.needs_reset,
+        detail="gpu",
+    ),
+    _series(
+        "gpu_ecc_errors_total",
+        "Memory errors, corrected or uncorrected, since the GPU was reset.",
+        ("kind",),
+        lambda gpu: _by_kind(gpu.memory.corrected_errors, gpu.memory.uncorrected_errors),
+    ),
+    _series(
+        "gpu_ecc_lifetime_errors_total",
+        "Memory errors in the GPU's life.",
+        ("kind",),
+        lambda gpu: _by_kind(gpu.memory.lifetime_corrected_errors, gpu.memory.lifetime_uncorrected_errors),
+        detail="gpu",
+    ),
+    _series(
+        "gpu_remapped_rows_total",
+        "Rows of memory replaced for errors of each kind. Ampere and later; absent under MIG.",
+        ("kind",),
+        lambda gpu: _by_kind(gpu.memory.corrected_rows, gpu.memory.uncorrected_rows),
+    ),
+    _series(
+        "gpu_retired_pages_total",
+        "Pages of memory retired for errors of each kind. Before Ampere.",
+        ("kind",),
+        lambda gpu: _by_kind(gpu.memory.corrected_pages, gpu.memory.uncorrected_pages),
+    ),
+    _value(
+        "gpu_remap_pending",
+        "1 if a row, page or spare unit waits for a reset to be replaced.",
+        lambda gpu: _any(gpu.memory.remap_pending, gpu.memory.retirement_pending, gpu.memory.repair_pending),
+        detail="gpu",
+    ),
+    _value(
+        "gpu_remap_failed",
+        "1 if a row could not be replaced.",
+        lambda gpu: gpu.memory.remap_failed,
+        detail="gpu",
+    ),
+    _value("gpu_mig_enabled", "1 if MIG is on, or will be after the next reset.", lambda gpu: gpu.use.mig),
+    _per_instance(
+        "gpu_mig_memory_used_bytes", "Memory in use on a MIG device.", lambda mig: mig.memory_used_bytes
+    ),
+    _per_instance(
+        "gpu_mig_memory_total_bytes",
+        "Memory of a MIG device.",
+        lambda mig: mig.memory_total_bytes,
+        detail="gpu",
+    ),
+    _per_instance(
+        "gpu_mig_sm_active_ratio",
+        "As gpu_sm_active_ratio, of a MIG device.",
+        lambda mig: mig.activity.sm_ratio,
+        detail="gpu",
+    ),
+    _per_instance(
+        "gpu_mig_tensor_active_ratio",
+        "As gpu_tensor_active_ratio, of a MIG device.",
+        lambda mig: mig.activity.tensor_ratio,
+        detail="gpu",
+    ),
+    # The PCIe link, NVLinks and the fabric
+    _value(
+        "gpu_pcie_link_generation",
+        "The PCIe generation now. It drops on some idle GPUs.",
+        lambda gpu: gpu.pcie.generation,
+    ),
+    _value("gpu_pcie_link_width", "PCIe lanes in use.", lambda gpu: gpu.pcie.width),
+    _value(
+        "gpu_pcie_link_max_generation",
+        "The highest PCIe generation of card and slot.",
+        lambda gpu: gpu.pcie.max_generation,
+        detail="gpu",
+    ),
+    _value(
+        "gpu_pcie_link_max_width",
+        "The most PCIe lanes of card and slot.",
+        lambda gpu: gpu.pcie.max_width,
+        detail="gpu",
+    ),
+    _value("gpu_pcie_replays_total", "PCIe packets that were sent again.", lambda gpu: gpu.pcie.replays),
+    _value(
+        "gpu_pcie_transmit_bytes_per_second",
+        "PCIe traffic from the GPU. Hopper and later.",
+        lambda gpu: gpu.activity.pcie_transmit_bytes_per_second,
+        detail="gpu",
+    ),
+    _value(
+        "gpu_pcie_receive_bytes_per_second",
+        "PCIe traffic to the GPU. Hopper and later.",
+        lambda gpu: gpu.activity.pcie_receive_bytes_per_second,
+        detail="gpu",
+    ),
+    _value(
+        "gpu_nvlinks_active",
+        "NVLinks that are up. Absent under MIG.",
+        lambda gpu: gpu.nvlinks.active if gpu.nvlinks else None,
+    ),
+    _value("gpu_nvlink_errors_total", "Errors of every kind on all NVLinks.", _nvlink_errors),
+    _value(
+        "gpu_nvlink_transmit_bytes_total",
+        "Payload sent on all NVLinks.",
+        lambda gpu: gpu.nvlinks.transmit_bytes if gpu.nvlinks else None,
+    ),
+    _value(
+        "gpu_nvlink_receive_bytes_total",
+        "Payload received on all NVLinks.",
+        lambda gpu: gpu.nvlinks.receive_bytes if gpu.nvlinks else None,
+    ),
+    _series("gpu_nvlink_link_up", "1 if the NVLink is up.", ("link",), _link_states, detail="nvlink"),
+    _series(
+        "gpu_nvlink_link_errors_total",
+        "Errors on the NVLink: replay, recovery and crc; "
+        "from Blackwell on recovery, failed_recovery and symbol.",
+        ("link", "kind"),
+        _link_errors,
+        detail="nvlink",
+    ),
+    _value(
+        "gpu_fabric_ready",
+        "1 if the GPU has joined the NVSwitch fabric. Hopper and later.",
+        lambda gpu: gpu.fabric.ready if gpu.fabric else None,
+    ),
+    _series(
+        "gpu_fabric_info",
+        "Always 1. GPUs with the same cluster and clique reach each other over NVLink. Only in NVLink racks.",
+        ("cluster_uuid", "clique"),
+        _clique,
+    ),
 )
-PCIE_LINK_WIDTH = gpu_value("gpu_pcie_link_width", "PCIe lanes in use.", lambda gpu: gpu.pcie.width)
-PCIE_LINK_MAX_GENERATION = gpu_value(
-    "gpu_pcie_link_max_generation",
-    "The highest PCIe generation of card and slot.",
-    lambda gpu: gpu.pcie.max_generation,
-    detail="gpu",
-)
-PCIE_LINK_MAX_WIDTH = gpu_value(
-    "gpu_pcie_link_max_width",
-    "The most PCIe lanes of card and slot.",
-    lambda gpu: gpu.pcie.max_width,
-    detail="gpu",
-)
-PCIE_REPLAYS = gpu_value(
-    "gpu_pcie_replays_total", "PCIe packets that were sent again.", lambda gpu: gpu.pcie.replays
-)
-PCIE_TRANSMIT = gpu_value(
-    "gpu_pcie_transmit_bytes_per_second",
-    "PCIe traffic from the GPU. Hopper and later.",
-    lambda gpu: gpu.activity.pcie_transmit_bytes_per_second,
-    detail="gpu",
-)
-PCIE_RECEIVE = gpu_value(
-    "gpu_pcie_receive_bytes_per_second",
-    "PCIe traffic to the GPU. Hopper and later.",
-    lambda gpu: gpu.activity.pcie_receive_bytes_per_second,
-    detail="gpu",
-)
-NVLINKS_ACTIVE = gpu_value(
-    "gpu_nvlinks_active",
-    "NVLinks that are up. Absent under MIG.",
-    lambda gpu: gpu.nvlinks.active if gpu.nvlinks else None,
-)
-NVLINK_ERRORS = gpu_value("gpu_nvlink_errors_total", "Errors of every kind on all NVLinks.", _nvlink_errors)
-NVLINK_TRANSMIT = gpu_value(
-    "gpu_nvlink_transmit_bytes_total",
-    "Payload sent on all NVLinks.",
-    lambda gpu: gpu.nvlinks.transmit_bytes if gpu.nvlinks else None,
-)
-NVLINK_RECEIVE = gpu_value(
-    "gpu_nvlink_receive_bytes_total",
-    "Payload received on all NVLinks.",
-    lambda gpu: gpu.nvlinks.receive_bytes if gpu.nvlinks else None,
-)
-NVLINK_LINK_UP = gpu_series(
-    "gpu_nvlink_link_up", "1 if the NVLink is up.", ("link",), _link_states, detail="nvlink"
-)
-NVLINK_LINK_ERRORS = gpu_series(
-    "gpu_nvlink_link_errors_total",
-    "Errors on the NVLink: replay, recovery and crc; from Blackwell on recovery, failed_recovery and symbol.",
-    ("link", "kind"),
-    _link_errors,
-    detail="nvlink",
-)
-FABRIC_READY = gpu_value(
-    "gpu_fabric_ready",
-    "1 if the GPU has joined the NVSwitch fabric. Hopper and later.",
-    lambda gpu: gpu.fabric.ready if gpu.fabric else None,
-)
-FABRIC_INFO = gpu_series(
-    "gpu_fabric_info",
-    "Always 1. GPUs with the same cluster and clique reach each other over NVLink. Only in NVLink racks.",
-    ("cluster_uuid", "clique"),
-    _clique,
-)
-
-
-# MERGED: The metrics of GPUs: at most 33 series for each (34 in an NVLink rack), without `detailed_metrics`.
-
-READINGS = [family for family in list(globals().values()) if isinstance(family, GpuFamily)]
 
 
 def gpu_metrics(reading: GpuReading, detail: Collection[str] = ()) -> Iterable[Metric]:
     yield INFO.of(
-        ((*gpu_labels(gpu), gpu.pci_address, gpu.model, gpu.serial, gpu.vbios_version), 1)
+        ((*_gpu_labels(gpu), gpu.pci_address, gpu.model, gpu.serial, gpu.vbios_version), 1)
         for gpu in reading.gpus
     )
     yield DRIVER.of([((reading.driver_version, reading.cuda_version), 1)] if reading.driver_version else [])
-    yield READABLE.of((gpu_labels(gpu), isinstance(gpu, Gpu)) for gpu in reading.every)
+    yield READABLE.of((_gpu_labels(gpu), isinstance(gpu, Gpu)) for gpu in reading.every)
     for family in READINGS:
         if not family.detail or family.detail in detail:
             yield family.of_gpus(reading.gpus)
 
 
-def owner_metrics(snapshot: Snapshot) -> Iterable[Metric]:
-    indexes = {gpu.uuid: str(gpu.index) for gpu in snapshot.known_gpus.every if gpu.uuid}
+def owner_metrics(owners: Iterable[Owner], known: GpuReading) -> Iterable[Metric]:
+    indexes = {gpu.uuid: str(gpu.index) for gpu in known.every if gpu.uuid}
     labels = (
         (indexes.get(owner.uuid, ""), owner.uuid, owner.namespace, owner.pod, owner.container, owner.job)
-        for owner in snapshot.owners
+        for owner in owners
     )
     return [OWNER_INFO.of((each, 1) for each in labels)]

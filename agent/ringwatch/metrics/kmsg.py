@@ -1,14 +1,14 @@
 """The metrics of events in the kernel log."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from prometheus_client.core import Metric
 
 from ringwatch.metrics.family import Family, Sample
-from ringwatch.model.health import device_names
-from ringwatch.model.kernel import EventCount
-from ringwatch.model.snapshot import Snapshot
+from ringwatch.model.gpu import GpuReading
+from ringwatch.model.health import DeviceIdentity, device_names
+from ringwatch.model.kernel import EventCount, KernelReading
 
 GPU = ("gpu", "uuid")
 EVENT = ("source", "event", "device", "pci_bus_id")
@@ -41,11 +41,11 @@ MISSED_RECORDS = Family(
 Labelled = list[tuple[tuple[str, ...], EventCount]]
 
 
-def kernel_metrics(snapshot: Snapshot) -> Iterable[Metric]:
-    if (kernel := snapshot.readings.kmsg) is None:
-        return
-    gpus = {gpu.pci_address: (str(gpu.index), gpu.uuid) for gpu in snapshot.known_gpus.every}
-    names = device_names(snapshot.parts)
+def kernel_metrics(
+    kernel: KernelReading, known: GpuReading, parts: Sequence[DeviceIdentity]
+) -> Iterable[Metric]:
+    gpus = {gpu.pci_address: (str(gpu.index), gpu.uuid) for gpu in known.every}
+    names = device_names(parts)
     xids: Labelled = [
         ((*gpus.get(xid.pci_address, ("", xid.uuid or names.get(xid.pci_address, ""))), str(xid.code)), xid)
         for xid in kernel.xids
@@ -62,7 +62,7 @@ def kernel_metrics(snapshot: Snapshot) -> Iterable[Metric]:
 
 
 def _totals(events: Labelled) -> Iterable[Sample]:
-    """Labels repeat, as on GPUs that nothing names, and a scrape must not hold a series twice."""
+    """Add up events with equal labels, as of GPUs that have no name. A scrape must not repeat a series."""
     totals: Counter[tuple[str, ...]] = Counter()
     for labels, event in events:
         totals[labels] += event.count

@@ -1,4 +1,7 @@
-"""The metrics of Ethernet cards' own statistics. Unlike the kernel's, these count RDMA traffic too."""
+"""The metrics of network interfaces: the kernel's counters, and Ethernet NICs' own from ethtool.
+
+Only the NICs' own counters include RDMA traffic.
+"""
 
 from collections.abc import Callable, Collection, Iterable, Sequence
 
@@ -32,6 +35,8 @@ CRC_ERRORS = Family(
 BOND_MEMBER_UP = Family(
     "netdev_bond_member_up", "1 if the bond uses this member, or could fail over to it.", (*DEVICE, "bond")
 )
+
+# From ethtool
 DIRECTION = (*DEVICE, "direction")
 PRIORITY = (*DEVICE, "priority")
 PRIORITY_DIRECTION = (*PRIORITY, "direction")
@@ -89,9 +94,6 @@ STATISTIC = Family(
 )
 
 
-# MERGED: The metrics of network interfaces.
-
-
 def netdev_metrics(reading: NetdevReading, detail: Collection[str] = ()) -> Iterable[Metric]:
     def per_interface(family: Family, value: Callable[[Interface], float | None]) -> Metric:
         return family.of(((interface.name,), value(interface)) for interface in reading.interfaces)
@@ -111,10 +113,10 @@ def netdev_metrics(reading: NetdevReading, detail: Collection[str] = ()) -> Iter
         for member in reading.interfaces
         if member.bond_state
     )
-    yield from ethtool_metrics([each for each in reading.interfaces if each.ethtool], detail)
+    yield from _ethtool_metrics([each for each in reading.interfaces if each.ethtool], detail)
 
 
-def ethtool_metrics(cards: Sequence[Interface], detail: Collection[str]) -> Iterable[Metric]:
+def _ethtool_metrics(cards: Sequence[Interface], detail: Collection[str]) -> Iterable[Metric]:
     yield from _port_metrics(cards)
     if "priority" in detail:
         yield from _priority_metrics(cards)
@@ -171,6 +173,6 @@ def _priority_metrics(cards: Sequence[Interface]) -> Iterable[Metric]:
 
 
 def _sum(card: Interface, names: Iterable[str], unit: float = 1) -> float | None:
-    """None if the card has none of them."""
+    """Add up the named statistics. Return None if the NIC has none of them."""
     values = [card.ethtool[name] for name in names if name in card.ethtool]
     return sum(values) / unit if values else None

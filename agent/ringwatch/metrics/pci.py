@@ -1,13 +1,12 @@
 """The metrics of the PCI bus."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 from prometheus_client.core import Metric
 
 from ringwatch.metrics.family import Family
-from ringwatch.model.health import device_names
-from ringwatch.model.pci import CardState, PciCard
-from ringwatch.model.snapshot import Snapshot
+from ringwatch.model.health import DeviceIdentity, device_names
+from ringwatch.model.pci import CardState, PciCard, PciReading
 
 CARD = ("device", "pci_bus_id")
 
@@ -30,10 +29,8 @@ GPUDIRECT = Family(
 )
 
 
-def pci_metrics(snapshot: Snapshot) -> Iterable[Metric]:
-    if (pci := snapshot.readings.pci) is None:
-        return
-    names = device_names(snapshot.parts)
+def pci_metrics(pci: PciReading, parts: Sequence[DeviceIdentity]) -> Iterable[Metric]:
+    names = device_names(parts)
     cards = {
         (names.get(card.address, ""), card.address): card
         for card in pci.cards

@@ -1,4 +1,4 @@
-"""Metrics of the NCCL ring among the node's own GPUs."""
+"""The metrics of the rings between nodes, by lane, and of the NCCL ring among the node's own GPUs."""
 
 from collections.abc import Iterable, Sequence
 
@@ -30,7 +30,7 @@ TRANSPORT = Family(
 )
 GPUDIRECT = Family("ring_gpudirect", "1 if NCCL's log shows GPUDirect RDMA on every channel.", LANE)
 
-STATES = State.OK, State.FAULTY, State.UNKNOWN
+LOCAL_STATES = State.OK, State.FAULTY, State.UNKNOWN
 
 LOCAL_STATE = Family(
     "local_ring_state", "1 for the state of the ring among the node's GPUs, 0 for the others.", ("state",)
@@ -38,11 +38,8 @@ LOCAL_STATE = Family(
 LOCAL_UNKNOWN = Family(
     "local_ring_unknown_info", "1 while that state is unknown, with the reason.", ("reason",)
 )
-RUNS = Family("local_ring_runs_total", "Runs of that ring. A whole search counts as one.", ("result",))
+LOCAL_RUNS = Family("local_ring_runs_total", "Runs of that ring. A whole search counts as one.", ("result",))
 LOCAL_LAST_SUCCESS = Family("local_ring_last_success_timestamp_seconds", "When that ring last passed.")
-
-
-# MERGED: Metrics of the lanes.
 
 
 def ring_metrics(statuses: Sequence[LaneStatus]) -> Iterable[Metric]:
@@ -64,8 +61,8 @@ def ring_metrics(statuses: Sequence[LaneStatus]) -> Iterable[Metric]:
 
 def local_ring_metrics(status: LocalRingStatus) -> Iterable[Metric]:
     return [
-        LOCAL_STATE.of(((state,), status.state is state) for state in STATES),
+        LOCAL_STATE.of(((state,), status.state is state) for state in LOCAL_STATES),
         LOCAL_UNKNOWN.of([((status.why_unknown.reason,), 1)] if status.why_unknown else []),
-        RUNS.of(((result,), count) for result, count in status.results.items()),
+        LOCAL_RUNS.of(((result,), count) for result, count in status.results.items()),
         LOCAL_LAST_SUCCESS.of([((), status.last_success)]),
     ]
