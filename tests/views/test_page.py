@@ -5,15 +5,16 @@ import re
 import pytest
 from aiohttp.test_utils import make_mocked_request
 
+from ringwatch.model.catalogue.ring import LINK_DOWN
 from ringwatch.model.rings import Member
 from ringwatch.model.snapshot import CollectorStatus, Readings
 from ringwatch.model.state import Hold
-from ringwatch.views.page import MAX_LINKS, page_handlers, tag
+from ringwatch.views.page import MAX_LINKS, page_handler
 from tests.labs.snapshots import ME, NOW, lane, probe, snapshot
 
 
 async def get(shown, members=(), headers=None):
-    handler = page_handlers(lambda: shown, lambda: members)["/"]
+    handler = page_handler(lambda: shown, lambda: members)
     return await handler(make_mocked_request("GET", "/", headers))
 
 
@@ -21,9 +22,18 @@ def links(response):
     return re.findall(r'<a href="(http[^"]+)">([^<]+)', response.text)
 
 
-def test_strings_are_text_in_content_and_in_attributes():
-    built = tag("p", "<b>&", [None, tag("i", "</i>")], title='"><b', class_=None)
-    assert built.source == '<p title="&quot;&gt;&lt;b">&lt;b&gt;&amp;<i>&lt;/i&gt;</i></p>'
+async def test_strings_are_text_in_content_and_in_attributes():
+    hostile = '"><marquee>&'
+    shown = snapshot(
+        node=hostile,
+        findings=(LINK_DOWN.found(hostile, hostile, fix=f"`{hostile}` {hostile}"),),
+        holds={hostile: Hold(until=NOW + 60)},
+        lanes=(lane(rail=hostile, device=hostile, history=(probe({"peer:1": hostile}),)),),
+    )
+    text = (await get(shown, [Member(hostile, "10.0.0.2", 80)])).text
+    assert "<marquee" not in text
+    assert "<h1>&#34;&gt;&lt;marquee&gt;&amp;</h1>" in text
+    assert '<li data-key="&#34;&gt;&lt;marquee&gt;&amp;">' in text
 
 
 async def test_the_policy_allows_only_the_pages_own_script_and_style():

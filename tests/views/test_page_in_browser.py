@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from ringwatch.model.catalogue.ring import LINK_DOWN, LINK_SLOW
 from ringwatch.model.gpu import Gpu
 from ringwatch.model.network import RdmaPort
-from ringwatch.views.page import page_handlers
+from ringwatch.views.page import page_handler
 from tests.labs.agent import Agent
 from tests.labs.browser import Tab, chromium
 from tests.labs.cluster import tcp_cluster
@@ -51,7 +51,7 @@ class Scripted:
 
     async def serve(self):
         app = web.Application()
-        app.router.add_get(self.PREFIX, page_handlers(self._snapshot, list)["/"])
+        app.router.add_get(self.PREFIX, page_handler(self._snapshot, list))
         runner = web.AppRunner(app)
         await runner.setup()
         await web.SockSite(runner, self._listener).start()

@@ -32,10 +32,10 @@ from ringwatch.model.findings import Level
 from ringwatch.model.protocol import PeerError
 from ringwatch.model.rings import Member, Result
 from ringwatch.model.snapshot import Snapshot
-from ringwatch.model.text import counted, host_of
+from ringwatch.model.text import counted, host_of, natural_key
 from ringwatch.views.rows import RowStatus
 from ringwatch.views.summary import Overview, fitness_in_words, overview
-from ringwatch.views.units import ABSENT, naturally
+from ringwatch.views.units import ABSENT
 
 EXAMPLES = """\b
 Examples:
@@ -70,9 +70,6 @@ def status(agent: Address, token_file: Path | None, cluster: bool, as_json: bool
     """
 
     sys.exit((show_cluster if cluster else show_node)(agent, token_file, as_json=as_json))
-
-
-# MERGED: One node's state, in 80 columns.
 
 
 def show_node(agent: Address, token_file: Path | None, *, as_json: bool) -> ExitStatus:
@@ -156,9 +153,6 @@ def _list(items: Sequence[str]) -> str:
     return ", ".join(items) or ABSENT
 
 
-# MERGED: Every member's state, the worst first. Each is asked directly, so no agent does more than answer once.
-
-
 class Silent(msgspec.Struct, frozen=True):
     node: str  # or its host, if the agent that lists it has never met it
     member: str
@@ -197,13 +191,15 @@ async def _ask_all(client: StatusClient, agent: Address) -> Answers:
     answers = await asyncio.gather(ask(listed.me, agent), *(ask(member.name, member) for member in others))
     return Answers(
         sorted((each for each in answers if isinstance(each, Summary)), key=_worst_first),
-        sorted((each for each in answers if isinstance(each, Silent)), key=lambda each: naturally(each.node)),
+        sorted(
+            (each for each in answers if isinstance(each, Silent)), key=lambda each: natural_key(each.node)
+        ),
     )
 
 
-def _worst_first(node: Summary) -> tuple[int, int, str]:
+def _worst_first(node: Summary) -> tuple[int, int, list[str]]:
     as_bad = sum(finding.severity.value == node.level.value for finding in node.findings)
-    return list(Level).index(node.level), -as_bad, naturally(node.node)
+    return list(Level).index(node.level), -as_bad, natural_key(node.node)
 
 
 def cluster_lines(answers: Answers) -> list[Line]:

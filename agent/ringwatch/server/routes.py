@@ -48,7 +48,7 @@ from ringwatch.rings.preflight.tasks import LeasedTasks
 from ringwatch.rings.service import RingService
 from ringwatch.server.auth import SignatureAuth, StatusAccess
 from ringwatch.state import StateKeeper
-from ringwatch.views.page import page_handlers
+from ringwatch.views.page import page_handler
 from ringwatch.views.summary import verdict
 
 log = logging.getLogger(__name__)
@@ -58,9 +58,6 @@ POLL_INTERVAL = 0.05
 
 LEASE_SECONDS = 10
 POLL_WAIT = 0.5
-
-
-# MERGED: Clears findings by hand, and tells which came straight back.
 
 
 class ClearHandler:
@@ -90,9 +87,6 @@ class ClearHandler:
             remaining=remaining,
             elsewhere=[each.place or "the node" for each in alike if not request.matches(each)],
         )
-
-
-# MERGED: Places and lifts holds, and answers only when the devices are in the state that was asked for.
 
 
 class HoldHandler:
@@ -140,9 +134,6 @@ class HoldHandler:
         )
 
 
-# MERGED: Starts probes on request, and keeps each going for as long as its caller asks after it.
-
-
 class ProbeHandler:
     def __init__(self, preflight: Callable[[ProbeRequest], PreflightRun]) -> None:
         self._preflight = preflight
@@ -183,9 +174,6 @@ class ProbeHandler:
         return ProbeReply(id=probe_id, progress=preflight.progress, nodes=nodes)
 
 
-# MERGED: The routes that make the agent act, and which token each takes.
-
-
 class Handlers(NamedTuple):
     rings: RingService
     probes: ProbeHandler
@@ -222,7 +210,7 @@ class StatusRoutes:
             STATUS_PATH: _as_json(snapshot),
             SUMMARY_PATH: _as_json(lambda: summarise(snapshot())),
             MEMBERS_PATH: _as_json(lambda: Members(snapshot().member, list(members()), node_names())),
-            **page_handlers(snapshot, members),
+            "/": page_handler(snapshot, members),
         }
 
     def routes(self) -> list[web.RouteDef]:

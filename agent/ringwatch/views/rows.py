@@ -1,4 +1,7 @@
-"""A row for each lane, with its recent rounds and who took part in them."""
+"""The rows of the tables of GPUs, ports and lanes, which the page, `ringwatch status` and the demo show.
+
+Cells are finished text that may quote drivers and peers. Whoever shows a cell must escape it.
+"""
 
 from collections.abc import Iterable, Mapping
 from typing import NamedTuple
@@ -9,47 +12,34 @@ from ringwatch.model.gpu import Gpu, UnreadableGpu
 from ringwatch.model.network import Interface, RdmaPort, errors
 from ringwatch.model.rings import Lane, Obstacle, Result, Ring
 from ringwatch.model.snapshot import LaneStatus, ProbeRecord, Snapshot, State
+from ringwatch.model.text import natural_key
 from ringwatch.rings.blame.state import finding_of
 from ringwatch.views import units
-from ringwatch.views.units import ABSENT, naturally
-
-FABRICS = {"Ethernet": "RoCE", "InfiniBand": "InfiniBand"}
-
-LEVELS = {
-    State.OK: Level.OK,
-    State.SUSPECT: Level.UNKNOWN,  # a failed hop may be the partner's doing
-    State.FAULTY: Level.CRITICAL,
-    State.UNKNOWN: Level.UNKNOWN,
-}
-BEING_CHECKED = "checking whose fault a bad hop was"
-
-
-# MERGED: How a thing is doing: a level to draw it by, and words that say so without colour.
+from ringwatch.views.units import ABSENT
 
 
 class RowStatus(NamedTuple):
+    """A device's or lane's state: a level that picks the colour, and words that say the same."""
+
     level: Level
     text: str  # a word or a cause
-    detail: str = ""  # why, if the text leaves that open
+    detail: str = ""  # the reason, if the text does not give it
 
 
 OK = RowStatus(Level.OK, "ok")
 
 
-def unknown(why: str) -> RowStatus:
+def _unknown(why: str) -> RowStatus:
     return RowStatus(Level.UNKNOWN, "unknown", why)
 
 
-def with_findings(own: RowStatus, findings: Iterable[Finding], *names: str) -> RowStatus:
-    """The first finding that names the device, unless what its reading says is graver."""
+def _with_findings(own: RowStatus, findings: Iterable[Finding], *names: str) -> RowStatus:
+    """Return the status of the device's first finding, or `own` if that is more severe."""
     finding = next((each for each in findings if each.device and each.device in names), None)
     if finding is None:
         return own
     found = RowStatus(Level(finding.severity), finding.cause, own.detail)
     return min(found, own, key=lambda status: list(Level).index(status.level))
-
-
-# MERGED: A row for each GPU, also for one that cannot be read now.
 
 
 class GpuRow(NamedTuple):
@@ -65,20 +55,21 @@ class GpuRow(NamedTuple):
 
 
 def gpu_rows(snapshot: Snapshot) -> list[GpuRow]:
+    """Make a row for each GPU, even one that cannot be read now."""
     gpus = (snapshot.readings.gpu or snapshot.known_gpus).every
     return [_gpu_row(gpu, snapshot) for gpu in sorted(gpus, key=lambda gpu: gpu.index)]
 
 
 def _gpu_row(gpu: Gpu | UnreadableGpu, snapshot: Snapshot) -> GpuRow:
     def row(own: RowStatus) -> GpuRow:
-        status = with_findings(own, snapshot.findings, gpu.uuid, gpu.pci_address)
+        status = _with_findings(own, snapshot.findings, gpu.uuid, gpu.pci_address)
         model = gpu.model if isinstance(gpu, Gpu) else ""
         return GpuRow(gpu.index, gpu.uuid, model or ABSENT, status, _owners(gpu, snapshot))
 
     if snapshot.readings.gpu is None:
-        return row(unknown("there is no fresh reading"))
+        return row(_unknown("there is no fresh reading"))
     if isinstance(gpu, UnreadableGpu):
-        return row(unknown(gpu.error))
+        return row(_unknown(gpu.error))
     read, processes = row(OK), len(gpu.use.processes or ())
     unnamed = (f"{processes} process{'' if processes == 1 else 'es'}",) if processes else ()
     return read._replace(
@@ -91,7 +82,7 @@ def _gpu_row(gpu: Gpu | UnreadableGpu, snapshot: Snapshot) -> GpuRow:
 
 
 def _owners(gpu: Gpu | UnreadableGpu, snapshot: Snapshot) -> tuple[str, ...]:
-    """An allocation that does not say which GPU it has may have any."""
+    """Name the GPU's owners. An allocation that does not list its GPUs may own any of them."""
     named = (
         str(owner) if owner.uuid else f"perhaps {owner}"
         for owner in snapshot.owners
@@ -100,7 +91,7 @@ def _owners(gpu: Gpu | UnreadableGpu, snapshot: Snapshot) -> tuple[str, ...]:
     return tuple(dict.fromkeys(named))
 
 
-# MERGED: A row for each RDMA port, and for each interface that is not already an RDMA port's.
+FABRICS = {"Ethernet": "RoCE", "InfiniBand": "InfiniBand"}
 
 
 class PortRow(NamedTuple):
@@ -108,7 +99,7 @@ class PortRow(NamedTuple):
     status: RowStatus
     rail: str = ABSENT
     kind: str = ABSENT  # InfiniBand, RoCE, bond, interface and so on
-    link: str = ABSENT  # what the port says of itself, which is "up" behind a dead switch too
+    link: str = ABSENT  # the port's own state, which is "up" even behind a dead switch
     rate: str = ABSENT
     interface: str = ABSENT  # of an RDMA port
     cable: str = ABSENT  # the switch and port that the settings name
@@ -116,6 +107,7 @@ class PortRow(NamedTuple):
 
 
 def port_rows(snapshot: Snapshot) -> list[PortRow]:
+    """Make a row for each RDMA port, and then for each interface that belongs to none of them."""
     rdma, netdev = snapshot.readings.rdma, snapshot.readings.netdev
     ports = rdma.ports if rdma else ()
     taken = {port.netdev for port in ports}
@@ -125,17 +117,17 @@ def port_rows(snapshot: Snapshot) -> list[PortRow]:
     missing = dict.fromkeys(rail.device for rail in snapshot.rails if rail.device not in read)
     cards = [
         *(_of_port(port, snapshot) for port in ports),
-        *(_with_port_findings(device, unknown("the device does not answer"), snapshot) for device in stalled),
-        *(_with_port_findings(device, unknown("there is no fresh reading"), snapshot) for device in missing),
+        *(_bare_port_row(device, _unknown("the device does not answer"), snapshot) for device in stalled),
+        *(_bare_port_row(device, _unknown("there is no fresh reading"), snapshot) for device in missing),
     ]
     groups = cards, [_of_interface(each, snapshot) for each in interfaces]
-    return [row for rows in groups for row in sorted(rows, key=lambda row: naturally(row.name))]
+    return [row for rows in groups for row in sorted(rows, key=lambda row: natural_key(row.name))]
 
 
 def _of_port(port: RdmaPort, snapshot: Snapshot) -> PortRow:
-    own = unknown("its state cannot be read") if port.up is None else _link_status(up=port.up)
+    own = _unknown("its state cannot be read") if port.up is None else _link_status(up=port.up)
     down = f"{port.state.lower() or 'down'} ({port.physical_state})".removesuffix(" ()")
-    return _with_port_findings(port.device, own, snapshot, port)._replace(
+    return _bare_port_row(port.device, own, snapshot, port)._replace(
         name=port.device if port.port == 1 else f"{port.device}/{port.port}",
         kind=FABRICS.get(port.link_layer, "RDMA"),
         link={True: "up", False: down, None: ABSENT}[port.up],
@@ -147,31 +139,29 @@ def _of_port(port: RdmaPort, snapshot: Snapshot) -> PortRow:
 
 def _of_interface(interface: Interface, snapshot: Snapshot) -> PortRow:
     errors = {"receive_errors": interface.receive_errors, "transmit_errors": interface.transmit_errors}
-    return _with_port_findings(interface.name, _link_status(up=interface.up), snapshot)._replace(
+    return _bare_port_row(interface.name, _link_status(up=interface.up), snapshot)._replace(
         kind=interface.kind or "interface",
         link="up" if interface.up else "down",
         errors=_errors({name: count or 0 for name, count in errors.items()}),
     )
 
 
-def _with_port_findings(
-    device: str, own: RowStatus, snapshot: Snapshot, port: RdmaPort | None = None
-) -> PortRow:
-    """What is known of a device without reading it."""
+def _bare_port_row(device: str, own: RowStatus, snapshot: Snapshot, port: RdmaPort | None = None) -> PortRow:
+    """Make a row of what is known without reading the device: its findings, rail and cable."""
     names = (device, port.netdev) if port else (device,)
 
-    def is_its(number: int | None) -> bool:
+    def is_this_port(number: int | None) -> bool:
         return port is None or number in (None, port.port)
 
-    rails = (rail.name for rail in snapshot.rails if rail.device in names and is_its(rail.port))
-    own_cables = (each for each in snapshot.cables if each.device in names and is_its(each.port))
+    rails = (rail.name for rail in snapshot.rails if rail.device in names and is_this_port(rail.port))
+    own_cables = (each for each in snapshot.cables if each.device in names and is_this_port(each.port))
     cables = (f"{each.switch} {each.switch_port}".strip() for each in own_cables)
-    status = with_findings(own, (each for each in snapshot.findings if is_its(each.port)), *names)
+    status = _with_findings(own, (each for each in snapshot.findings if is_this_port(each.port)), *names)
     return PortRow(device, status, rail=next(rails, ABSENT), cable=next(cables, ABSENT))
 
 
 def _link_status(*, up: bool) -> RowStatus:
-    """Only a finding makes a fault of a port that is down: many were never cabled."""
+    """Show a port that is down as no fault, since many were never cabled. A finding overrides this."""
     return OK if up else RowStatus(Level.INFO, "down")
 
 
@@ -180,14 +170,28 @@ def _errors(counters: Mapping[str, int]) -> tuple[str, ...]:
     return tuple(f"{name} {count:,}" for name, count in largest_first if count)
 
 
+LEVELS = {
+    State.OK: Level.OK,
+    State.SUSPECT: Level.UNKNOWN,  # a failed hop may be the partner's doing
+    State.FAULTY: Level.CRITICAL,
+    State.UNKNOWN: Level.UNKNOWN,
+}
+ROUND_LEVELS = {Result.OK: Level.OK, Result.SKIPPED: Level.UNKNOWN, Result.SLOW: Level.WARNING}
+BEING_CHECKED = "checking whose fault a bad hop was"
+
+
 class Round(NamedTuple):
-    """One ring that the lane was in, scheduled or part of a check."""
+    """One ring that the lane took part in, scheduled or a retest."""
 
     time: float
     age: str
     result: Result
     partners: tuple[str, ...]  # the nodes that it received from and sent to
     notes: tuple[str, ...]  # its hops that failed, and who was left out
+
+    @property
+    def level(self) -> Level:
+        return ROUND_LEVELS.get(self.result, Level.CRITICAL)
 
 
 class LaneRow(NamedTuple):
@@ -205,16 +209,18 @@ class LaneRow(NamedTuple):
 
 
 def lane_rows(snapshot: Snapshot) -> list[LaneRow]:
-    lanes = sorted(snapshot.lanes, key=lambda lane: (naturally(lane.rail), lane.backend))
+    lanes = sorted(snapshot.lanes, key=lambda lane: (natural_key(lane.rail), lane.backend))
     return [_lane_row(lane, snapshot) for lane in lanes]
 
 
 def local_ring_status(snapshot: Snapshot) -> RowStatus | None:
-    """Of the ring among the node's own GPUs, if it has one."""
+    """Return the status of the ring among the node's own GPUs, or None if it runs none."""
     if (ring := snapshot.local_ring) is None:
         return None
     passed = f"passed {units.ago(ring.last_success, snapshot.time)}" if ring.state is State.OK else ""
-    return RowStatus(LEVELS[ring.state], ring.state, _told(ring.why_unknown) if ring.why_unknown else passed)
+    return RowStatus(
+        LEVELS[ring.state], ring.state, _explanation(ring.why_unknown) if ring.why_unknown else passed
+    )
 
 
 def _lane_row(lane: LaneStatus, snapshot: Snapshot) -> LaneRow:
@@ -237,16 +243,16 @@ def _lane_row(lane: LaneStatus, snapshot: Snapshot) -> LaneRow:
 def _lane_status(lane: LaneStatus) -> RowStatus:
     if lane.faults:
         place = Lane(backend=lane.backend, rail=lane.rail, device=lane.device)
-        gravest = ranked(finding_of(fault, place) for fault in lane.faults)[0]
-        return RowStatus(Level(gravest.severity), lane.state, ", ".join(map(_fault_name, lane.faults)))
-    why = _told(lane.why_unknown) if lane.why_unknown else ""
+        worst = ranked(finding_of(fault, place) for fault in lane.faults)[0]
+        return RowStatus(Level(worst.severity), lane.state, ", ".join(map(_fault_name, lane.faults)))
+    why = _explanation(lane.why_unknown) if lane.why_unknown else ""
     return RowStatus(LEVELS[lane.state], lane.state, BEING_CHECKED if lane.state is State.SUSPECT else why)
 
 
 def _round(probe: ProbeRecord, snapshot: Snapshot) -> Round:
     ring, me = probe.ring, snapshot.member
     failures = (ring.describe(hop) for hop in ring.hops_of(me) if hop.result.failed)
-    absences = (f"{ring.node(name)} was left out: {_told(why)}" for name, why in ring.left_out.items())
+    absences = (f"{ring.node(name)} was left out: {_explanation(why)}" for name, why in ring.left_out.items())
     age = units.ago(probe.time, snapshot.time)
     return Round(probe.time, age, probe.result, _partners(ring, me), (*failures, *absences))
 
@@ -261,5 +267,5 @@ def _fault_name(fault: Fault) -> str:
     return f"{fault.scope}/{fault.kind}" + (f" with {fault.peer}" if fault.peer else "")
 
 
-def _told(obstacle: Obstacle) -> str:
+def _explanation(obstacle: Obstacle) -> str:
     return obstacle.detail or obstacle.reason.replace("_", " ")

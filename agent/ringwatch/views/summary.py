@@ -1,6 +1,6 @@
-"""A snapshot as people read it. The page, `ringwatch status` and the demo only lay these rows out.
+"""Sums up a snapshot for people: the node's verdict in one line, and an overview with every table's rows.
 
-Cells are finished text, which may quote drivers and peers: escape it for wherever it goes.
+The text may quote drivers and peers. Whoever shows it must escape it.
 """
 
 from collections import Counter
@@ -25,32 +25,31 @@ from ringwatch.views.rows import (
 NOUNS = {Severity.CRITICAL: "critical finding", Severity.WARNING: "warning"}
 
 
-# MERGED: The node in one line.
-
-
 class Headline(NamedTuple):
+    """The node's verdict in one line."""
+
     level: Level  # never INFO
     headline: str
-    caveats: tuple[str, ...]  # what it does not cover
+    caveats: tuple[str, ...]  # what the verdict does not cover
 
     def __str__(self) -> str:
         return f"{self.headline} ({'; '.join(self.caveats)})" if self.caveats else self.headline
 
 
 def verdict(snapshot: Snapshot) -> Headline:
-    doubts = tuple(_doubts(snapshot))
-    caveats = doubts + tuple(_limits(snapshot))
+    blind_spots = tuple(_blind_spots(snapshot))
+    caveats = blind_spots + tuple(_expected_gaps(snapshot))
     counts = Counter(finding.severity for finding in snapshot.findings)
     if found := [severity for severity in NOUNS if counts[severity]]:
         headline = " and ".join(counted(counts[severity], NOUNS[severity]) for severity in found)
         return Headline(Level(found[0]), headline, caveats)
-    if doubts:
+    if blind_spots:
         return Headline(Level.UNKNOWN, "Cannot tell", caveats)
     return Headline(Level.OK, "No fault found", caveats)
 
 
 def fitness_in_words(snapshot: Snapshot) -> str:
-    """Whether the critical findings are the node's own. Empty if it has none."""
+    """Say whether the critical findings are the node's own. Return "" if it has none."""
     fitness = snapshot.fitness
     if causes := dict.fromkeys(each.cause for each in fitness.own):
         return f"This node is unfit for jobs: {', '.join(causes)}."
@@ -59,8 +58,8 @@ def fitness_in_words(snapshot: Snapshot) -> str:
     return ""
 
 
-def _doubts(snapshot: Snapshot) -> Iterator[str]:
-    """Each could hide a fault that the agent is there to find."""
+def _blind_spots(snapshot: Snapshot) -> Iterator[str]:
+    """Yield what could hide a fault. With any of these and no finding, the verdict is "Cannot tell"."""
     failing = (f"the {each.name} collector is failing" for each in snapshot.collectors if not each.success)
     yield from dict.fromkeys([*failing, *snapshot.blind_spots()])
     if suspects := sum(lane.state is State.SUSPECT for lane in snapshot.lanes):
@@ -69,8 +68,8 @@ def _doubts(snapshot: Snapshot) -> Iterator[str]:
         yield f"{counted(len(rails), 'rail')} not probed"
 
 
-def _limits(snapshot: Snapshot) -> Iterator[str]:
-    """These are how the node is meant to run, as when NCCL rings wait for a job to end."""
+def _expected_gaps(snapshot: Snapshot) -> Iterator[str]:
+    """Yield what goes unprobed by design, such as NCCL lanes that wait for a job to end."""
     if snapshot.members <= 1:
         yield "no peers, so no link is probed"
         return
@@ -88,10 +87,9 @@ def _unprobed_rails(snapshot: Snapshot) -> set[str]:
     return {lane.rail for lane in snapshot.lanes} - probed
 
 
-# MERGED: What keeps the agent from seeing: collectors that fail, and holds.
-
-
 class Notice(NamedTuple):
+    """A collector that fails, or a hold. Either keeps the agent from seeing part of the node."""
+
     name: str  # of the collector or the hold
     text: str
 

@@ -1,31 +1,26 @@
-"""Sorts names as people do: mlx5_2 before mlx5_10."""
+"""Formats numbers with their units, in ASCII. A value that was not measured is a dash, never a zero."""
 
-import re
+from datetime import UTC, datetime
 
 from ringwatch.model.network import BYTES_PER_GIGABIT
 
 ABSENT = "-"
 GIB = 1 << 30
 
-DIGITS = re.compile(r"[0-9]+")
-
-
-# MERGED: Numbers with their units, in ASCII. What was not measured is a dash, never a zero.
-
 
 def gigabits(bytes_per_second: float) -> str:
-    """A number of three digits or so."""
+    """Format a rate in Gb/s, with about three digits and no unit."""
     value = bytes_per_second / BYTES_PER_GIGABIT
     return f"{value:.{2 if value < 10 else 1 if value < 100 else 0}f}"
 
 
 def bandwidth(bytes_per_second: float | None) -> str:
-    """What a probe reached, in the unit of the link's rate."""
+    """Format a probe's bandwidth, in the same unit as the link's rate."""
     return ABSENT if bytes_per_second is None else f"{gigabits(bytes_per_second)} Gb/s"
 
 
 def link_rate(bytes_per_second: float | None) -> str:
-    """In bits, as links are sold."""
+    """Format a link's nominal rate, as in `400 Gb/s`."""
     return ABSENT if bytes_per_second is None else f"{bytes_per_second / BYTES_PER_GIGABIT:g} Gb/s"
 
 
@@ -68,5 +63,5 @@ def _share(part: float | None, whole: float | None, size: int, unit: str) -> str
     return f"{part / size:.0f}/{whole / size:.0f} {unit}" if whole else f"{part / size:.0f} {unit}"
 
 
-def naturally(name: str) -> str:
-    return DIGITS.sub(lambda number: number[0].zfill(12), name)
+def utc(seconds: float) -> str:
+    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"
