@@ -46,15 +46,15 @@ class Exchanges:
 
 
 class ModelProber:
-    def __init__(self, node, backend, rails, exchanges):
+    def __init__(self, node, spec, rails, exchanges):
         self.node = node
-        self.backend = backend
-        self.timing = durations.default_timing(backend)
+        self.spec = spec
+        self.timing = durations.default_timing(spec)
         self.exchanges = exchanges
         self.open_probes = set()
         self.most_open = 0
         self.lanes_run = 0
-        self._lanes = {rail: Lane(backend=backend.name, rail=rail, device=f"nic-{rail}") for rail in rails}
+        self._lanes = {rail: Lane(backend=spec.name, rail=rail, device=f"nic-{rail}") for rail in rails}
 
     def change_lanes(self, **changes):
         self._lanes = {rail: replace(lane, **changes) for rail, lane in self._lanes.items()}
@@ -84,7 +84,7 @@ class _Probe:
         self._exchanges = {}
 
     async def offer(self):
-        await asyncio.sleep(durations.WORKER_START[self._prober.backend.name])
+        await asyncio.sleep(durations.WORKER_START[self._prober.spec.name])
         return Offers({rail: {"node": end} for rail, end in self._ends.items()})
 
     async def run(self, plans):
@@ -96,7 +96,7 @@ class _Probe:
         await self._wait_for_partners(start + prober.timing.timeout)
         reports = {rail: self._exchanges[rail].report(plan.rank) for rail, plan in plans.items()}
         seconds = (
-            durations.run_seconds(reports[rail], prober.backend, len(plans[rail].offers)) for rail in plans
+            durations.run_seconds(reports[rail], prober.spec, len(plans[rail].offers)) for rail in plans
         )
         await clock.sleep_until(start + max(seconds))
         if self not in prober.open_probes:
@@ -105,7 +105,7 @@ class _Probe:
         return Reports({rail: replace(report, elapsed=elapsed) for rail, report in reports.items()})
 
     async def _wait_for_partners(self, deadline):
-        pause = durations.CONNECT[self._prober.backend.name]
+        pause = durations.CONNECT[self._prober.spec.name]
         while any(each.absent for each in self._exchanges.values()) and clock.now() < deadline:
             await asyncio.sleep(pause)
             pause = POLL_SECONDS

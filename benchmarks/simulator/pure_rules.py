@@ -1,4 +1,4 @@
-"""Plays a scenario on one rail by calling the decisions directly: schedule, judge, standing and check.
+"""Plays a scenario on one rail by calling the decisions directly: schedule, judge, fault_state and check.
 
 There are no messages and no caps on workers. A round's checks all start from what stood after its rings.
 """
@@ -62,19 +62,21 @@ class _Run:
         self._profiles = {}
         idle = {name: record for name, record in self._records.items() if not record.lane.obstacle}
         ends = dict.fromkeys(idle, start)
-        for names in self._rings(number, {name for name in idle if not idle[name].standing.quarantined}):
+        for names in self._rings(number, {name for name in idle if not idle[name].fault_state.quarantined}):
             ring, self._time = self._ring(names, None, start)
             for name in names:
                 idle[name].add_scheduled(ring, name, None)
                 ends[name] = self._time
         self._profiles = {}
-        checks = [(name, *self._check(name, ends[name])) for name in idle if idle[name].standing.wants_check]
+        checks = [
+            (name, *self._check(name, ends[name])) for name in idle if idle[name].fault_state.wants_check
+        ]
         for name, conclusion, peers, end in checks:
-            idle[name].standing.conclude(conclusion, peers, end)
+            idle[name].fault_state.conclude(conclusion, peers, end)
             ends[name] = end
         accused = [self._names[node] for node in self._referee.claims]
         for name in dict.fromkeys([*accused, *(name for name, *_ in checks)]):
-            self._referee.observe(self._nodes[name], {self._rail: idle[name].standing.faults}, ends[name])
+            self._referee.observe(self._nodes[name], {self._rail: idle[name].fault_state.faults}, ends[name])
 
     def _rings(self, number, willing):
         """The scheduled rings, and then one for each member that those left alone."""
@@ -100,7 +102,7 @@ class _Run:
         reports = self._fabric.ring([self._nodes[name] for name in names], self._rail, flow_label, start)
         ring = Ring(
             hops=judge(names, dict(zip(names, reports, strict=True)), self._backend),
-            faulted=tuple(name for name in names if self._records[name].standing.faulted),
+            faulted=tuple(name for name in names if self._records[name].fault_state.faulted),
             flow_label=flow_label,
         )
         return ring, start + max(
@@ -108,14 +110,14 @@ class _Run:
         )
 
     def _check(self, me, time):
-        standing = self._records[me].standing
+        fault_state = self._records[me].fault_state
         asked = [
             *self._survey(me, 2 * WITNESS_PAIRS),
             *self._topology.neighbours(me),
-            *standing.recent_partners,
+            *fault_state.recent_partners,
         ]
         peers = Peers(me, self._topology, {name: self._profile(name) for name in asked})
-        steps = check(standing.begin_check(peers))
+        steps = check(fault_state.begin_check(peers))
         try:
             trials = next(steps)
             while True:

@@ -13,7 +13,7 @@ from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, UnreadableG
 from ringwatch.model.node import Owner, OwnersReading, SchedulerAnswer
 from ringwatch.model.rings import AdmissionOverride, SkipReason
 from ringwatch.probes import admission as admission_module
-from ringwatch.probes.admission import PROBE_AFTERGLOW, GpuAdmission, owner_of
+from ringwatch.probes.admission import PROBE_LINGER, GpuAdmission, owner_of
 from tests.labs.support import require_root
 
 IDLE = GpuUse(processes=(), memory_used_bytes=0, utilization_ratio=0, mig=False, shareable=True)
@@ -139,7 +139,7 @@ async def test_a_worker_behind_a_wrapper_script_is_still_the_agents_own():
         ["sh", "-c", "sleep 60 & echo $!; wait"], stdout=subprocess.PIPE, process_group=0
     ) as wrapper:
         gpus.uses["a"] = replace(PROBED, processes=(GpuProcess(int(wrapper.stdout.readline())),))
-        watching = asyncio.create_task(gpus.admission.watch("a", wrapper.pid))
+        watching = asyncio.create_task(gpus.admission.watch(["a"], wrapper.pid))
         await gpus.reads.get()
         await gpus.reads.get()
         os.killpg(wrapper.pid, signal.SIGKILL)
@@ -182,7 +182,7 @@ async def test_an_old_reading_does_not_undo_a_fresh_look():
 async def test_a_probe_gives_way_to_a_job_on_another_gpu():
     gpus = Gpus(idle_time=0)
     gpus.uses["a"] = PROBED
-    watching = asyncio.create_task(gpus.admission.watch("a", WORKER))
+    watching = asyncio.create_task(gpus.admission.watch(["a"], WORKER))
     await gpus.reads.get()
     await gpus.reads.get()
     assert not watching.done()
@@ -192,7 +192,7 @@ async def test_a_probe_gives_way_to_a_job_on_another_gpu():
 
 async def test_what_outlasts_a_probe_is_a_job_and_no_probe_starts_meanwhile():
     gpus = Gpus(idle_time=0)
-    watching = asyncio.create_task(gpus.admission.watch("a", WORKER))
+    watching = asyncio.create_task(gpus.admission.watch(["a"], WORKER))
     await gpus.reads.get()
     watching.cancel()
     await asyncio.wait([watching])
@@ -202,7 +202,7 @@ async def test_what_outlasts_a_probe_is_a_job_and_no_probe_starts_meanwhile():
     await gpus.reads.get()
     await gpus.reads.get()
     assert not next_probe.done()
-    gpus.now += PROBE_AFTERGLOW
+    gpus.now += PROBE_LINGER
     assert await next_probe
 
 
@@ -231,7 +231,7 @@ async def test_a_probe_gives_way_to_an_allocation_while_nvml_is_busy():
     gpus = Gpus(idle_time=0)
     gpus.collect()
     gpus.nvml_answers.clear()
-    watching = asyncio.create_task(gpus.admission.watch("a", WORKER))
+    watching = asyncio.create_task(gpus.admission.watch(["a"], WORKER))
     await gpus.reads.get()
     gpus.owners = (POD,)
     assert "train-0" in (await watching).detail
@@ -261,7 +261,7 @@ async def test_a_waiver_lifts_the_wait_and_the_callers_own_allocation_only():
 async def test_a_probe_under_a_waiver_gives_way_like_any_other(change, words):
     gpus = Gpus(idle_time=300)
     gpus.owners = (POD,)
-    watching = asyncio.create_task(gpus.admission.watch("a", WORKER, AdmissionOverride("team/train-0")))
+    watching = asyncio.create_task(gpus.admission.watch(["a"], WORKER, AdmissionOverride("team/train-0")))
     for _ in range(3):
         await gpus.reads.get()
     assert not watching.done()
@@ -276,7 +276,7 @@ async def test_a_late_look_stops_the_probe_and_leaves_the_idle_time_running(monk
     gpus.now += 300
     gpus.nvml_answers.clear()
     assert (await gpus.admission.admit()).reason is SkipReason.NO_READINGS
-    assert "within 0.04 s" in (await gpus.admission.watch_several("abcdefgh", WORKER)).detail
+    assert "within 0.04 s" in (await gpus.admission.watch("abcdefgh", WORKER)).detail
     gpus.nvml_answers.set()
     assert await gpus.admission.admit() is None
 
@@ -285,11 +285,11 @@ async def test_a_slow_reading_that_still_shows_the_probe_leaves_the_idle_time_ru
     gpus = Gpus(idle_time=300)
     gpus.collect()
     gpus.now += 300
-    watching = asyncio.create_task(gpus.admission.watch("a", WORKER))
+    watching = asyncio.create_task(gpus.admission.watch(["a"], WORKER))
     await gpus.reads.get()
     watching.cancel()
     await asyncio.wait([watching])
-    gpus.now += 2 * PROBE_AFTERGLOW
+    gpus.now += 2 * PROBE_LINGER
     gpus.uses["a"] = PROBED
     assert gpus.collect() is None
 

@@ -28,7 +28,7 @@ async def test_of_two_probes_that_ask_at_once_one_runs_until_its_watch_ends():
     admission = idle_admission()
     first, second = await asyncio.gather(admission.admit(), admission.admit())
     assert (first, second.reason) == (None, SkipReason.BUSY)
-    watching = asyncio.create_task(admission.watch("a", 77))
+    watching = asyncio.create_task(admission.watch(["a"], 77))
     await asyncio.sleep(60)
     assert (await admission.admit()).reason is SkipReason.BUSY
     watching.cancel()

@@ -174,7 +174,7 @@ class IdleGpus:
     async def confirm_idle(self):
         return None
 
-    async def watch_several(self, _uuids, _pid):
+    async def watch(self, _uuids, _pid):
         await asyncio.Event().wait()
 
 

@@ -99,7 +99,7 @@ def crash_with_three(uuids):
 async def test_it_waits_for_the_idle_time_then_runs_once_in_an_interval_restarts_or_not():
     node = Node()
     assert (await node.live(HOUR // 2)).state == "ok"
-    restarted = Node(memory=node.schedule.memory())
+    restarted = Node(memory=node.schedule.saved_state())
     assert (await restarted.live(HOUR)).state == "ok"
     (first,), (second,) = node.starts, restarted.starts
     assert (first, second - first) == (pytest.approx(300, abs=15), pytest.approx(HOUR, abs=40))
@@ -123,7 +123,7 @@ async def test_turned_off_it_runs_nothing_and_forgets_its_finding(settings):
     broken = Node()
     broken.answer = crash_with_three
     assert (await broken.live(HOUR // 2)).state == "faulty"
-    node = Node(memory=broken.schedule.memory(), **settings)
+    node = Node(memory=broken.schedule.saved_state(), **settings)
     assert (await node.live(HOUR), node.starts, node.schedule.findings()) == (None, [], [])
 
 
@@ -172,7 +172,7 @@ async def test_a_failure_that_does_not_repeat_is_neither_healthy_nor_a_finding()
 async def test_a_run_that_took_the_agent_with_it_is_not_begun_again_at_once():
     node = Node(gpu_idle_time=0)
     await node.live(15)
-    restarted = Node(gpu_idle_time=0, memory=node.schedule.memory())
+    restarted = Node(gpu_idle_time=0, memory=node.schedule.saved_state())
     await restarted.live(RETRY - 30)
     assert (len(node.starts), restarted.starts) == (1, [])
 
@@ -239,13 +239,13 @@ async def test_failed_multicast_is_critical_only_where_it_worked_even_in_an_earl
     before = Node(gpu_idle_time=0)
     before.multicast_worked = worked
     assert (await before.live(120)).state == "ok"
-    node = Node(gpu_idle_time=0, memory=before.schedule.memory().after_reboot())
+    node = Node(gpu_idle_time=0, memory=before.schedule.saved_state().after_reboot())
     node.answer = lambda _: NO_MULTICAST
     await node.live(120)
     assert node.verdicts() == [("fabric_manager_down", severity)]
     await node.live(2 * HOUR)
     assert node.verdicts() == [("fabric_manager_down", severity)]
-    assert node.schedule.memory().after_reboot().finding is None
+    assert node.schedule.saved_state().after_reboot().finding is None
 
 
 @on_virtual_clock

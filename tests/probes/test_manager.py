@@ -13,7 +13,7 @@ from tests.labs.sysfs import SysfsTree
 from tests.topology.nodes import OWN_ADDRESS, infiniband, interface, readings
 
 
-def make_station(**settings):
+def make_manager(**settings):
     settings = Settings(peers=(PeerSource("127.0.0.2", None),), **settings)
     return ProbeManager(
         settings,
@@ -33,7 +33,7 @@ def update(manager, seen, address):
 def test_a_named_card_is_missing_when_it_dies_but_not_when_a_pod_has_it(tmp_path):
     tree = SysfsTree(tmp_path)
     folder = tree.add_rdma_device("mlx5_0", pci_address="0000:10:00.0")
-    manager = make_station(rails={"a": "mlx5_0"}, sysfs=tmp_path)
+    manager = make_manager(rails={"a": "mlx5_0"}, sysfs=tmp_path)
     update(manager, readings(infiniband("mlx5_0", 0x10)), OWN_ADDRESS)
     assert manager.backends() == ("rdma",)
 
@@ -46,7 +46,7 @@ def test_a_named_card_is_missing_when_it_dies_but_not_when_a_pod_has_it(tmp_path
 
 
 async def test_no_probe_starts_behind_a_worker_that_cannot_be_killed(monkeypatch):
-    manager = make_station()
+    manager = make_manager()
     update(manager, readings(interface("lo", "127.0.0.1/8")), "127.0.0.1")
     (prober,) = (each for each in manager.probers if each.lanes())
     probe = prober.open(["management"])

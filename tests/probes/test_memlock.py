@@ -5,7 +5,7 @@ import pytest
 
 from tests.labs.support import require_programs, require_root
 
-PRINT_CAVEAT = "from ringwatch.probes.memlock import memlock_caveat; print(memlock_caveat(), end='')"
+PRINT_CAVEAT = "from ringwatch.probes.backends.base import memlock_caveat; print(memlock_caveat(), end='')"
 
 
 @pytest.mark.lab

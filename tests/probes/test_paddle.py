@@ -11,7 +11,7 @@ from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse
 from ringwatch.model.node import OwnersReading
 from ringwatch.model.rings import End, Report, SkipReason
 from ringwatch.probes.admission import GpuAdmission, Holds
-from ringwatch.probes.backends import library as nccl_library
+from ringwatch.probes.backends import library as library_module
 from ringwatch.probes.backends.base import NodeView
 from ringwatch.probes.backends.library import Found, PaddleLibrary
 from ringwatch.probes.backends.paddle import PaddleBackend
@@ -42,8 +42,8 @@ class Bench:
         self.library.found = found
         self.admission = GpuAdmission(read_use, read_owners, idle_time=0)
         self.admission.allocations.observe(OwnersReading())
-        self.driver = PaddleBackend(settings, self.admission, self.library)
-        self.prober = WorkerProber(self.driver, Holds({}, lambda: 0))
+        self.backend = PaddleBackend(settings, self.admission, self.library)
+        self.prober = WorkerProber(self.backend, Holds({}, lambda: 0))
         node = readings(roce("mlx5_0", 0x10, "rail0"), interface("rail0", "10.80.0.1/24"))
         node = replace(node, gpu=GpuReading(gpus=(Gpu(index=0, uuid="GPU-a", use=use),) if use else ()))
         (self.rail,) = rails_after(node).values()
@@ -92,9 +92,9 @@ async def test_the_gpu_build_takes_the_one_turn_and_is_pinned_to_its_port(monkey
     monkeypatch.setenv("MASTER_ADDR", "10.0.0.9")
     monkeypatch.setenv("PADDLE_XCCL_BACKEND", "npu")
     bench = Bench(GPU_BUILD)
-    assert await bench.driver.admit() is None
+    assert await bench.backend.admit() is None
     assert (await bench.admission.admit()).reason is SkipReason.BUSY
-    launch = bench.driver.launch([bench.rail])
+    launch = bench.backend.launch([bench.rail])
     expected = {
         "PADDLE_DISTRI_BACKEND": "nccl",
         "CUDA_VISIBLE_DEVICES": "GPU-a",
@@ -110,20 +110,20 @@ async def test_the_gpu_build_takes_the_one_turn_and_is_pinned_to_its_port(monkey
 
 async def test_the_gpu_build_passes_only_on_the_word_of_nccls_log():
     bench = Bench(GPU_BUILD)
-    await bench.driver.admit()
+    await bench.backend.admit()
     bench.library.found = CPU_BUILD  # replaced while the probe runs
-    assert bench.driver.review(bench.rail, PASSED, "").reason is SkipReason.UNPROVEN
+    assert bench.backend.review(bench.rail, PASSED, "").reason is SkipReason.UNPROVEN
     on_sockets = "node:1:1 [0] NCCL INFO Using network Socket"
-    assert bench.driver.review(bench.rail, PASSED, on_sockets).reason is SkipReason.SOCKET_FALLBACK
+    assert bench.backend.review(bench.rail, PASSED, on_sockets).reason is SkipReason.SOCKET_FALLBACK
 
 
 async def test_the_cpu_build_runs_beside_a_job_and_sees_no_gpu():
     bench = Bench(CPU_BUILD, use=BUSY)
     assert bench.lane.obstacle is None
-    assert await bench.driver.admit() is None
-    pinned = bench.driver.launch([bench.rail]).pinned
+    assert await bench.backend.admit() is None
+    pinned = bench.backend.launch([bench.rail]).pinned
     assert (pinned["CUDA_VISIBLE_DEVICES"], pinned["GLOO_SOCKET_IFNAME"]) == ("", "rail0")
-    assert bench.driver.review(bench.rail, PASSED, "").transport == "gloo"
+    assert bench.backend.review(bench.rail, PASSED, "").transport == "gloo"
 
 
 @pytest.mark.parametrize(("starved", "found"), [(True, CPU_BUILD), (False, None)])
@@ -139,7 +139,7 @@ async def test_a_late_import_is_awaited_only_if_it_lacks_a_cpu(tmp_path, monkeyp
             release.touch()
         return {"1": isolation.Thread(waited=look if starved else 0)}
 
-    monkeypatch.setattr(nccl_library, "TIMEOUT", 0.05)
+    monkeypatch.setattr(library_module, "TIMEOUT", 0.05)
     monkeypatch.setattr(isolation, "threads_of", threads_of)
     library = await inspected(python)
     assert library.found == (found or Found(error="the worker did not answer within 0.05 s"))

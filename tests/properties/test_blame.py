@@ -28,7 +28,7 @@ def ports(sending, receiving, result):
 def after_rounds(suspect, partners, rounds=CONFIRMATIONS):
     for _ in range(rounds):
         suspect.ring_with(*partners)
-        if suspect.standing.wants_check:
+        if suspect.fault_state.wants_check:
             suspect.check()
     return suspect
 

@@ -60,12 +60,12 @@ class Suspect:
         self._flow_labels = itertools.count(1)
         self._fabric = Fabric(backend, random.Random(0))
         lane = Lane(backend=backend.name, rail=RAIL, device="mlx5_0", **lane)
-        self.standing = FaultState(LaneState(lane=lane, has_passed=True), backend, INTERVAL)
+        self.fault_state = FaultState(LaneState(lane=lane, has_passed=True), backend, INTERVAL)
         self.suffer(defect)
 
     @property
     def faults(self):
-        return [(fault.scope, fault.kind) for fault in self.standing.faults]
+        return [(fault.scope, fault.kind) for fault in self.fault_state.faults]
 
     @property
     def peers(self):
@@ -76,7 +76,7 @@ class Suspect:
 
     def ring_with(self, *others):
         ring = self._ring([self.me, *map(str, others)], None)
-        self.standing.note_ring(ring, self.me, self.now)
+        self.fault_state.note_ring(ring, self.me, self.now)
         return ring
 
     def check(self, times=1, meanwhile=lambda: None):
@@ -84,13 +84,13 @@ class Suspect:
         for _ in range(times):
             self.now += INTERVAL
             peers, self.trials = self.peers, []
-            conclusion = self._drive(check(self.standing.begin_check(peers)), meanwhile)
-            self.standing.conclude(conclusion, peers, self.now)
+            conclusion = self._drive(check(self.fault_state.begin_check(peers)), meanwhile)
+            self.fault_state.conclude(conclusion, peers, self.now)
         return conclusion
 
     def restart(self):
-        memory = msgspec.json.decode(msgspec.json.encode(self.standing.memory), type=LaneState)
-        self.standing = FaultState(memory, self._backend, INTERVAL)
+        memory = msgspec.json.decode(msgspec.json.encode(self.fault_state.saved), type=LaneState)
+        self.fault_state = FaultState(memory, self._backend, INTERVAL)
 
     def _drive(self, steps, meanwhile):
         rings = None

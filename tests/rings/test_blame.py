@@ -26,20 +26,20 @@ def checked(size, defect, times=1, partner=1, **options):
 def test_a_failed_hop_makes_a_suspect_and_no_fault():
     suspect = Suspect(9, bad_ports([0]))
     suspect.ring_with(1, 2)
-    assert (suspect.standing.wants_check, suspect.faults) == (True, [])
+    assert (suspect.fault_state.wants_check, suspect.faults) == (True, [])
 
 
 def test_a_hop_that_failed_with_a_faulted_peer_makes_no_suspect():
     suspect = Suspect(9, bad_ports([1]))
     suspect.answers["1"] = LaneProfile(faulted=True)
     suspect.ring_with(1, 2)
-    assert not suspect.standing.wants_check
+    assert not suspect.fault_state.wants_check
 
 
 def test_a_hop_that_fails_during_a_check_gets_a_check_of_its_own():
     suspect = Suspect(9, bad_ports([1]))
     suspect.check(meanwhile=lambda: suspect.ring_with(1))
-    assert suspect.standing.wants_check
+    assert suspect.fault_state.wants_check
 
 
 def test_a_suspicion_that_cannot_be_checked_is_dropped():
@@ -47,9 +47,9 @@ def test_a_suspicion_that_cannot_be_checked_is_dropped():
     suspect.ring_with(1)
     suspect.answers = {}
     assert suspect.check(2).verdict is NoFault.UNSURE
-    assert suspect.standing.wants_check
+    assert suspect.fault_state.wants_check
     suspect.check()
-    assert (suspect.standing.wants_check, suspect.faults) == (False, [])
+    assert (suspect.fault_state.wants_check, suspect.faults) == (False, [])
 
 
 class TestNode:
@@ -61,11 +61,11 @@ class TestNode:
         suspect.check()
         assert suspect.faults == [("node", "down")]
         suspect.check()
-        assert (suspect.faults, suspect.standing.wants_check) == ([], False)
+        assert (suspect.faults, suspect.fault_state.wants_check) == ([], False)
 
     def test_its_partner_has_nothing(self):
         partner = checked(9, bad_ports([1]))
-        assert (partner.faults, partner.standing.wants_check) == ([], False)
+        assert (partner.faults, partner.fault_state.wants_check) == ([], False)
 
     def test_a_dead_witness_only_costs_another_pair(self):
         first_witness = int(checked(9, bad_ports([0])).trials[0].other)
@@ -86,12 +86,12 @@ class TestNode:
         suspect = Suspect(9, bad_ports([0], Result(kind)), backend=backend)
         suspect.ring_with(1, 2)
         suspect.check()
-        assert (suspect.faults, suspect.standing.quarantined) == ([("node", kind)], quarantined)
+        assert (suspect.faults, suspect.fault_state.quarantined) == ([("node", kind)], quarantined)
 
     def test_an_outage_that_ends_before_the_witnesses_meet_is_nobodys(self):
         suspect = Suspect(9, dead_rail)
         suspect.check(meanwhile=lambda: suspect.suffer(None))
-        assert not suspect.standing.is_open
+        assert not suspect.fault_state.is_open
 
     def test_failures_that_change_direction_are_not_down(self):
         def by_turns(hop):
@@ -124,7 +124,7 @@ class TestDomain:
     @pytest.mark.parametrize(("times", "faults"), [(2, []), (3, [("domain", "down")])])
     def test_takes_three_rounds(self, times, faults):
         suspect = checked(48, cut_leaf(0), times, partner=20, labelled=True)
-        assert (suspect.faults, suspect.standing.quarantined) == (faults, bool(faults))
+        assert (suspect.faults, suspect.fault_state.quarantined) == (faults, bool(faults))
 
     def test_the_rest_of_the_cluster_has_nothing(self):
         assert checked(48, cut_leaf(0), times=3, me=20, labelled=True).faults == []
@@ -147,8 +147,8 @@ class TestPath:
         suspect = checked(9, BROKEN_PAIR, times=2)
         assert suspect.faults == []
         suspect.check()
-        assert [(fault.scope, fault.peer) for fault in suspect.standing.faults] == [("path", "1")]
-        assert not suspect.standing.quarantined
+        assert [(fault.scope, fault.peer) for fault in suspect.fault_state.faults] == [("path", "1")]
+        assert not suspect.fault_state.quarantined
         suspect.suffer(None)
         suspect.check(2)
         assert suspect.faults == []
@@ -162,11 +162,11 @@ class TestPath:
     def test_one_flow_label_that_fails_is_no_path(self):
         suspect = checked(9, lambda hop: Result.DOWN if hop.flow_label == 1 else None)
         labels = [trial.flow_label for trial in suspect.trials if trial[:2] == ("0", "1")]
-        assert (labels, suspect.standing.is_open) == ([1, None], False)
+        assert (labels, suspect.fault_state.is_open) == ([1, None], False)
 
     def test_where_rings_fail_as_one_it_is_looked_for_after_the_second_failure(self):
         suspect = checked(9, BROKEN_PAIR, backend=NCCL)
-        assert not suspect.standing.is_open
+        assert not suspect.fault_state.is_open
         suspect.ring_with(1)
         suspect.check(3)
         assert suspect.faults == [("path", "down")]
@@ -188,21 +188,21 @@ class TestUnresolved:
         suspect = checked(size, defect, times=2)
         assert suspect.faults == []
         suspect.check()
-        assert (suspect.faults, suspect.standing.quarantined) == ([("unresolved", "down")], False)
+        assert (suspect.faults, suspect.fault_state.quarantined) == ([("unresolved", "down")], False)
 
     def test_a_lane_that_never_passed_has_no_fault(self):
         suspect = Suspect(9, dead_rail)
-        suspect.standing.memory.has_passed = False
+        suspect.fault_state.saved.has_passed = False
         suspect.check(3)
-        assert suspect.standing.never_passed
+        assert suspect.fault_state.never_passed
         assert suspect.faults == []
 
     @pytest.mark.parametrize(("expected", "faults"), [(False, []), (True, [("node", "down")])])
     def test_a_lane_that_never_passed_is_named_only_if_it_is_expected_to(self, expected, faults):
         suspect = Suspect(9, bad_ports([0]), expected=expected)
-        suspect.standing.memory.has_passed = False
+        suspect.fault_state.saved.has_passed = False
         suspect.check()
-        assert (suspect.faults, bool(suspect.standing.never_passed)) == (faults, not expected)
+        assert (suspect.faults, bool(suspect.fault_state.never_passed)) == (faults, not expected)
 
 
 def test_a_retest_repeats_the_witnesses_and_the_flow_labels_that_failed():
@@ -226,5 +226,5 @@ def test_a_restart_after_every_check_changes_nothing(defect, scope):
         suspect.suffer(trouble)
         suspect.check()
         seen.append(suspect.faults)
-    assert restarted.standing.memory == steady.standing.memory
+    assert restarted.fault_state.saved == steady.fault_state.saved
     assert seen[-3:] == [[(scope, "down")], [], []]

@@ -17,7 +17,7 @@ def evidence(peers_mtu=None, **lane):
     suspect = Suspect(3, bad_ports([0]), **lane)
     suspect.answers = dict.fromkeys(suspect.answers, LaneProfile(mtu=peers_mtu))
     suspect.check()
-    return suspect.standing.faults[0].evidence
+    return suspect.fault_state.faults[0].evidence
 
 
 def test_it_tells_who_tried_what_in_which_phase_and_the_error():

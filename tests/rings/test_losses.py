@@ -34,9 +34,9 @@ def test_sixteen_losses_name_the_node():
     suspect = among(20)
     assert lose(suspect, range(1, 16)) == []
     assert lose(suspect, [16]) == [("node", "flaky")]
-    assert (suspect.standing.faulted, suspect.standing.quarantined) == (True, False)
+    assert (suspect.fault_state.faulted, suspect.fault_state.quarantined) == (True, False)
     assert (
-        suspect.standing.faults[0].evidence
+        suspect.fault_state.faults[0].evidence
         == "16 hops failed in the last 16 rings; its neighbours' median is 0"
     )
 
@@ -86,7 +86,7 @@ def test_the_last_to_clear_after_a_spine_repair_is_not_blamed():
         lose(suspect, range(1, 18))
         pass_rings(suspect, clean_rings)
     last.answers = dict.fromkeys(
-        last.answers, LaneProfile(loss_rate=verdicts.loss_rate(first.standing.memory, 20))
+        last.answers, LaneProfile(loss_rate=verdicts.loss_rate(first.fault_state.saved, 20))
     )
     assert (first.faults, lose(last, [18])) == ([], [("unresolved", "flaky")])
 
@@ -109,7 +109,7 @@ def test_peers_that_die_one_after_another_do_not_add_up_to_flaky():
         for _ in range(3):
             suspect.ring_with(dead)
         suspect.check()
-        suspect.standing.note_ring(
+        suspect.fault_state.note_ring(
             Ring(left_out={str(dead): Obstacle(SkipReason.FAULTED)}), suspect.me, suspect.now
         )
     assert suspect.faults == []

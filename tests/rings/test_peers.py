@@ -54,7 +54,7 @@ async def test_an_agent_that_many_peers_refuse_says_why_until_they_stop(size, od
 
 def set_mtu(agents, mtu):
     for agent in agents:
-        agent.service.describe_node(NodeConfig(rails={"rail0": RailConfig(mtu=mtu)}), {})
+        agent.service.update_node(NodeConfig(rails={"rail0": RailConfig(mtu=mtu)}), {})
 
 
 def others_mtus(agent):

@@ -3,7 +3,6 @@
 import asyncio
 
 import pytest
-from msgspec.structs import replace
 
 from benchmarks.simulator import clock, defects
 from benchmarks.simulator.scenario import JOB
@@ -177,7 +176,7 @@ async def test_one_good_ring_does_not_lift_a_standing_fault():
         assert "It passed just now" in results[1].findings[0].evidence
 
 
-@pytest.mark.parametrize("trouble", ["killed", "frozen", "owned", "old"])
+@pytest.mark.parametrize("trouble", ["killed", "frozen", "owned"])
 @on_virtual_clock
 async def test_a_node_that_cannot_be_probed_never_passes_and_the_others_do(trouble):
     async with site_of(5).running(rounds=False) as site:
@@ -186,17 +185,12 @@ async def test_a_node_that_cannot_be_probed_never_passes_and_the_others_do(troub
             await odd.stop()
         elif trouble == "frozen":
             odd.freeze(1000)
-        elif trouble == "owned":
-            odd.prober.change_lanes(obstacle=JOB)
         else:
-            old = replace(odd.service.profile(), runs_tasks=False)
-            odd.service.participant._profile = lambda _override: old
+            odd.prober.change_lanes(obstacle=JOB)
         results = await probe(site)
         assert [status_of([node]) for node in results] == [0, 0, 3, 0, 0]
         (why,) = results[2].obstacles or [results[2].lanes[0].obstacle]
-        assert why.reason == {"owned": SkipReason.GPU_OWNED, "old": SkipReason.PROTOCOL}.get(
-            trouble, SkipReason.SILENT
-        )
+        assert why.reason == (SkipReason.GPU_OWNED if trouble == "owned" else SkipReason.SILENT)
 
 
 @pytest.mark.parametrize("victim", [1, 2, 3, 4])

@@ -1,12 +1,15 @@
-"""The kinds of ring, and the fixed shape of each one's probe."""
+"""The fixed properties of each backend, and the timeouts that follow from its settings."""
 
 from msgspec import Struct
 
 MIB = 1 << 20
 TRIES = 3  # of each hop; the workers have the same number
+STARVED_SHARE = 0.25  # a worker that waits for a CPU for this share of a deadline is starved
 
 
 class BackendSpec(Struct, frozen=True, kw_only=True):
+    """What settings, commands and blame rules know of a backend. Its code is in probes/backends/."""
+
     name: str
     default_interval: float
     default_timeout: float
@@ -20,7 +23,7 @@ class BackendSpec(Struct, frozen=True, kw_only=True):
 
     @property
     def bytes_per_probe(self) -> int:
-        """What one member sends on one lane, at most. The extra payload covers headers and an all-reduce."""
+        """The most that one member sends on one lane. The extra payload covers headers and an all-reduce."""
         return (TRIES + 1) * self.payload_bytes
 
 
@@ -66,7 +69,7 @@ PADDLE = BackendSpec(
     fails_as_one=True,
     on_gpus=True,
 )
-BACKENDS = {backend.name: backend for backend in (RDMA, NCCL, PADDLE, TCP)}
+BACKENDS = {spec.name: spec for spec in (RDMA, NCCL, PADDLE, TCP)}
 
 
 class Timing(Struct, frozen=True):
@@ -78,23 +81,23 @@ class Timing(Struct, frozen=True):
 
     @property
     def control(self) -> float:
-        """For a peer's answer when it has nothing to wait for."""
+        """The timeout for a peer's answer that needs no worker."""
         return min(self.timeout, 5)
 
     @property
     def offer(self) -> float:
-        """For a worker to start and open its devices. A busy machine starts a low-priority process late."""
+        """The timeout for a worker to start and open its devices. A busy node starts it late."""
         return self.timeout * 2
 
     @property
     def run(self) -> float:
-        """For a worker to report. It keeps each phase's deadline itself, so this only catches a hang."""
+        """The timeout for a worker's report.
+
+        The worker times each phase itself, so this only catches a hang.
+        """
         return self.timeout * (self.phases + 1) + 1
 
     @property
     def stale(self) -> float:
         """The age at which a result no longer describes the lane."""
         return 3 * self.interval + self.offer + self.run
-
-
-STARVED_SHARE = 0.25  # of a deadline, spent waiting for a CPU

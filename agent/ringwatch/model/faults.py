@@ -1,4 +1,4 @@
-"""Verdicts on a lane, and what must be remembered to reach and to lift them."""
+"""A lane's faults, and the saved counts from which they are raised and cleared."""
 
 from enum import StrEnum
 
@@ -38,15 +38,15 @@ class Fault(Struct, frozen=True, kw_only=True):
 
 
 class Verdict(Struct, kw_only=True, omit_defaults=True):
-    """The rise and fall of one fault."""
+    """The progress of one fault towards being raised or cleared. rings/blame/verdicts.py updates it."""
 
     fault: Fault | None = None
-    pending: Fault | None = None  # seen in each of the last `sightings` checks, but not often enough yet
-    sightings: int = 0
+    pending: Fault | None = None  # what the last `failures` checks in a row have found
+    failures: int = field(default=0, name="sightings")
     passes: int = 0
     relapses: int = 0
     cleared_at: float | None = None
-    unlisted: int = 0  # checks running in which a path's other end was not a member
+    unlisted: int = 0  # checks in a row in which a path's other end was not a member
 
 
 class LaneState(Struct, kw_only=True):
@@ -59,6 +59,6 @@ class LaneState(Struct, kw_only=True):
     flaky: Verdict = field(default_factory=Verdict)
     paths: dict[str, Verdict] = {}  # by member
     flow_labels: dict[str, int] = {}  # the one that last failed with each member
-    rings: int = 0  # scheduled ones that counted
+    rings: int = 0  # scheduled rings that were not skipped
     losses: list[tuple[int, str]] = []  # the ring's number and the peer of each recent failed hop
     forgiven: int = 0  # the ring that last cleared `flaky`; losses up to it cannot raise it again

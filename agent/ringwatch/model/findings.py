@@ -1,4 +1,4 @@
-"""The one form in which ringwatch says that something is wrong."""
+"""Findings, the one form in which ringwatch reports a problem, and the causes that they come from."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -36,12 +36,12 @@ class Finding(Struct, frozen=True, omit_defaults=True):
 
     @property
     def place(self) -> str:
-        """What tells findings of one cause apart."""
+        """The device and port, which distinguish findings of one cause."""
         return place_of(self.device, self.port)
 
 
 def place_of(device: str, port: int | None) -> str:
-    """The device, or one of its ports as NCCL spells it: mlx5_0:2."""
+    """Return the device, or one of its ports as NCCL spells it: mlx5_0:2."""
     return device if port is None else f"{device}:{port}"
 
 
@@ -66,7 +66,7 @@ class Cause(Struct, frozen=True):
         component: Component | None = None,
         fix: str = "",
     ) -> Finding:
-        """The keywords are for a case that is milder, elsewhere or better known than the usual one."""
+        """Make a finding of this cause. `severity`, `component` and `fix` override the catalogue's."""
         return Finding(
             self.name,
             severity or self.severity,
@@ -79,7 +79,7 @@ class Cause(Struct, frozen=True):
 
 
 def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
-    """Most important first, each once."""
+    """Sort the findings, most important first, and drop duplicates."""
     order = list(Severity)
     return tuple(
         sorted(
@@ -89,7 +89,7 @@ def ranked(findings: Iterable[Finding]) -> tuple[Finding, ...]:
 
 
 class Level(StrEnum):
-    """Worst first."""
+    """A node's or device's overall state, worst first."""
 
     CRITICAL = "critical"
     WARNING = "warning"

@@ -1,4 +1,4 @@
-"""What the GPU sensor reads. None is "not supported or not readable", never zero."""
+"""What the GPU collector reads. None means "not supported or not readable", never zero."""
 
 from collections import Counter
 from enum import StrEnum
@@ -16,7 +16,7 @@ class GpuProcess(Struct, frozen=True):
 
 
 class GpuUse(Struct, frozen=True, kw_only=True):
-    """The signals that tell whether a job holds a GPU."""
+    """The signals that show whether a job is using a GPU."""
 
     processes: tuple[GpuProcess, ...] | None = None
     memory_used_bytes: int | None = None
@@ -83,7 +83,10 @@ class NvLinks(Struct, frozen=True, kw_only=True):
 
     @property
     def errors(self) -> dict[str, int]:
-        """Sums over the links. One that lacks a live link's share is absent, or it would seem to rise."""
+        """The errors of all links, by kind.
+
+        A kind that a live link lacks is left out, or its sum would seem to rise later.
+        """
         totals: Counter[str] = Counter()
         for link in self.links:
             totals.update(link.errors)
@@ -103,7 +106,10 @@ class Fabric(Struct, frozen=True, kw_only=True):
 
     @property
     def ready(self) -> bool:
-        """Drivers before 580 have no summary of health. There, only degraded bandwidth leaves it usable."""
+        """Whether the GPU can use the fabric.
+
+        Drivers before 580 give no health summary, so there any problem but degraded bandwidth counts.
+        """
         is_unhealthy = (
             self.health == "unhealthy" if self.health else set(self.problems) - {DEGRADED_BANDWIDTH}
         )
@@ -202,9 +208,7 @@ class GpuReading(Struct, frozen=True, kw_only=True):
     unreadable: tuple[UnreadableGpu, ...] = ()
     driver_version: str = ""
     cuda_version: str = ""  # the newest that the driver supports
-    unlisted: tuple[
-        str, ...
-    ] = ()  # addresses of GPUs that the driver holds and NVML should list, but does not
+    unlisted: tuple[str, ...] = ()  # addresses of GPUs that the driver holds, but NVML does not list
     passed_through: tuple[str, ...] = ()  # addresses of GPUs that are handed to virtual machines
     nvswitches: int = 0  # on the PCI bus, and held by their driver
 

@@ -1,4 +1,4 @@
-"""What the health rules are told to expect, and what they keep until the node reboots."""
+"""What the health rules expect and save, the node's devices and cables, and its fitness."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -33,15 +33,15 @@ class DeviceIdentity(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class Symptom(Struct, frozen=True, kw_only=True):
-    """What a rule has found at each look since `since`, which is in seconds after boot."""
+    """A finding that a rule has made at every evaluation since `since`, in seconds after boot."""
 
     finding: Finding
     since: float
-    raised: bool  # it has outlasted its cause's patience
+    raised: bool  # it has outlasted its cause's grace period
 
 
 class RuleState(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """Each mapping is by device, and the inner ones by a name of the rule's choice."""
+    """What one rule saves until a reboot. The keys are devices, and the inner keys are the rule's own."""
 
     symptoms: dict[str, Symptom] = {}
     peaks: dict[str, dict[str, float]] = {}
@@ -57,20 +57,16 @@ class Cable(Struct, frozen=True, kw_only=True):
     port: int | None = None  # of the RDMA device, once the cable has been matched to one
 
 
-# MERGED: The kernel log and the bus know a device by its PCI address, and people by its name.
-
-
 def device_names(parts: Iterable[DeviceIdentity]) -> dict[str, str]:
-    """By address: a GPU's UUID, or a card's RDMA device, or else its interface."""
+    """Map PCI addresses, which the kernel uses, to a GPU's UUID or a NIC's RDMA device, or else its
+    interface.
+    """
     interfaces_first = sorted(parts, key=lambda part: part.component is not Component.NETDEV)
     return {part.pci_address: part.device for part in interfaces_first if part.pci_address}
 
 
 def component_of(parts: Iterable[DeviceIdentity], device: str) -> Component | None:
     return next((part.component for part in parts if part.device == device), None)
-
-
-# MERGED: What a node has been seen to have, in this boot or an earlier one.
 
 
 class ItemKind(StrEnum):
@@ -81,23 +77,24 @@ class ItemKind(StrEnum):
 
 
 class Item(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """A device or port that the node has had, in this boot or an earlier one."""
+
     kind: ItemKind
     device: str  # as in a finding
     pci_address: str = ""
     port: int | None = None
     serial: str = ""
     from_earlier_boot: bool = False  # it has not been seen since
-    lost: bool = False  # its loss has been reported, and stands through a restart
+    lost: bool = False  # its loss has been reported, and still is after a restart
 
     @property
     def slot(self) -> str:
         return slot_of(self.device, self.pci_address, self.port)
 
 
-# MERGED: The one verdict on a node: may a job run here? `probe`, the node conditions and the pages all use it.
-
-
 class Fitness(Struct, frozen=True, kw_only=True):
+    """Whether a job may run on the node. `probe`, the node conditions and the pages all use this verdict."""
+
     fit: bool | None = None  # None is "cannot tell"
     own: tuple[Finding, ...] = ()  # the critical findings that make it unfit
     shared: tuple[Finding, ...] = ()  # those that are its leaf's, or that most peers have too

@@ -1,4 +1,4 @@
-"""What the kernel log sensor reads."""
+"""What the kernel log collector reads, and what NVIDIA's Xid and SXid codes mean."""
 
 from enum import StrEnum
 
@@ -48,7 +48,7 @@ class EventCount(Struct, frozen=True, kw_only=True):
 
 
 class XidCount(EventCount, frozen=True, kw_only=True):
-    """A code whose lines differ in gravity has a count for each."""
+    """The count of one Xid. A code whose lines differ in gravity has a count for each gravity."""
 
     code: int
     uuid: str = ""  # the driver logs it once, before a GPU's first Xid
@@ -83,8 +83,7 @@ class KernelReading(Struct, frozen=True, kw_only=True):
         return [repair for repair in self.repairs if (repair.source, repair.remedy) == (source, remedy)]
 
 
-# MERGED: What the NVIDIA drivers' error codes mean. See https://docs.nvidia.com/deploy/xid-errors/.
-
+# See https://docs.nvidia.com/deploy/xid-errors/.
 _XIDS = {
     Gravity.HARMLESS: {
         8: "a channel timed out",

@@ -1,4 +1,7 @@
-"""What a port's counters mean. Every driver has names of its own."""
+"""What the interface and RDMA collectors read, and what each driver's counters mean.
+
+In a reading, None means "absent or not readable", never zero.
+"""
 
 import re
 from typing import Literal
@@ -7,10 +10,14 @@ from msgspec import Struct
 
 # A standby is a healthy spare. An unaggregated member has a link, but LACP has not admitted it.
 BondState = Literal["active", "standby", "down", "unaggregated"]
+SkipReason = Literal["excluded", "virtual_function", "management", "sub_device"]
 
-PRIORITIES = range(8)
+BYTES_PER_WORD = 4  # counters/ gives data in words, whatever the link's width
+BYTES_PER_GIGABIT = 1e9 / 8
 MICROSECONDS = 1e6  # in a second; the unit of the `_pause_duration` statistics
 
+# The `ethtool -S` statistics that are kept, by mlx5's names. A port has thousands, most of them per queue.
+PRIORITIES = range(8)
 # What can be paused, with the statistic of its traffic: each priority under PFC, or else the whole port.
 PAUSE_CLASSES = {f"prio{each}": f"prio{each}_bytes" for each in PRIORITIES} | {"global": "bytes_phy"}
 MODULE_EVENTS = ("module_bad_shorted", "module_bus_stuck", "module_high_temp", "module_unplug")
@@ -23,44 +30,21 @@ OF_PRIORITIES = frozenset(
         "rx_prio{}_discards", "rx_prio{}_buf_discard", "rx_prio{}_cong_discard", "rx_prio{}_marked",
     )
 )  # fmt: skip
-
-BYTES_PER_WORD = 4  # counters/ gives data in words, whatever the link's width
-BYTES_PER_GIGABIT = 1e9 / 8
-
-SkipReason = Literal["excluded", "virtual_function", "management", "sub_device"]
-
-
-# Flow control at work, which is no fault.
-CONGESTION_COUNTERS = frozenset({
-    "np_cnp_sent", "np_ecn_marked_roce_packets", "port_xmit_wait", "roce_slow_restart", "rp_cnp_handled",
-    "rp_cnp_ignored",
+OF_PORT = frozenset({
+    *MODULE_EVENTS,
+    "link_down_events_phy",
+    "outbound_pci_stalled_rd_events", "outbound_pci_stalled_wr_events",
+    "rx_pci_signal_integrity", "tx_pci_signal_integrity",
+    "rx_bytes_phy", "tx_bytes_phy", "rx_packets_phy", "tx_packets_phy",
+    "rx_bits_phy", "rx_corrected_bits_phy", *(f"rx_err_lane_{lane}_phy" for lane in range(8)),
+    "rx_crc_errors_phy", "rx_pcs_symbol_err_phy", "rx_symbol_err_phy",
+    "rx_oversize_pkts_phy", "tx_errors_phy",
+    "rx_discards_phy", "tx_discards_phy", "rx_out_of_buffer",
+    "rx_pause_ctrl_phy", "tx_pause_ctrl_phy",
+    "rx_global_pause", "tx_global_pause", "rx_global_pause_duration", "tx_global_pause_duration",
+    "tx_pause_storm_error_events", "tx_pause_storm_warning_events",
 })  # fmt: skip
-# Most errors say so in their names, with any driver. The rest are listed.
-ERROR_WORDS = re.compile("err|drop|discard|exceeded|timeout", re.IGNORECASE)
-OTHER_ERRORS = frozenset({
-    "duplicate_request", "link_downed", "out_of_buffer", "out_of_seq_request", "out_of_sequence",
-    "req_remote_invalid_request", "retrans_pkts", "roce_adp_retrans", "roce_adp_retrans_to",
-    "rx_icrc_encapsulated", "unresponsive_remote_events",
-})  # fmt: skip
-
-# What is exported without `detailed_metrics`. An Ethernet port leaves room for its interface's statistics.
-USUAL_EVERYWHERE = frozenset({
-    "link_downed", "port_rcv_errors", "symbol_error",
-    "local_ack_timeout_err", "out_of_buffer", "out_of_sequence", "packet_seq_err",  # mlx5
-    "retrans_pkts", "retrans_timeout_events", "rx_drops", "unresponsive_remote_events",  # EFA
-    "completer_retry_err", "out_of_seq_request", "rcvd_seq_err", "retry_exceeded_err",  # Soft-RoCE
-})  # fmt: skip
-USUAL_ON_ETHERNET = USUAL_EVERYWHERE | {
-    "np_cnp_sent", "np_ecn_marked_roce_packets", "rp_cnp_handled", "rx_icrc_encapsulated",
-}  # fmt: skip
-USUAL_ON_INFINIBAND = USUAL_EVERYWHERE | {
-    "VL15_dropped", "excessive_buffer_overrun_errors", "link_error_recovery", "local_link_integrity_errors",
-    "port_rcv_constraint_errors", "port_rcv_remote_physical_errors", "port_rcv_switch_relay_errors",
-    "port_xmit_constraint_errors", "port_xmit_discards", "port_xmit_wait", "req_cqe_error",
-}  # fmt: skip
-
-
-# MERGED: What the interface sensor reads.
+ALLOWED = OF_PORT | OF_PRIORITIES
 
 
 class Qos(Struct, frozen=True, kw_only=True):
@@ -74,7 +58,7 @@ class Qos(Struct, frozen=True, kw_only=True):
         return "dscp" if self.dscp_priorities else "pcp"
 
     def priority_of(self, traffic_class: int, service_level: int) -> int | None:
-        """Of RoCE traffic. None if the card trusts DSCP and has no entry for this one."""
+        """Return the priority of RoCE traffic, or None if the NIC trusts DSCP and has no entry for it."""
         if self.trust == "pcp":
             return service_level % 8
         return self.dscp_priorities.get(traffic_class >> 2)  # the two lowest bits are ECN's
@@ -104,35 +88,14 @@ class Interface(Struct, frozen=True, kw_only=True):
     carrier_changes: int | None = None  # a flap counts two
     carrier_drops: int | None = None
     crc_errors: int | None = None  # Ethernet cards only
-    ethtool: dict[str, int] = {}  # those of the driver's statistics that model/ethtool.py allows
-    qos: Qos | None = None  # Ethernet cards whose driver tells; up to 20 readings old
+    ethtool: dict[str, int] = {}  # the driver's statistics that are in ALLOWED
+    qos: Qos | None = None  # Ethernet NICs whose driver reports it; up to 20 readings old
 
 
 class NetdevReading(Struct, frozen=True, kw_only=True):
     interfaces: tuple[Interface, ...] = ()
     stalled: str = ""  # the interface whose driver has not answered a request for its statistics
 
-
-# MERGED: The few of a driver's statistics that are kept, by mlx5's names. A port has thousands, most per queue.
-
-OF_PORT = frozenset({
-    *MODULE_EVENTS,
-    "link_down_events_phy",
-    "outbound_pci_stalled_rd_events", "outbound_pci_stalled_wr_events",
-    "rx_pci_signal_integrity", "tx_pci_signal_integrity",
-    "rx_bytes_phy", "tx_bytes_phy", "rx_packets_phy", "tx_packets_phy",
-    "rx_bits_phy", "rx_corrected_bits_phy", *(f"rx_err_lane_{lane}_phy" for lane in range(8)),
-    "rx_crc_errors_phy", "rx_pcs_symbol_err_phy", "rx_symbol_err_phy",
-    "rx_oversize_pkts_phy", "tx_errors_phy",
-    "rx_discards_phy", "tx_discards_phy", "rx_out_of_buffer",
-    "rx_pause_ctrl_phy", "tx_pause_ctrl_phy",
-    "rx_global_pause", "tx_global_pause", "rx_global_pause_duration", "tx_global_pause_duration",
-    "tx_pause_storm_error_events", "tx_pause_storm_warning_events",
-})  # fmt: skip
-ALLOWED = OF_PORT | OF_PRIORITIES
-
-
-# MERGED: What the RDMA sensor reads. None is "absent or not readable", never zero.
 
 # These files of counters/ stop at all ones until someone resets them. Data and packet counters
 # are 32 bits wide on old cards only; a wide one is never caught at exactly that value.
@@ -228,6 +191,36 @@ class RdmaReading(Struct, frozen=True, kw_only=True):
     read_errors: dict[str, int] = {}  # by device, since it was first seen
 
 
+# Flow control at work, which is no fault.
+CONGESTION_COUNTERS = frozenset({
+    "np_cnp_sent", "np_ecn_marked_roce_packets", "port_xmit_wait", "roce_slow_restart", "rp_cnp_handled",
+    "rp_cnp_ignored",
+})  # fmt: skip
+# Most errors say so in their names, with any driver. The rest are listed.
+ERROR_WORDS = re.compile("err|drop|discard|exceeded|timeout", re.IGNORECASE)
+OTHER_ERRORS = frozenset({
+    "duplicate_request", "link_downed", "out_of_buffer", "out_of_seq_request", "out_of_sequence",
+    "req_remote_invalid_request", "retrans_pkts", "roce_adp_retrans", "roce_adp_retrans_to",
+    "rx_icrc_encapsulated", "unresponsive_remote_events",
+})  # fmt: skip
+
+# What is exported without `detailed_metrics`. An Ethernet port leaves room for its interface's statistics.
+USUAL_EVERYWHERE = frozenset({
+    "link_downed", "port_rcv_errors", "symbol_error",
+    "local_ack_timeout_err", "out_of_buffer", "out_of_sequence", "packet_seq_err",  # mlx5
+    "retrans_pkts", "retrans_timeout_events", "rx_drops", "unresponsive_remote_events",  # EFA
+    "completer_retry_err", "out_of_seq_request", "rcvd_seq_err", "retry_exceeded_err",  # Soft-RoCE
+})  # fmt: skip
+USUAL_ON_ETHERNET = USUAL_EVERYWHERE | {
+    "np_cnp_sent", "np_ecn_marked_roce_packets", "rp_cnp_handled", "rx_icrc_encapsulated",
+}  # fmt: skip
+USUAL_ON_INFINIBAND = USUAL_EVERYWHERE | {
+    "VL15_dropped", "excessive_buffer_overrun_errors", "link_error_recovery", "local_link_integrity_errors",
+    "port_rcv_constraint_errors", "port_rcv_remote_physical_errors", "port_rcv_switch_relay_errors",
+    "port_xmit_constraint_errors", "port_xmit_discards", "port_xmit_wait", "req_cqe_error",
+}  # fmt: skip
+
+
 def errors(port: RdmaPort, *, every: bool) -> dict[str, int]:
     return {
         name: value
@@ -257,7 +250,7 @@ def transmit_packets(port: RdmaPort) -> int | None:
 
 
 def _merged(port: RdmaPort) -> dict[str, int]:
-    """Both folders. Where both have a name, as Soft-RoCE has `link_downed`, the standard one counts."""
+    """Merge both folders. If both have a name, as Soft-RoCE has `link_downed`, the standard counter wins."""
     return port.hw_counters | port.counters
 
 
@@ -267,13 +260,13 @@ def _chosen(port: RdmaPort, every: bool) -> dict[str, int]:
 
 
 def _bytes(port: RdmaPort, *, in_words: str, in_bytes: str) -> int | None:
-    """EFA has no counters/, and counts bytes."""
+    """Read the standard counter, or else EFA's, which has no counters/ and counts bytes."""
     if in_words in port.counters:
         return port.counters[in_words] * BYTES_PER_WORD
     return port.hw_counters.get(in_bytes)
 
 
 def _packets(port: RdmaPort, *names: str) -> int | None:
-    """The first that the port has of the standard name, EFA's and Soft-RoCE's."""
+    """Read the first of these counters that the port has: the standard one, EFA's or Soft-RoCE's."""
     counters = _merged(port)
     return next((counters[name] for name in names if name in counters), None)

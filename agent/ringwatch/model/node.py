@@ -1,4 +1,4 @@
-"""Who has been given this node's GPUs."""
+"""One node: its NICs, its location in the cluster, its config as peers compare it, and its GPUs' owners."""
 
 from msgspec import Struct
 
@@ -8,11 +8,8 @@ Layouts = dict[str, tuple[str, ...]]
 EVERY = "*"  # the key of a value that was given once for all backends or rails
 
 
-# MERGED: What the agent remembers of a network card, also across reboots.
-
-
 class Nic(Struct, frozen=True, kw_only=True):
-    """An RDMA port, or an interface that has none behind it."""
+    """An RDMA port, or an interface that has none behind it. The agent remembers it across reboots."""
 
     device: str
     port: int | None = None  # RDMA only
@@ -37,14 +34,13 @@ class Nic(Struct, frozen=True, kw_only=True):
 
 
 def slot_of(device: str, pci_address: str, port: int | None) -> str:
-    """An interface's name, or where an RDMA port sits: udev can rename its device, but not move it."""
+    """Return an interface's name, or an RDMA port's PCI address and number, which udev cannot rename."""
     return device if port is None else f"{pci_address or device}/{port}"
 
 
-# MERGED: Where a node is in the cluster.
-
-
 class Location(Struct, frozen=True, kw_only=True):
+    """Where a node is in the cluster."""
+
     domains: dict[str, str] = {}  # its leaf switch or rack: by rail, or under EVERY
     group: str | None = ""  # its fabric; None until the label has been read
 
@@ -53,9 +49,6 @@ class Location(Struct, frozen=True, kw_only=True):
 
     def is_in(self, group: str | None) -> bool:
         return self.group is not None and self.group == group
-
-
-# MERGED: What should be equal on nodes of one kind. Peers exchange it in their profiles.
 
 
 class RailConfig(Struct, frozen=True, omit_defaults=True, kw_only=True):
@@ -73,7 +66,11 @@ class RailConfig(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class NodeConfig(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """None and the empty string are "not known", and differ from nothing."""
+    """What should be equal on nodes of one kind.
+
+    Peers exchange it in their profiles. None and the empty string mean "not known", and never count as a
+    difference.
+    """
 
     product: str = ""  # the server's model, or the cloud's instance type
     gpu_model: str = ""
@@ -87,7 +84,7 @@ class NodeConfig(Struct, frozen=True, omit_defaults=True, kw_only=True):
 class Owner(Struct, frozen=True, order=True, omit_defaults=True, kw_only=True):
     """A container or a Slurm job, and one GPU of its allocation. A shared GPU has several owners."""
 
-    uuid: str = ""  # empty if the allocation does not tell which GPU it is
+    uuid: str = ""  # empty if the allocation does not name the GPU
     namespace: str = ""
     pod: str = ""
     container: str = ""
@@ -95,7 +92,7 @@ class Owner(Struct, frozen=True, order=True, omit_defaults=True, kw_only=True):
 
     @property
     def name(self) -> str:
-        """As `ringwatch probe --job` takes it."""
+        """The owner's name, as `ringwatch probe --job` takes it."""
         return self.job or f"{self.namespace}/{self.pod}"
 
     def __str__(self) -> str:

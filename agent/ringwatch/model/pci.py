@@ -1,4 +1,4 @@
-"""What the PCI sensor reads. None is "absent or not readable", never zero."""
+"""What the PCI collector reads. None means "absent or not readable", never zero."""
 
 from enum import StrEnum
 
@@ -31,7 +31,7 @@ class PciDevice(Struct, frozen=True, kw_only=True):
     address: str
     model: str = ""  # the vendor's and the device's ID
     bridges: tuple[str, ...] = ()  # from the root port down
-    links: tuple[PcieLink, ...] = ()  # towards the CPU; a GPU's own is in the GPU sensor's reading
+    links: tuple[PcieLink, ...] = ()  # towards the CPU; a GPU's own is in the GPU collector's reading
     port_width: int | None = None  # GPUs only: the most lanes that the port above it has
     passed_through: bool = False
 

@@ -5,11 +5,11 @@
     Run     -> Reports   the workers connect and run their hops
     Finish  -> None      it records the outcome and stops the worker; sent early, it calls the ring off
 
-A probe on request gives errands, which take longer than a call may (see preflight/):
+`ringwatch probe` sends tasks, which take longer than one call may (see rings/preflight/):
 
-    Begin   -> Tidings   the member starts the errand, or joins an equal one that is under way
-    Poll    -> Tidings   waits a moment for the result, and renews the errand's lease
-    Dismiss -> None      the caller has gone
+    Begin   -> TaskStatus   the member starts the task, or joins an equal one that is running
+    Poll    -> TaskStatus   it waits a moment for the result, and renews the task's lease
+    Dismiss -> None         the caller has gone
 
 No message carries an environment, a path, a command or a size: a peer only picks a backend and rails.
 Unknown fields are ignored, so a release may add some without raising VERSION.
@@ -40,16 +40,15 @@ RingId = Annotated[str, Meta(max_length=64)]
 TaskId = Annotated[str, Meta(max_length=64)]
 
 
-# MERGED: What a probe on request is asked for, and what it comes to.
-
-
 class ProbeRequest(Struct, frozen=True, kw_only=True, forbid_unknown_fields=True):
-    """A misspelt `nodes` must not come to mean all of them."""
+    """The body of a `ringwatch probe` request.
 
-    nodes: Annotated[
-        tuple[str, ...], Meta(max_length=MAX_NODES)
-    ] = ()  # none is all; in a soak, the agent's own
-    backends: tuple[str, ...] = ()  # none is those that each node runs
+    Unknown fields are refused, or a misspelt `nodes` would mean all nodes.
+    """
+
+    # Empty means all nodes, or in a soak the agent's own.
+    nodes: Annotated[tuple[str, ...], Meta(max_length=MAX_NODES)] = ()
+    backends: tuple[str, ...] = ()  # empty means those that each node runs
     job: JobName = ""
     soak_seconds: SoakSeconds = 0
     timeout_seconds: Annotated[float, Meta(gt=0, le=LONGEST_TIMEOUT)] = DEFAULT_TIMEOUT  # besides the soak
@@ -80,7 +79,7 @@ class NodeResult(Struct, frozen=True, kw_only=True):
     findings: tuple[Finding, ...] = ()  # those that do not single out this node are `info`
     obstacles: tuple[Obstacle, ...] = ()  # what kept the node, or all of a backend, from being probed
     cleared: tuple[Finding, ...] = ()  # by a soak
-    fit: bool | None = True  # the node's own verdict; None if its agent cannot tell
+    fit: bool | None = True  # the node's own verdict; None if its agent does not know
 
     @property
     def has_passed(self) -> bool:
@@ -89,7 +88,7 @@ class NodeResult(Struct, frozen=True, kw_only=True):
 
 
 class Progress(Struct, frozen=True):
-    nodes: int = 0  # none while their names are being looked up
+    nodes: int = 0  # 0 while their names are being looked up
     done: int = 0
 
 
@@ -103,7 +102,7 @@ class LinkChanges(Struct, frozen=True, kw_only=True):
 class Hello(Struct, frozen=True, tag="hello", omit_defaults=True, rename=WIRE_NAMES):
     """Asks for a member's Profile."""
 
-    override: AdmissionOverride | None = None  # under which its lanes are to be shown
+    override: AdmissionOverride | None = None  # show the lanes as they are under this override
 
 
 class Invite(Struct, frozen=True, tag="invite", kw_only=True, rename=WIRE_NAMES):
@@ -111,7 +110,7 @@ class Invite(Struct, frozen=True, tag="invite", kw_only=True, rename=WIRE_NAMES)
     ring: RingId
     backend: str
     rails: list[str]
-    guest: str  # the coordinator's name for the member, by which the outcome will speak of it
+    guest: str  # the coordinator's name for the member, which the outcome uses too
     profile: Profile
     trial: bool = False  # part of somebody's check: a faulted member takes part, and nobody becomes a suspect
     override: AdmissionOverride | None = None  # on request: likewise, but the ring is counted
@@ -156,12 +155,12 @@ class Settle(Struct, frozen=True, tag="settle", kw_only=True, rename=WIRE_NAMES)
 
     override: AdmissionOverride
     backend: str
-    guest: str  # the name by which `rings` speak of the member
+    guest: str  # the member's name in `rings`
     rings: dict[str, Ring]
 
 
 class Soak(Struct, frozen=True, tag="soak", kw_only=True, rename=WIRE_NAMES):
-    """Ring for so long, and if nothing goes wrong, clear your latched link findings."""
+    """Run rings for `seconds`, and if nothing goes wrong, clear your latched link findings."""
 
     override: AdmissionOverride
     backends: list[str]

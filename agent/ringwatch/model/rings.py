@@ -78,12 +78,14 @@ class Mismatch(StrEnum):
 
 
 class Obstacle(Struct, frozen=True):
+    """Why a probe did not run, or does not count."""
+
     reason: SkipReason
     detail: str = ""
 
 
 class AdmissionOverride(Struct, frozen=True):
-    """Somebody has asked for this ring, so it need not wait until the GPUs have been idle for long."""
+    """Marks a ring on request, which need not wait until the GPUs have been idle for long."""
 
     job: JobName = ""  # the caller's own; its allocation is no obstacle, but its processes are
 
@@ -111,6 +113,10 @@ class Lane(Struct, frozen=True, kw_only=True):
     mtu: int | None = None
     caveat: str = ""  # a local condition that could explain a failure
 
+    @property
+    def is_down(self) -> bool:
+        return self.obstacle is not None and self.obstacle.reason is SkipReason.PORT_DOWN
+
     def __str__(self) -> str:
         device = "" if self.device == self.rail else f" ({self.device})"
         return f"{self.backend} on rail {self.rail}{device}"
@@ -137,7 +143,10 @@ class End(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def ran_out_of_time(self) -> bool:
-        """A job's traffic can cause that. Any other error is the card's own, and counts under any load."""
+        """Whether the error is a timeout, which a job's traffic can cause.
+
+        Any other error counts under any load.
+        """
         return bool(OUT_OF_TIME.search(self.error))
 
 
@@ -194,7 +203,7 @@ class Ring(Struct, frozen=True, kw_only=True):
         return [hop for hop in self.hops if member in (hop.sender, hop.receiver)]
 
     def result_of(self, member: str) -> Result:
-        """The worse of a member's two hops."""
+        """Return the worse result of a member's two hops."""
         results = {hop.result for hop in self.hops_of(member)}
         return next((result for result in Result if result in results), Result.SKIPPED)
 
@@ -208,6 +217,8 @@ class Ring(Struct, frozen=True, kw_only=True):
 
 
 class LaneProfile(Struct, frozen=True, omit_defaults=True, kw_only=True):
+    """What peers are shown of one lane."""
+
     fabric: str = ""
     obstacle: SkipReason | None = None
     mtu: int | None = None
@@ -221,7 +232,7 @@ class LaneProfile(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class Profile(Struct, frozen=True, kw_only=True):
-    """What an agent tells its peers about itself."""
+    """What an agent reports to its peers about itself."""
 
     node: str
     version: str
@@ -229,9 +240,9 @@ class Profile(Struct, frozen=True, kw_only=True):
     lanes: dict[str, dict[str, LaneProfile]] = {}  # by backend, then rail
     config: NodeConfig = field(default=NodeConfig(), name="traits")
     group: str | None = ""  # None until its label has been read
-    failing: dict[str, bool] = {}  # by rail, and under "" for any device; empty if it cannot tell
+    failing: dict[str, bool] = {}  # by rail, and under "" for any device; empty if it does not know
     critical: tuple[str, ...] = ()  # the causes of its critical findings
-    runs_tasks: bool = field(default=False, name="runs_errands")  # an older release does not
+    runs_tasks: bool = field(default=False, name="runs_errands")  # always sent as true, and never read
 
     def lane(self, backend: str, rail: str) -> LaneProfile | None:
         return self.lanes.get(backend, {}).get(rail)

@@ -19,13 +19,12 @@ from ringwatch.model.text import counted, first_few
 
 DEVICES_SHOWN = 3
 
-
 # Intel's and Azure's Ethernet cards show an RDMA port whether or not anyone wants one.
 ETHERNET_DRIVERS = ("ice", "i40e", "mana")
 
 
 class Readings(Struct, frozen=True, kw_only=True):
-    """The latest reading of each sensor. None means that it failed or is stale."""
+    """The latest reading of each collector. None means that it failed or is stale."""
 
     gpu: GpuReading | None = None
     rdma: RdmaReading | None = None
@@ -129,7 +128,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     fitness: Fitness = Fitness()
 
     def blind_spots(self) -> Iterator[str]:
-        """What keeps the agent from seeing a fault of the node's devices or links."""
+        """Yield each reason why the agent could miss a fault of the node's devices or links."""
         failing = (each.name for each in self.collectors if not each.success)
         yield from (
             f"the {name} collector is failing" for name in failing if name in Readings.__struct_fields__
@@ -146,7 +145,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
             yield f"most peers are cut off on {first_few(self.isolated_rails, DEVICES_SHOWN)}"
 
     def rails_of(self, finding: Finding) -> list[str]:
-        """The rails that the finding's port, or its interface, is on."""
+        """Return the rails that the finding's port, or its interface, is on."""
         ports = self.readings.rdma.ports if self.readings.rdma else ()
         behind = {(port.device, port.port) for port in ports if port.netdev and port.netdev == finding.device}
         return [
@@ -157,11 +156,8 @@ class Snapshot(Struct, frozen=True, kw_only=True):
         ]
 
 
-# MERGED: Ordinary network cards that show an RDMA port, although nobody has built a fabric for it.
-
-
 def incidental_cards(readings: Readings) -> set[str]:
-    """Return their PCI addresses."""
+    """Return the PCI addresses of ordinary NICs that show an RDMA port, but are on no RDMA fabric."""
     ports = readings.rdma.ports if readings.rdma else ()
     interfaces = readings.netdev.interfaces if readings.netdev else ()
     virtual = (

@@ -15,17 +15,14 @@ FORMAT = 1
 LINKS = (ItemKind.PORT, ItemKind.INTERFACE)
 
 
-# MERGED: What is known of the NCCL ring among this node's own GPUs.
-
-
 class LocalRingState(Struct, kw_only=True):
-    """Times are the wall clock's."""
+    """What the agent saves about the NCCL ring among its own GPUs. Times are the wall clock's."""
 
     last_run: float | None = None
     setbacks: int = 0  # runs in a row that began and came to no verdict
     last_success: float | None = None
     finding: Finding | None = None
-    last_search: float | None = None  # that gave the finding
+    last_search: float | None = None  # the search that gave the finding
     not_ready_since: float | None = None  # when CUDA began to fail with error 802
     multicast_worked: bool = False  # a ring has passed with NVLink multicast (NVLS), in any boot
 
@@ -40,6 +37,8 @@ class Hold(Struct, frozen=True, kw_only=True):
 
 
 class SavedState(Struct, frozen=True, kw_only=True):
+    """The whole state file. The daemon builds it after each snapshot, and reads it at the start."""
+
     format: int = FORMAT
     boot_id: str = ""
     node: str = ""
@@ -74,7 +73,7 @@ class SavedState(Struct, frozen=True, kw_only=True):
         )
 
     def _items_of_parts(self) -> Iterator[Item]:
-        """Without the devices whose loss `ringwatch clear` has accepted."""
+        """Derive `equipment` for a file without it, less the losses that `ringwatch clear` accepted."""
         causes = ("gpu_lost", "nic_dead", "ib_port_down")
         accepted = {device for cause in causes for device in self.rules.get(cause, RuleState()).dismissed}
         kinds = {Component.GPU: ItemKind.GPU, Component.RDMA: ItemKind.CARD}

@@ -1,1 +1,1 @@
-"""One probe on this node: which devices, whether it may run, and the worker that runs it."""
+"""Probes on this node: which devices they use, whether they may run, and the workers that run them."""

@@ -1,4 +1,7 @@
-"""Decides whether a probe may touch a GPU. A job always comes first, and "cannot tell" counts as a job."""
+"""Decides whether a probe may run: holds, the GPU lock, the scheduler's allocations and the GPUs' use.
+
+A job always comes first. If the agent cannot find out whether a GPU is in use, it counts as in use.
+"""
 
 import asyncio
 import contextlib
@@ -21,46 +24,29 @@ from ringwatch.model.node import Owner, OwnersReading, SchedulerAnswer
 from ringwatch.model.rings import AdmissionOverride, Obstacle, SkipReason
 from ringwatch.model.state import Hold
 
-MIN_STEP = 1  # seconds; less may be the time between reading two clocks
-
-TAKEN = Obstacle(SkipReason.BUSY, "another probe has the GPUs")
-LOCK_POLL_INTERVAL = 0.1
-
-ReadOwners = Callable[[], Awaitable[OwnersReading]]
-
-OWNERS_POLL_INTERVAL = 0.2  # the kubelet has no watch, and one rate limit for all of its clients
-OWNERS_POLL_TIMEOUT = 0.75
-REFUSAL_TIME = 2  # for which the scheduler's answer turns away a requested probe without a new request
-
-IDLE_MEMORY = 64 * MIB  # an idle card shows next to nothing
-UNCOUNTED_MEMORY = 256 * MIB  # beyond what NVML puts down to a probe; a job's bare context takes more
-PROBE_MEMORY = 2048 * MIB  # the most that a probe takes, for while NVML does not list it
-PROBE_AFTERGLOW = 6  # seconds for which readings may still show a probe that has been killed
-READING_AFTERGLOW = 30  # the same for a full reading, which can take that long to arrive
-START_TIME = 2  # for which an admitted probe keeps its turn without a worker to watch
-POLL_INTERVAL = 0.1
-POLL_TIMEOUT = 3  # for each two contexts: making one can hold the driver's lock, which stops jobs as well
-HOST_PID_NAMESPACE = 0xEFFFFFFC  # its inode number, PROC_PID_INIT_INO in the kernel
-
-
-# MERGED: Holds keep the agent off the GPUs and cards, for a driver upgrade or a job. Each one expires.
+MIN_STEP = 1  # seconds; a smaller step of the wall clock may just be the time between reading two clocks
 
 
 class Holds:
+    """The operator's holds, which keep the agent off the GPUs and NICs until they expire.
+
+    The server places and releases them, and each prober reads them.
+    """
+
     def __init__(
         self,
         remembered: Mapping[str, Hold],
         wall: Callable[[], float],
         steady: Callable[[], float] | None = None,
     ) -> None:
-        """`steady` is a clock that nobody sets. With it, a hold keeps its length if `wall` is stepped."""
+        """`steady` is a monotonic clock. With it, a hold keeps its length when `wall` is stepped."""
         self._holds = dict(remembered)
         self._wall = wall
         self._steady = steady or wall
         self._offset = wall() - self._steady()
 
     def active(self) -> dict[str, Hold]:
-        """By name. Two jobs on one node each place their own, and neither lifts the other's."""
+        """Return the holds that have not expired, by name. Each job places and releases its own."""
         self._follow_step()
         self._holds = {name: hold for name, hold in self._holds.items() if hold.until > self._wall()}
         return dict(self._holds)
@@ -88,17 +74,22 @@ class Holds:
             self._holds = {name: replace(hold, until=hold.until + step) for name, hold in self._holds.items()}
 
 
-# MERGED: One GPU probe at a time. Two would double the memory that admission must excuse, and slow each other.
+TAKEN = Obstacle(SkipReason.BUSY, "another probe has the GPUs")
+LOCK_POLL_INTERVAL = 0.1
 
 
 class GpuLock:
-    """A ring with peers has its turn at once or not at all. The ring inside the node can wait for one."""
+    """Allows one GPU probe at a time.
+
+    Two would slow each other, and double the memory that admission must allow for. A ring with peers takes
+    the lock at once or is refused. The local ring can reserve it and wait.
+    """
 
     def __init__(self, now: Callable[[], float]) -> None:
         self._now = now
         self._free_from = -math.inf
         self._reserved = False
-        self._last_refusal = -math.inf  # of a ring with peers, for the sake of a reservation
+        self._last_refusal = -math.inf  # when a reservation last refused a ring with peers
 
     def take(self) -> Obstacle | None:
         if self._reserved:
@@ -111,24 +102,31 @@ class GpuLock:
     def keep_for(self, seconds: float) -> None:
         self._free_from = self._now() + seconds
 
-    async def lull(self, seconds: float) -> None:
-        """Return once no probe has run for so long."""
-        while self._now() < self._free_from + seconds:  # noqa: ASYNC110 - a turn can also lapse
+    async def wait_until_free(self, seconds: float) -> None:
+        """Wait until no probe has run for `seconds`."""
+        while self._now() < self._free_from + seconds:  # noqa: ASYNC110 - the lock can also expire
             await asyncio.sleep(LOCK_POLL_INTERVAL)
 
     @contextlib.asynccontextmanager
     async def reserved(self, rest: float) -> AsyncIterator[None]:
-        """Let the probe that runs end, and no other begin. After a refusal, first leave `rest` seconds."""
+        """Wait for the running probe to end, and refuse all others.
+
+        If the last reservation refused a ring, first leave the lock free for `rest` seconds.
+        """
         await asyncio.sleep(max(self._last_refusal + rest - self._now(), 0))
         self._reserved = True
         try:
-            await self.lull(0)
+            await self.wait_until_free(0)
             yield
         finally:
             self._reserved = False
 
 
-# MERGED: Keeps probes off GPUs that a scheduler has given away, however idle they look.
+ReadOwners = Callable[[], Awaitable[OwnersReading]]
+
+OWNERS_POLL_INTERVAL = 0.2  # the kubelet has no watch, and one rate limit for all of its clients
+OWNERS_POLL_TIMEOUT = 0.75
+REFUSAL_TIME = 2  # seconds for which the scheduler's answer refuses a requested probe without a new query
 
 
 class SchedulerView(Protocol):
@@ -144,10 +142,10 @@ class SchedulerView(Protocol):
 
 
 class Allocations:
-    """Joins two sources for `GpuAdmission`.
+    """Knows whether a scheduler has allocated the GPUs, however idle they look.
 
-    The node's own (the kubelet and Slurm's cgroups) is cheap to poll, and misses some allocations.
-    The scheduler misses none, and is asked once before a probe.
+    `GpuAdmission` owns it. The node's own sources, the kubelet and Slurm's cgroups, are cheap to poll but
+    miss some allocations. The scheduler misses none, and is asked once before each probe.
     """
 
     def __init__(
@@ -163,13 +161,16 @@ class Allocations:
         self.free_since = 0.0
 
     def owner(self, override: AdmissionOverride | None = None) -> str | None:
-        """Says why the GPUs are not free. The allocation of the waiver's job does not count."""
+        """Return why the GPUs are not free, or None.
+
+        An allocation to the override's own job does not count.
+        """
         # A prolog runs moments after the last job ended, so an older answer must not turn it away.
         is_outdated = override and self._scheduler and self._scheduler.age > REFUSAL_TIME
         return self._owner_on_node(override) or (None if is_outdated else self._owner_in_answer(override))
 
     def observe(self, reading: OwnersReading | None) -> None:
-        """Take in the collector's reading. One that was seen before says nothing about the present."""
+        """Take in the collector's reading, unless it is the same one as last time."""
         if reading is None:
             self._note(doubt="the GPUs' owners cannot be read")
         elif reading is not self._latest_reading:
@@ -178,7 +179,7 @@ class Allocations:
         self._note_release()
 
     async def ask_scheduler(self, override: AdmissionOverride | None = None) -> str | None:
-        """Says why the scheduler's current answer forbids a probe."""
+        """Refresh the scheduler's answer, and return why it forbids a probe, or None."""
         if self._scheduler:
             await self._scheduler.refresh(may_reuse=not self._owner_in_answer(override))
             self._note_release()
@@ -194,7 +195,7 @@ class Allocations:
             self._note(doubt=f"the GPUs' owners cannot be read: {error}")
 
     async def watch(self, override: AdmissionOverride | None = None) -> str:
-        """Return as soon as there is an owner."""
+        """Poll the node's sources until there is an owner, and return it."""
         while True:
             await self.look(OWNERS_POLL_TIMEOUT)
             if owner := self.owner(override):
@@ -228,8 +229,21 @@ def _first(owners: Iterable[Owner], override: AdmissionOverride | None) -> str |
     return next((f"{each} has {each.uuid or 'an allocation here'}" for each in others), None)
 
 
+IDLE_MEMORY = 64 * MIB  # an idle GPU shows next to nothing
+UNCOUNTED_MEMORY = 256 * MIB  # allowed beyond what NVML lists for a probe; a job's bare context takes more
+PROBE_MEMORY = 2048 * MIB  # the most that a probe takes; allowed while NVML does not list it
+PROBE_LINGER = 6  # seconds for which NVML may still show a probe that has been killed
+READING_LINGER = 30  # the same for the collector's reading, which can take that long to arrive
+START_TIME = 2  # seconds for which an admitted probe keeps the lock before its worker starts
+POLL_INTERVAL = 0.1
+POLL_TIMEOUT = 3  # per two CUDA contexts: creating one can hold the driver's lock, which stops jobs as well
+HOST_PID_NAMESPACE = 0xEFFFFFFC  # its inode number, PROC_PID_INIT_INO in the kernel
+
+
 @dataclass
 class _OwnProbe:
+    """A running or recent worker of this agent, whose processes must not be mistaken for a job's."""
+
     uuids: Collection[str]
     group: int  # the worker's process group; behind a wrapper script, its pid is another
     pids: set[int]
@@ -244,7 +258,7 @@ class _OwnProbe:
 
 @functools.cache
 def sees_host_processes() -> bool:
-    """NVML lists only the processes of its caller's PID namespace."""
+    """Whether the agent is in the host's PID namespace. NVML lists only its caller's namespace."""
     try:
         return Path("/proc/self/ns/pid").stat().st_ino == HOST_PID_NAMESPACE
     except OSError:
@@ -252,7 +266,7 @@ def sees_host_processes() -> bool:
 
 
 def owner_of(use: GpuUse, probe_pids: Collection[int] = ()) -> str | None:
-    """Why a GPU is not free, or None. `probe_pids` are this agent's workers that may show on it."""
+    """Return why a GPU is not free, or None. `probe_pids` are this agent's workers that may show on it."""
     if use.mig is None or use.shareable is None or use.processes is None:
         return "NVML cannot tell whether it is in use"
     if use.mig:
@@ -273,7 +287,7 @@ def owner_of(use: GpuUse, probe_pids: Collection[int] = ()) -> str | None:
 
 
 def _unlisted_owner(use: GpuUse, *, has_probe: bool) -> str | None:
-    """Finds a job of another PID namespace by its memory."""
+    """Detect a job in another PID namespace by the memory that it uses."""
     if use.memory_used_bytes is None:
         return "NVML cannot tell whether it is in use, unless the agent has the host's PID namespace"
     probes_memory = sum(process.memory_bytes or 0 for process in use.processes or ())
@@ -284,6 +298,11 @@ def _unlisted_owner(use: GpuUse, *, has_probe: bool) -> str | None:
 
 
 class GpuAdmission:
+    """Admits a GPU probe only while all GPUs are idle, and reports when a job appears during one.
+
+    The GPU backends and the local ring share one instance.
+    """
+
     def __init__(
         self,
         read_use: Callable[[], Awaitable[Mapping[str, GpuUse]]],
@@ -302,10 +321,13 @@ class GpuAdmission:
         self._idle_since = 0.0
         self._latest_reading: GpuReading | None = None
         self._probes: list[_OwnProbe] = []
-        self._spotless = False  # free without any allowance for probes
+        self._is_fully_idle = False  # free without any allowance for probes
 
     def obstacle(self, override: AdmissionOverride | None = None) -> Obstacle | None:
-        """A waiver sets aside the wait and its caller's own allocation, and never a GPU's use."""
+        """Return why no probe may run now, or None.
+
+        An override skips the idle time and its own job's allocation, but never a GPU that is in use.
+        """
         if owner := self.allocations.owner(override) or self._owner:
             return Obstacle(SkipReason.GPU_OWNED, owner)
         if override:
@@ -318,15 +340,15 @@ class GpuAdmission:
         return None
 
     def observe(self, reading: GpuReading | None) -> None:
-        """Take in the collector's reading. One that was seen before says nothing about the present."""
+        """Take in the collector's reading, unless it is the same one as last time."""
         if reading is None or reading.unreadable:
             self._note("not every GPU can be read")
         elif reading is not self._latest_reading:
-            self._note(self._first_owner({gpu.uuid: gpu.use for gpu in reading.gpus}, READING_AFTERGLOW))
+            self._note(self._first_owner({gpu.uuid: gpu.use for gpu in reading.gpus}, READING_LINGER))
         self._latest_reading = reading
 
     async def admit(self, override: AdmissionOverride | None = None) -> Obstacle | None:
-        """Take the turn, if the GPUs are idle and no other probe has it. It lasts until `watch` ends."""
+        """Take the GPU lock if it is free and the GPUs are idle. The probe keeps it until `watch` ends."""
         if refusal := self.gpu_lock.take():
             return refusal
         is_admitted = False
@@ -338,7 +360,7 @@ class GpuAdmission:
         return obstacle
 
     async def confirm_idle(self, override: AdmissionOverride | None = None) -> Obstacle | None:
-        """Asks the driver, the node's lists of owners and the scheduler, right before a worker starts."""
+        """Ask NVML, the node's lists of owners and the scheduler, right before a worker starts."""
         if obstacle := await self._confirm_on_node(override):
             return obstacle
         if owner := await self.allocations.ask_scheduler(override):
@@ -346,8 +368,8 @@ class GpuAdmission:
         return await self._confirm_on_node(override)  # again, since the scheduler can take seconds
 
     async def _confirm_on_node(self, override: AdmissionOverride | None) -> Obstacle | None:
-        """What may be the last probe's traces must fade first, or it could hide a job."""
-        while not (obstacle := await self._look(override, POLL_TIMEOUT)) and not self._spotless:  # noqa: ASYNC110
+        """Wait until NVML no longer shows the last probe, which could hide a job, then read the owners."""
+        while not (obstacle := await self._look(override, POLL_TIMEOUT)) and not self._is_fully_idle:  # noqa: ASYNC110
             await asyncio.sleep(POLL_INTERVAL)
         if not obstacle:
             await self.allocations.look(POLL_TIMEOUT)
@@ -356,9 +378,9 @@ class GpuAdmission:
     async def _look(self, override: AdmissionOverride | None, timeout: float) -> Obstacle | None:
         try:
             async with asyncio.timeout(timeout):
-                self._note(self._first_owner(await self._read_use(), PROBE_AFTERGLOW))
+                self._note(self._first_owner(await self._read_use(), PROBE_LINGER))
         except TimeoutError:
-            # This stops the probe, and leaves the idle time running. A real hang fails the collector too.
+            # This stops the probe, but does not restart the idle time. A real hang fails the collector too.
             return Obstacle(
                 SkipReason.NO_READINGS, f"NVML did not say within {timeout:g} s who uses the GPUs"
             )
@@ -366,17 +388,14 @@ class GpuAdmission:
             self._note(f"the GPUs cannot be read: {error}")
         return self.obstacle(override)
 
-    async def watch(self, uuid: str, pid: int, override: AdmissionOverride | None = None) -> Obstacle:
-        return await self.watch_several([uuid], pid, override)
-
-    async def watch_several(
+    async def watch(
         self, uuids: Collection[str], pid: int, override: AdmissionOverride | None = None
     ) -> Obstacle:
-        """Runs beside the worker `pid`, and returns as soon as any GPU of the node has an owner."""
+        """Poll while the worker `pid` runs on `uuids`, and return as soon as any GPU has an owner."""
         probe = _OwnProbe(uuids, group=pid, pids={pid})
         self._probes.append(probe)
         self.gpu_lock.keep_for(math.inf)
-        # Side by side, since the probe itself can keep NVML from answering for seconds.
+        # Poll both at once, since the probe itself can keep NVML from answering for seconds.
         watches = [
             asyncio.create_task(self._watch_use(override, POLL_TIMEOUT * max(len(uuids) / 2, 1))),
             asyncio.create_task(self._watch_allocations(override)),
@@ -398,14 +417,12 @@ class GpuAdmission:
     async def _watch_allocations(self, override: AdmissionOverride | None) -> Obstacle:
         return Obstacle(SkipReason.GPU_OWNED, await self.allocations.watch(override))
 
-    def _first_owner(self, uses: Mapping[str, GpuUse], afterglow: float) -> str | None:
+    def _first_owner(self, uses: Mapping[str, GpuUse], linger: float) -> str | None:
         now = self._now()
-        self._probes = [probe for probe in self._probes if probe.ended + READING_AFTERGLOW > now]
-        self._spotless = not any(map(owner_of, uses.values()))
+        self._probes = [probe for probe in self._probes if probe.ended + READING_LINGER > now]
+        self._is_fully_idle = not any(map(owner_of, uses.values()))
         for uuid, use in uses.items():
-            probes = [
-                probe for probe in self._probes if uuid in probe.uuids and probe.ended + afterglow > now
-            ]
+            probes = [probe for probe in self._probes if uuid in probe.uuids and probe.ended + linger > now]
             for probe in probes:
                 probe.claim(use)
             if owner := owner_of(use, [pid for probe in probes for pid in probe.pids]):

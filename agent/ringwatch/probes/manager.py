@@ -1,4 +1,4 @@
-"""The node's rails and a prober for each backend, kept in step with the readings."""
+"""Gives the rings a prober for each backend, and keeps each prober's lanes in step with the readings."""
 
 import asyncio
 import logging
@@ -9,7 +9,6 @@ from msgspec.structs import replace
 from ringwatch.collectors.pci import is_in_a_pod
 from ringwatch.config.settings import Settings
 from ringwatch.isolation import Worker
-from ringwatch.model.backends import NCCL
 from ringwatch.model.catalogue import ring as causes
 from ringwatch.model.findings import Finding
 from ringwatch.model.gpu import GpuUse
@@ -18,12 +17,8 @@ from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, SkipReason
 from ringwatch.model.snapshot import RailStatus, Readings
 from ringwatch.model.state import LocalRingState
 from ringwatch.probes.admission import GpuAdmission, Holds, ReadOwners, SchedulerView
+from ringwatch.probes.backends import BACKEND_CLASSES
 from ringwatch.probes.backends.base import Backend, NodeView
-from ringwatch.probes.backends.library import NcclLibrary, PaddleLibrary
-from ringwatch.probes.backends.nccl import NcclBackend
-from ringwatch.probes.backends.paddle import PaddleBackend
-from ringwatch.probes.backends.rdma import RdmaBackend
-from ringwatch.probes.backends.tcp import TcpBackend
 from ringwatch.probes.local_ring.schedule import LocalRingSchedule, agents_runner
 from ringwatch.probes.probe import WorkerProbe
 from ringwatch.topology.rail_table import RailTable, config_of
@@ -31,31 +26,28 @@ from ringwatch.topology.rails import Rail
 
 log = logging.getLogger(__name__)
 
-MIN_LIBRARY_INTERVAL = 30
-
-
-# MERGED: One backend on this node: its lanes, its workers, and what goes wrong with them.
-
 
 class WorkerProber:
-    def __init__(self, driver: Backend, holds: Holds) -> None:
+    """One backend's lanes and running workers. It is the `Prober` that the rings call."""
+
+    def __init__(self, backend: Backend, holds: Holds) -> None:
         self._holds = holds
-        self._driver = driver
-        most = min(driver.backend.max_workers, driver.settings.max_workers)
-        self.backend = replace(driver.backend, max_workers=most)
-        self.timing = driver.settings.timing(driver.backend)
+        self._backend = backend
+        most = min(backend.spec.max_workers, backend.settings.max_workers)
+        self.spec = replace(backend.spec, max_workers=most)
+        self.timing = backend.settings.timing(backend.spec)
         self._rails: dict[str, Rail] = {}
         self._lanes: dict[str, Lane] = {}
         self._probes: set[WorkerProbe] = set()
         self._stuck: set[Worker] = set()
 
     def update(self, node: NodeView) -> None:
-        self._driver.update(node)
-        chosen = self._driver.settings.backend
+        self._backend.update(node)
+        chosen = self._backend.settings.backend
         self._rails = {
             rail.name: rail
             for rail in node.rails
-            if self.backend.name in chosen or ("auto" in chosen and self._driver.suits(rail))
+            if self.spec.name in chosen or ("auto" in chosen and self._backend.suits(rail))
         }
         self._lanes = self._list_lanes(None)
 
@@ -71,7 +63,7 @@ class WorkerProber:
         return lanes
 
     def open(self, rails: Sequence[str], override: AdmissionOverride | None = None) -> WorkerProbe:
-        probe = WorkerProbe(self._driver, [self._rails[rail] for rail in rails], self.timing, override)
+        probe = WorkerProbe(self._backend, [self._rails[rail] for rail in rails], self.timing, override)
         self._probes.add(probe)
         return probe
 
@@ -81,17 +73,17 @@ class WorkerProber:
         self._note_unkillable(probe)
 
     async def interrupt(self, reason: Obstacle) -> None:
-        """Return once every worker is gone, or has outlived SIGKILL."""
+        """End all probes, and return once every worker is gone or has outlived SIGKILL."""
         probes = list(self._probes)
         await asyncio.gather(*(probe.end(reason) for probe in probes))
         for probe in probes:
             self._note_unkillable(probe)
 
     def findings(self) -> list[Finding]:
-        return self._driver.findings() if self._lanes else []
+        return self._backend.findings() if self._lanes else []
 
     def unkillable_workers(self) -> list[int]:
-        """The pids of the workers that SIGKILL has not ended yet."""
+        """Return the pids of the workers that SIGKILL has not ended yet."""
         self._stuck = {worker for worker in self._stuck if worker.alive}
         return sorted(worker.pid for worker in self._stuck)
 
@@ -99,14 +91,14 @@ class WorkerProber:
         return {name: self._lane(rail, override) for name, rail in self._rails.items()}
 
     def _lane(self, rail: Rail, override: AdmissionOverride | None) -> Lane:
-        lane = self._driver.lane(rail, override)
+        lane = self._backend.lane(rail, override)
         on_port = rail.is_rdma and lane.device == rail.nic.device  # a `tcp` lane goes by the interface
         return replace(
             lane,
             slot=rail.nic.slot,
             port=rail.nic.port if on_port else None,
             optional=rail.optional and on_port,
-            expected=self._driver.settings.expect.rails is not None,
+            expected=self._backend.settings.expect.rails is not None,
         )
 
     def _note_unkillable(self, probe: WorkerProbe) -> None:
@@ -115,6 +107,11 @@ class WorkerProber:
 
 
 class ProbeManager:
+    """Owns the backends, their probers and the local ring.
+
+    The daemon runs it, and updates it before each snapshot.
+    """
+
     def __init__(
         self,
         settings: Settings,
@@ -130,34 +127,27 @@ class ProbeManager:
         self._sysfs = settings.sysfs
         self._announced: dict[str, list[str]] = {}
         self.table = table
-        interval = max(settings.timing(NCCL).interval, MIN_LIBRARY_INTERVAL)
-        self._library = NcclLibrary(settings.python, interval, changed)
         admission = GpuAdmission(read_gpu_use, read_owners, settings.gpu_idle_time, scheduler=scheduler)
         self._admission = admission
         self.allocations = admission.allocations
         self.local_ring = LocalRingSchedule(
             settings, admission, holds, local_ring, changed, runner=agents_runner(settings, admission)
         )
-        self._paddle = PaddleLibrary(settings, changed)
-        drivers = [
-            RdmaBackend(settings),
-            NcclBackend(settings, admission, self._library),
-            PaddleBackend(settings, admission, self._paddle),
-            TcpBackend(settings),
-        ]
-        self.probers = [WorkerProber(driver, holds) for driver in drivers] if settings.peers else []
+        self._backends = [each.create(settings, admission, changed) for each in BACKEND_CLASSES]
+        self._libraries = [backend.library for backend in self._backends if backend.library]
+        self.probers = [WorkerProber(backend, holds) for backend in self._backends] if settings.peers else []
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                tasks.create_task(self._library.run())
-                tasks.create_task(self._paddle.run())
+                for library in self._libraries:
+                    tasks.create_task(library.run())
                 tasks.create_task(self.local_ring.run())
         finally:
             await self.interrupt(Obstacle(SkipReason.PARTNER_LEFT, "the agent is stopping"))
 
     def update(self, readings: Readings, own_address: str) -> None:
-        """Call this after the table has been updated."""
+        """Pass new readings to admission, the local ring and the probers. Update the rail table first."""
         node = NodeView(rails=self.table.rails, readings=readings, address=own_address)
         self._admission.observe(readings.gpu)
         self.local_ring.update(readings.gpu, readings.kmsg)
@@ -171,13 +161,12 @@ class ProbeManager:
         )
 
     def unkillable_workers(self) -> dict[int, str]:
-        probes = {pid: prober.backend.name for prober in self.probers for pid in prober.unkillable_workers()}
+        probes = {pid: prober.spec.name for prober in self.probers for pid in prober.unkillable_workers()}
         probes |= dict.fromkeys(self.local_ring.unkillable_workers(), "local ring")
-        probes |= dict.fromkeys(self._paddle.unkillable_workers(), "Paddle version")
-        return probes | dict.fromkeys(self._library.unkillable_workers(), "NCCL version")
+        return probes | {pid: each.name for each in self._libraries for pid in each.unkillable_workers()}
 
     def backends(self) -> tuple[str, ...]:
-        return tuple(prober.backend.name for prober in self.probers if prober.lanes())
+        return tuple(prober.spec.name for prober in self.probers if prober.lanes())
 
     def rails(self, place: Location) -> tuple[RailStatus, ...]:
         return tuple(
@@ -192,7 +181,8 @@ class ProbeManager:
         )
 
     def config(self, readings: Readings) -> NodeConfig:
-        return config_of(readings, self.table.rails, self._library.version, self.table.layouts)
+        nccl_version = next(filter(None, (backend.nccl_version for backend in self._backends)), "")
+        return config_of(readings, self.table.rails, nccl_version, self.table.layouts)
 
     def findings(self) -> list[Finding]:
         missing = [
@@ -210,7 +200,7 @@ class ProbeManager:
 
     def _announce(self, prober: WorkerProber) -> None:
         lanes = [f"{lane.rail} ({lane.device})" for lane in prober.lanes().values()]
-        if lanes != self._announced.get(prober.backend.name, []):
-            self._announced[prober.backend.name] = lanes
+        if lanes != self._announced.get(prober.spec.name, []):
+            self._announced[prober.spec.name] = lanes
             where = ", ".join(lanes) or "no rail"
-            log.info("%s rings run every %g s on %s", prober.backend.name, prober.timing.interval, where)
+            log.info("%s rings run every %g s on %s", prober.spec.name, prober.timing.interval, where)

@@ -1,4 +1,4 @@
-"""One worker's life, from its offers to its reports."""
+"""One probe: starts a backend's worker, collects its offers and reports, and stops it."""
 
 import asyncio
 from collections.abc import Mapping, Sequence
@@ -26,7 +26,7 @@ from ringwatch.topology.rails import Rail
 Message = TypeVar("Message")
 
 CALLED_OFF = Obstacle(SkipReason.PARTNER_LEFT, "the ring was called off")
-CLOSING_TIME = 2  # aborting a communicator alone takes longer than a worker has when it must give way
+CLOSING_TIME = 2  # for a clean exit; aborting a communicator takes longer than a forced stop allows
 DYING_TIME = 5
 LOADED_PROBES = 6  # a port that carries this many probes' bytes during one is busy with a job
 
@@ -53,17 +53,22 @@ class _Reported(Struct):
 
 
 class _EndedError(Exception):
-    """The worker will say no more, on any lane."""
+    """The worker has ended, so no lane gets an offer or a report."""
 
     def __init__(self, obstacle: Obstacle) -> None:
         self.obstacle = obstacle
 
 
 class WorkerProbe:
+    """One worker process, for one or more rails.
+
+    The participant calls `offer`, then `run`, and then has the prober close it.
+    """
+
     def __init__(
-        self, driver: Backend, rails: Sequence[Rail], timing: Timing, override: AdmissionOverride | None
+        self, backend: Backend, rails: Sequence[Rail], timing: Timing, override: AdmissionOverride | None
     ) -> None:
-        self._driver = driver
+        self._backend = backend
         self._rails = {rail.name: rail for rail in rails}
         self._timing = timing
         self._override = override
@@ -105,7 +110,7 @@ class WorkerProbe:
         )
 
     async def finish(self) -> None:
-        """End the worker without haste, and wait while the driver frees what it had."""
+        """Let the worker exit cleanly, and wait while the driver frees its resources."""
         if self.worker and self._reported and not self._ended:
             self.worker.send({})
             await self.worker.wait(CLOSING_TIME)
@@ -114,7 +119,7 @@ class WorkerProbe:
             await self.worker.wait(DYING_TIME)
 
     async def end(self, reason: Obstacle) -> None:
-        """Stop the worker, or keep it from starting. A step that is under way gives `reason`."""
+        """Stop the worker, or keep it from starting. A running `offer` or `run` returns `reason`."""
         self._ended = self._ended or reason
         async with self._starting:
             pass
@@ -124,12 +129,12 @@ class WorkerProbe:
             self._guard.cancel()
 
     async def _start(self) -> Worker:
-        refusal = await self._driver.admit(self._override)
+        refusal = await self._backend.admit(self._override)
         rails = list(self._rails.values())
         async with self._starting:
             if obstacle := self._ended or refusal:
                 raise _EndedError(obstacle)
-            launch = self._driver.launch(rails)
+            launch = self._backend.launch(rails)
             try:
                 self.worker = await Worker.start(launch.argv, launch.pinned)
             except WorkerError as error:
@@ -138,16 +143,16 @@ class WorkerProbe:
         lanes = {
             rail.name: {
                 "settings": launch.lanes[rail.name],
-                "traffic_counters": self._driver.traffic_counters(rail),
+                "traffic_counters": self._backend.traffic_counters(rail),
             }
             for rail in rails
         }
-        payload_bytes = self._driver.backend.payload_bytes
+        payload_bytes = self._backend.spec.payload_bytes
         self.worker.send({"timeout": self._timing.timeout, "payload_bytes": payload_bytes, "lanes": lanes})
         return self.worker
 
     async def _give_way(self, launch: Launch, worker: Worker) -> None:
-        if obstacle := await self._driver.guard(launch, worker, self._override):
+        if obstacle := await self._backend.guard(launch, worker, self._override):
             await self.end(obstacle)
 
     async def _receive(self, worker: Worker, kind: type[Message], timeout: float) -> Message:
@@ -166,7 +171,7 @@ class WorkerProbe:
             return raw.skip
         if raw.local_error:
             return Obstacle(SkipReason.WORKER_FAILED, explained(raw.local_error, raw.log))
-        own_bytes = 2 * self._driver.backend.bytes_per_probe  # in and out
+        own_bytes = 2 * self._backend.spec.bytes_per_probe  # in and out
         ran_out_of_time = any(end.phase == "hop" and end.ran_out_of_time for end in (raw.sent, raw.received))
         if ran_out_of_time and (raw.port_bytes or 0) > LOADED_PROBES * own_bytes:
             return Obstacle(
@@ -180,7 +185,7 @@ class WorkerProbe:
             # To slow a probe several times, other traffic must be several times the probe's.
             quiet=raw.port_bytes is not None and raw.port_bytes <= 2 * own_bytes,
         )
-        return self._driver.review(rail, report, raw.log)
+        return self._backend.review(rail, report, raw.log)
 
     def _was_starved(self, raw: _LaneReport) -> bool:
         return raw.lost > self._timing.timeout * STARVED_SHARE

@@ -1,1 +1,1 @@
-"""Rings among agents. The clock, the network and the workers are passed in, so all can be simulated."""
+"""Rings among agents. The clock, network and workers are passed in, so that a simulator can replace them."""

@@ -1,4 +1,4 @@
-"""Runs one ring: invites the members, relays their offers, judges their reports and hands out the result."""
+"""Runs one ring: invites the members, relays their offers, judges their reports and sends the result."""
 
 import asyncio
 import random
@@ -32,46 +32,48 @@ LATE_SHARE = 0.5  # of a deadline; a member that starts later than this makes it
 
 
 class Coordinator:
-    """The coordinator need not be a member of the ring that it runs."""
+    """Runs one backend's rings for the scheduler, retests and preflight.
+
+    It need not be a member of a ring that it runs.
+    """
 
     def __init__(
         self, network: PeerClient, prober: Prober, profile: Callable[[], Profile], rng: random.Random
     ) -> None:
         self.network = network
-        self.backend = prober.backend
+        self.spec = prober.spec
         self.timing = prober.timing
         self.profile = profile
         self.rng = rng
 
     async def run(self, members: Sequence[Member], rails: Sequence[str], needs: str = "") -> dict[str, Ring]:
-        """Ring on each rail among those of the members that can take part. Return the outcomes by rail.
+        """Run a ring on each rail among the members that can take part, and return the outcomes by rail.
 
-        Without the member that it `needs`, the others do not ring either.
+        If `needs` names a member, no ring runs without that member.
         """
         outcomes: dict[str, Ring] = {}
         for batch in self.batches(rails):
-            outcomes |= await _RingSession(
-                self, members, dict.fromkeys(batch), trial=False, needs=needs
-            ).hold()
+            session = _RingSession(self, members, dict.fromkeys(batch), trial=False, needs=needs)
+            outcomes |= await session.run()
         return outcomes
 
     def batches(self, rails: Sequence[str]) -> list[Sequence[str]]:
-        """The rails that can share a worker."""
-        return [[rail] for rail in rails] if self.backend.one_lane_per_worker else [rails]
+        """Split the rails into batches that can each share a worker."""
+        return [[rail] for rail in rails] if self.spec.one_lane_per_worker else [rails]
 
     async def run_trial(
         self, pair: Sequence[Member], flow_labels: Mapping[str, int | None]
     ) -> dict[str, Ring]:
-        """Ring for a check, on each rail with the given flow label or else a fresh one."""
-        return await _RingSession(self, pair, flow_labels, trial=True).hold()
+        """Run a check's ring of two on each rail. A flow label of None picks a fresh one."""
+        return await _RingSession(self, pair, flow_labels, trial=True).run()
 
 
 class _Lane:
-    """One rail's ring as it takes shape."""
+    """What a session has gathered so far for one rail's ring."""
 
     def __init__(self, flow_label: int) -> None:
         self.flow_label = flow_label
-        self.seated: list[str] = []
+        self.members: list[str] = []
         self.faulted: list[str] = []
         self.left_out: dict[str, Obstacle] = {}
         self.offers: dict[str, Offer] = {}
@@ -79,11 +81,11 @@ class _Lane:
         self.sent_under_load: dict[str, End] = {}
 
     def keep(self, names: Sequence[str]) -> None:
-        self.seated = list(names) if len(names) >= protocol.SMALLEST_RING else []
+        self.members = list(names) if len(names) >= protocol.SMALLEST_RING else []
 
 
 class _RingSession:
-    """The four calls to each member, for rails that share a worker."""
+    """One ring's four calls to each member, for rails that share a worker."""
 
     def __init__(
         self,
@@ -101,14 +103,14 @@ class _RingSession:
         self._rng = coordinator.rng
         self._id = f"{self._rng.getrandbits(64):016x}"
         self._members = {member.name: member for member in members}
-        # A fresh label takes another of the fabric's equal paths. Zero would mean "no label".
+        # A fresh label takes another of the fabric's equal-cost paths. Zero would mean "no label".
         self._lanes = {
             rail: _Lane(label or self._rng.randrange(1, protocol.FLOW_LABELS))
             for rail, label in flow_labels.items()
         }
         self._nodes: dict[str, str] = {}
 
-    async def hold(self) -> dict[str, Ring]:
+    async def run(self) -> dict[str, Ring]:
         waiting = await self._invite()
         await self._prepare()
         await self._run()
@@ -118,8 +120,8 @@ class _RingSession:
         return outcomes
 
     async def _invite(self) -> list[str]:
-        """Return the members that have reserved a worker."""
-        backend = self._coordinator.backend.name
+        """Invite every member, and return those that have reserved a worker."""
+        backend = self._coordinator.spec.name
         rails, profile = list(self._lanes), self._coordinator.profile()
         invites = {
             name: Invite(
@@ -154,7 +156,7 @@ class _RingSession:
         requests = {name: Prepare(self._id, rails) for name, rails in self._rails_by_member().items()}
         replies = await self._call_each(requests, Offers, self._timing.offer + self._timing.control)
         for rail, lane in self._lanes.items():
-            for name in lane.seated:
+            for name in lane.members:
                 reply = replies[name]
                 if isinstance(reply, Offers) and rail in reply.offers:
                     lane.offers[name] = reply.offers[rail]
@@ -166,8 +168,8 @@ class _RingSession:
         seed = self._rng.getrandbits(48)
 
         def plan(name: str, lane: _Lane) -> Plan:
-            offers = [lane.offers[each] for each in lane.seated]
-            return Plan(rank=lane.seated.index(name), offers=offers, seed=seed, flow_label=lane.flow_label)
+            offers = [lane.offers[each] for each in lane.members]
+            return Plan(rank=lane.members.index(name), offers=offers, seed=seed, flow_label=lane.flow_label)
 
         loop = asyncio.get_running_loop()
         start = loop.time()
@@ -189,16 +191,16 @@ class _RingSession:
             if isinstance(reply, Reports) and rail in reply.sent_under_load:
                 lane.sent_under_load[name] = reply.sent_under_load[rail]
             return
-        # Durations need no common clock: what the worker did not spend, it lost before it began.
+        # Time that the worker did not spend was lost before it started. This needs no common clock.
         if report.starved or waited - report.elapsed > self._timing.timeout * LATE_SHARE:
             lane.left_out[name] = Obstacle(SkipReason.STARVED, "its worker started late or was short of CPU")
             report = replace(report, starved=True)
         lane.reports[name] = report
 
     def _outcome(self, lane: _Lane) -> Ring:
-        backend = self._coordinator.backend
-        hops = judge(lane.seated, lane.reports, backend, lane.sent_under_load) if lane.seated else ()
-        faulted = tuple(name for name in lane.faulted if name in lane.seated)
+        spec = self._coordinator.spec
+        hops = judge(lane.members, lane.reports, spec, lane.sent_under_load) if lane.members else ()
+        faulted = tuple(name for name in lane.faulted if name in lane.members)
         return Ring(
             hops=hops, nodes=self._nodes, left_out=lane.left_out, faulted=faulted, flow_label=lane.flow_label
         )
@@ -206,7 +208,7 @@ class _RingSession:
     def _rails_by_member(self) -> dict[str, list[str]]:
         rails = defaultdict(list)
         for rail, lane in self._lanes.items():
-            for name in lane.seated:
+            for name in lane.members:
                 rails[name].append(rail)
         return rails
 

@@ -1,4 +1,4 @@
-"""What rings need from the world. The daemon supplies the real thing, and the simulator a model."""
+"""What rings need from the rest of the agent. The daemon and the simulator each implement these."""
 
 from collections.abc import Iterable, Mapping, Sequence
 from typing import Any, Protocol, TypeVar
@@ -23,11 +23,11 @@ class Cluster(Protocol):
 
     @property
     def place(self) -> Location:
-        """This agent's own."""
+        """This agent's domains and group."""
 
     @property
     def members(self) -> dict[str, Member]:
-        """By name, this agent included. It is replaced, never changed."""
+        """The members by name, this agent included. The dict is replaced, never changed in place."""
 
 
 class Probe(Protocol):
@@ -39,11 +39,11 @@ class Probe(Protocol):
 class Prober(Protocol):
     """One backend on this node."""
 
-    backend: BackendSpec
+    spec: BackendSpec
     timing: Timing
 
     def lanes(self, override: AdmissionOverride | None = None) -> dict[str, Lane]:
-        """By rail."""
+        """Return this node's lanes by rail."""
 
     def open(self, rails: Sequence[str], override: AdmissionOverride | None = None) -> Probe: ...
 
@@ -53,16 +53,16 @@ class Prober(Protocol):
 
 class SoakWatch(Protocol):
     async def look(self) -> LinkChanges:
-        """Wait for fresh readings, and tell what has happened since the first look."""
+        """Wait for fresh readings, and return what has changed since the first call."""
 
 
 class Health(Protocol):
-    """What a probe on request needs of this node's health."""
+    """What preflight needs from this node's health monitor."""
 
     def prepared(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-        """With what a ticket needs, and without those that the operator has turned off."""
+        """Add device details to the findings, and drop those that the operator has turned off."""
 
     def watch_links(self) -> SoakWatch: ...
 
     async def clear_links(self) -> tuple[Sequence[Finding], Sequence[Finding]]:
-        """Return the latched link findings that it has cleared, and the link findings that stand."""
+        """Clear the latched link findings. Return those that were cleared, and those that remain."""

@@ -1,4 +1,7 @@
-"""One backend's lanes on this node, each with its record."""
+"""This node's lanes: their probe counters and faults, and the status, findings and profile that follow.
+
+A lane is one backend on one rail. The participant records each ring here, and the snapshot reads it.
+"""
 
 import logging
 from collections import deque
@@ -32,34 +35,32 @@ from ringwatch.rings.interfaces import Prober
 
 log = logging.getLogger(__name__)
 
-HISTORY = 10
-OWN_TROUBLES = (SkipReason.WORKER_FAILED, SkipReason.SOCKET_FALLBACK)
-LASTING_TROUBLES = 2  # one can be a port that dropped, or a pause, just as the worker started
-TROUBLE_ROUNDS = 3  # in which the lane cannot be probed, after which they are forgotten
-
-
-RAILS_SHOWN = 8
+HISTORY = 10  # probes
 NOT_PROBED = Obstacle(SkipReason.NO_PARTNER, "no ring has reached this lane lately")
+RAILS_SHOWN = 8
+
+# A trouble is a skip that this node's own worker caused.
 TROUBLE_CAUSES = {
     SkipReason.WORKER_FAILED: causes.PROBE_WORKER_FAILED,
     SkipReason.SOCKET_FALLBACK: causes.SOCKET_FALLBACK,
 }
+LASTING_TROUBLES = 2  # a single one can be a port that dropped, or a pause, just as the worker started
+TROUBLE_ROUNDS = 3  # troubles are forgotten after this many rounds in which the lane cannot be probed
 
-# A restarted agent may take a while to see its GPUs, and a fault must not blink meanwhile.
-# A lane that stays away for longer loses its faults, and keeps what it has reached.
+# A restarted agent may take a while to see its GPUs, and a lane's faults must stay up meanwhile.
+# A lane that is missing for longer loses its faults, but keeps the list of members that it has reached.
 UNLISTED_SECONDS = 300
 UNLISTED = Obstacle(SkipReason.NO_READINGS, "the lane has not shown up since the agent started")
 
 
-# MERGED: Counts one lane's probes and skips, and keeps the latest of each.
-
-
 class ProbeCounters:
+    """Counts one lane's probes and skips, and keeps the latest of each. A `LaneRecord` owns it."""
+
     def __init__(self) -> None:
         self.results = dict.fromkeys(Result, 0)
         self.skips: dict[SkipReason, int] = {}
         self.history: deque[ProbeRecord] = deque(maxlen=HISTORY)
-        self.latest: ProbeRecord | None = None  # that was not skipped
+        self.latest: ProbeRecord | None = None  # the latest probe that was not skipped
         self.latest_hops: list[Hop] = []
         self.latest_report: Report | None = None
         self.last_logged_failure: ProbeRecord | None = None
@@ -71,7 +72,7 @@ class ProbeCounters:
 
     @property
     def trouble(self) -> Obstacle | None:
-        """What last went wrong on this node itself, unless its worker has done its job since."""
+        """The latest trouble, or None if a worker has run properly since."""
         return self._troubles[-1] if self._troubles else None
 
     @property
@@ -94,8 +95,8 @@ class ProbeCounters:
             return
         self.results[probe.result] += 1
         if self.latest is None or self.latest.result is not probe.result:
-            told = "; ".join(ring.describe(hop) for hop in hops if hop.result is probe.result)
-            log.info("%s: %s: %s", lane, probe.result, told)
+            details = "; ".join(ring.describe(hop) for hop in hops if hop.result is probe.result)
+            log.info("%s: %s: %s", lane, probe.result, details)
         self.latest, self.latest_hops, self.last_skip = probe, hops, None
         if probe.result is Result.OK:
             self.last_success = probe.time
@@ -106,11 +107,11 @@ class ProbeCounters:
         if self.last_skip is None or self.last_skip.reason is not obstacle.reason:
             log.info("%s: skipped (%s): %s", lane, obstacle.reason, obstacle.detail)
         self.last_skip, self.was_blocked = obstacle, lane.obstacle is not None
-        if obstacle.reason in OWN_TROUBLES:
+        if obstacle.reason in TROUBLE_CAUSES:
             self._troubles.append(obstacle)
             self._skips_since_trouble = 0
         elif lane.obstacle:
-            # With a job on the node no probe would come to clear them, perhaps for weeks.
+            # While a job has the node, no probe runs to clear the troubles, perhaps for weeks.
             self._skips_since_trouble += 1
             if self._skips_since_trouble >= TROUBLE_ROUNDS:
                 self._troubles.clear()
@@ -129,11 +130,8 @@ def why_skipped(ring: Ring, me: str) -> Obstacle:
     )
 
 
-# MERGED: One lane of this node, as operators and peers get to see it.
-
-
 class OwnRing(NamedTuple):
-    """A ring that this node was in, and the name by which it speaks of this node."""
+    """A ring that this node was in. `me` is this node's member name in it."""
 
     ring: Ring
     me: str
@@ -148,46 +146,48 @@ class OwnRing(NamedTuple):
 
     @property
     def may_hide_slowness(self) -> bool:
-        """In a ring of two, a slow port slows both hops alike."""
+        """Whether this is a passed ring of two, in which a slow port would slow both hops alike."""
         return self.result is Result.OK and len(self.hops) == len(self.ring.hops)
 
     def describe(self) -> str:
-        """Its worst hop."""
+        """Describe this node's worst hop."""
         return next(self.ring.describe(hop) for hop in self.hops if hop.result is self.result)
 
 
 class LaneRecord:
+    """One lane's counters and fault state. The participant, the scheduler and retests write to it."""
+
     def __init__(
-        self, memory: LaneState, backend: BackendSpec, timing: Timing, wall: Callable[[], float]
+        self, saved: LaneState, spec: BackendSpec, timing: Timing, wall: Callable[[], float]
     ) -> None:
-        self.standing = FaultState(memory, backend, timing.interval)
-        self.reached = False  # by a scheduled ring, since the last look for lanes that were missed
-        self._backend = backend
+        self.fault_state = FaultState(saved, spec, timing.interval)
+        self.reached = False  # a scheduled ring has included it since the scheduler's last catch-up
+        self._spec = spec
         self._timing = timing
         self._wall = wall
         self._counters = ProbeCounters()
         self.requested: OwnRing | None = None  # the latest ring on request, whoever asked
-        self.failure: OwnRing | None = None  # the latest ring of any kind that no partner's fault explains
+        self.failure: OwnRing | None = None  # the latest failed ring that no partner's fault explains
 
     @property
     def lane(self) -> Lane:
-        return self.standing.memory.lane
+        return self.fault_state.saved.lane
 
     @lane.setter
     def lane(self, lane: Lane) -> None:
-        self.standing.memory.lane = lane
+        self.fault_state.saved.lane = lane
 
     @property
     def is_unused(self) -> bool:
-        """Whether the port is taken not to be meant for this. Its checks go on, in case that changes."""
-        return self.lane.optional and self.standing.passes_nowhere
+        """Whether the port seems not to be meant for this backend. Its checks go on, in case that changes."""
+        return self.lane.optional and self.fault_state.passes_nowhere
 
     def add_scheduled(self, ring: Ring, me: str, report: Report | None) -> None:
         self.count(ring, me, report)
-        self.standing.note_ring(ring, me, self._wall())
+        self.fault_state.note_ring(ring, me, self._wall())
 
     def add_requested(self, ring: Ring, me: str, report: Report | None) -> None:
-        """It makes no suspect: whoever asked for it has a failure checked."""
+        """Count a ring on request. It raises no suspicion, because preflight checks a failure itself."""
         if (own := OwnRing(ring, me)).result is not Result.SKIPPED:
             self.requested = own
             self.count(ring, me, report)
@@ -201,10 +201,10 @@ class LaneRecord:
             self.skip(obstacle)
 
     def count(self, ring: Ring, me: str, report: Report | None = None) -> None:
-        """Count a ring that this node was in, scheduled or part of its own check."""
+        """Count a ring that this node was in: scheduled, requested or part of its own check."""
         probe = ProbeRecord(time=self._wall(), result=ring.result_of(me), ring=ring, report=report)
         self._counters.add_probe(self.lane, probe, me)
-        note_reached(self.standing.memory, ring, me)
+        note_reached(self.fault_state.saved, ring, me)
         if probe.result.failed and set(ring.faulted) <= {me}:
             self.failure = OwnRing(ring, me)
 
@@ -212,91 +212,91 @@ class LaneRecord:
         self._counters.add_skip(self.lane, obstacle)
 
     def profile(self, cluster_size: int, shown: Lane | None = None) -> LaneProfile:
-        """`shown` is the lane under a waiver."""
-        lane, standing = shown or self.lane, self.standing
+        """Describe the lane to peers. `shown` is the lane as it is under an admission override."""
+        lane, fault_state = shown or self.lane, self.fault_state
         obstacle = lane.obstacle or self._counters.lasting_trouble
         return LaneProfile(
             fabric=lane.fabric,
             obstacle=obstacle.reason if obstacle else None,
             mtu=lane.mtu,
-            faulted=standing.faulted,
-            quarantined=standing.quarantined,
-            loss_rate=loss_rate(standing.memory, cluster_size),
-            has_passed=standing.memory.has_passed,
-            cut_off=standing.is_cut_off,
-            stranded=standing.is_stranded,
+            faulted=fault_state.faulted,
+            quarantined=fault_state.quarantined,
+            loss_rate=loss_rate(fault_state.saved, cluster_size),
+            has_passed=fault_state.saved.has_passed,
+            cut_off=fault_state.is_cut_off,
+            stranded=fault_state.is_stranded,
             unused=self.is_unused,
         )
 
     def findings(self) -> list[Finding]:
-        """Without `rail_never_passed`, of which a node has one for all of its lanes."""
-        lane, standing = self.lane, self.standing
-        found = [finding_of(fault, lane) for fault in standing.faults]
+        """Return the lane's findings, except `rail_never_passed`, which `never_passed` gives per node."""
+        lane, fault_state = self.lane, self.fault_state
+        found = [finding_of(fault, lane) for fault in fault_state.faults]
         if trouble := self._counters.lasting_trouble:
             cause = TROUBLE_CAUSES[trouble.reason]
             found.append(cause.found(f"{lane}: {trouble.detail}", lane.device, port=lane.port))
         # A port that never had a GID is unused, or is given its addresses inside pods.
-        if lane.obstacle and lane.obstacle.reason is SkipReason.NO_GID and standing.memory.has_passed:
+        if lane.obstacle and lane.obstacle.reason is SkipReason.NO_GID and fault_state.saved.has_passed:
             evidence = f"{lane}: {lane.obstacle.detail}"
             found.append(causes.ROCE_GID_LOST.found(evidence, lane.device, port=lane.port))
         return found
 
     def clear(self, cause: str) -> None:
-        """Forget what gives findings of this cause. What is still broken fails its next ring."""
-        lane, standing, trouble = self.lane, self.standing, self._counters.trouble
+        """Forget the faults behind findings of this cause.
+
+        A link that is still broken fails its next ring.
+        """
+        lane, fault_state, trouble = self.lane, self.fault_state, self._counters.trouble
 
         def cause_of(fault: Fault) -> str:
-            is_set_up = fault is standing.never_passed
+            is_set_up = fault is fault_state.never_passed
             return causes.RAIL_NEVER_PASSED.name if is_set_up else finding_of(fault, lane).cause
 
-        standing.forget(lambda fault: cause_of(fault) == cause)
+        fault_state.forget(lambda fault: cause_of(fault) == cause)
         if trouble and TROUBLE_CAUSES[trouble.reason].name == cause:
             self._counters.forget_troubles()
         if cause == causes.ROCE_GID_LOST.name:
-            standing.memory.has_passed, standing.memory.reached = False, []
+            fault_state.saved.has_passed, fault_state.saved.reached = False, []
 
     def status(self) -> LaneStatus:
-        tally = self._counters
-        latest = tally.latest if tally.latest and self._is_fresh(tally.latest.time) else None
+        counters = self._counters
+        latest = counters.latest if counters.latest and self._is_fresh(counters.latest.time) else None
         state, why_unknown = self._state(latest)
-        measured = tally.latest_hops if latest and latest.result in (Result.OK, Result.SLOW) else []
-        report = tally.latest_report if latest else None
+        measured = counters.latest_hops if latest and latest.result in (Result.OK, Result.SLOW) else []
+        report = counters.latest_report if latest else None
         return LaneStatus(
             backend=self.lane.backend,
             rail=self.lane.rail,
             device=self.lane.device,
             port=self.lane.port,
-            has_passed=self.standing.memory.has_passed,
+            has_passed=self.fault_state.saved.has_passed,
             state=state,
             why_unknown=why_unknown,
-            faults=tuple(self.standing.faults),
-            results=dict(tally.results),
-            skips=dict(tally.skips),
-            bandwidth_bytes_per_second=bandwidth(measured, self._backend),
+            faults=tuple(self.fault_state.faults),
+            results=dict(counters.results),
+            skips=dict(counters.skips),
+            bandwidth_bytes_per_second=bandwidth(measured, self._spec),
             latency_seconds=max((hop.latency for hop in measured if hop.latency), default=None),
-            last_success=tally.last_success,
+            last_success=counters.last_success,
             transport=report.transport if report else "",
             gpudirect=report.gpudirect if report else None,
-            history=tuple(tally.history),
-            last_logged_failure=tally.last_logged_failure,
+            history=tuple(counters.history),
+            last_logged_failure=counters.last_logged_failure,
         )
 
     def _state(self, latest: ProbeRecord | None) -> tuple[State, Obstacle | None]:
-        standing = self.standing
-        if standing.faults:
+        fault_state = self.fault_state
+        if fault_state.faults:
             return State.FAULTY, None
-        if standing.never_passed:
-            return State.UNKNOWN, Obstacle(SkipReason.NEVER_PASSED, standing.never_passed.evidence)
-        obstacle = self.lane.obstacle or self._counters.trouble
-        if obstacle:
-            return (
-                (State.SUSPECT, None)
-                if obstacle.reason is SkipReason.PORT_DOWN
-                else (State.UNKNOWN, obstacle)
-            )
-        if standing.wants_check:
+        if fault_state.never_passed:
+            return State.UNKNOWN, Obstacle(SkipReason.NEVER_PASSED, fault_state.never_passed.evidence)
+        if self.lane.is_down:
             return State.SUSPECT, None
-        # A failure that a check has put down to a partner takes nothing from a recent pass.
+        if obstacle := self.lane.obstacle or self._counters.trouble:
+            return State.UNKNOWN, obstacle
+        if fault_state.wants_check:
+            return State.SUSPECT, None
+        # A recent pass still counts after a failure for which a check has blamed a partner.
         if self._is_fresh(self._counters.last_success) or (latest and latest.result is Result.SLOW):
             return State.OK, None
         last_skip = None if self._counters.was_blocked else self._counters.last_skip  # that obstacle has gone
@@ -307,34 +307,36 @@ class LaneRecord:
 
 
 def never_passed(records: Sequence[LaneRecord]) -> list[Finding]:
-    """One warning for all of a node's lanes that fail with members that they have never reached."""
-    broken = {record.lane.rail for record in records if record.standing.faults}
-    told = [
+    """Return one warning for all of the node's lanes that fail with members they have never reached."""
+    broken = {record.lane.rail for record in records if record.fault_state.faults}
+    reported = [
         (record.lane, fault)
         for record in records
-        if (fault := record.standing.never_passed) and record.lane.rail not in broken
+        if (fault := record.fault_state.never_passed) and record.lane.rail not in broken
     ]
-    if not told:
+    if not reported:
         return []
-    lane, fault = told[0]
-    rails = list(dict.fromkeys(each.rail for each, _ in told if each.rail != lane.rail))
+    lane, fault = reported[0]
+    rails = list(dict.fromkeys(each.rail for each, _ in reported if each.rail != lane.rail))
     found = finding_of(replace(fault, never_worked=True), lane)
     likewise = f"{found.evidence}; likewise on {first_few(rails, RAILS_SHOWN)}"
     return [causes.RAIL_NEVER_PASSED.found(likewise) if rails else found]
 
 
 class Lanes:
+    """One backend's lane records, which follow the lanes that its prober lists. `RingService` owns it."""
+
     def __init__(self, prober: Prober, remembered: Iterable[LaneState], wall: Callable[[], float]) -> None:
         self.prober = prober
-        self.backend = prober.backend
+        self.spec = prober.spec
         self.timing = prober.timing
         self.wall = wall
-        own = (memory for memory in remembered if memory.lane.backend == self.backend.name)
-        self._records = {memory.lane.rail: self._record(memory) for memory in own}
+        own = (saved for saved in remembered if saved.lane.backend == self.spec.name)
+        self._records = {saved.lane.rail: self._record(saved) for saved in own}
         self._forget_at = wall() + UNLISTED_SECONDS
 
     def records(self) -> dict[str, LaneRecord]:
-        """By rail, in step with the prober's lanes."""
+        """Bring the records up to date with the prober's lanes, and return them by rail."""
         lanes = self.prober.lanes()
         if any(
             rail not in self._records or self._records[rail].lane.slot != lanes[rail].slot for rail in lanes
@@ -346,15 +348,17 @@ class Lanes:
             record = self._records[rail]
             record.lane = replace(record.lane, obstacle=UNLISTED)
             if self.wall() > self._forget_at:
-                record.standing.forget(lambda _fault: True)
-        return {rail: each for rail, each in self._records.items() if rail in lanes or each.standing.faults}
+                record.fault_state.forget(lambda _fault: True)
+        return {
+            rail: each for rail, each in self._records.items() if rail in lanes or each.fault_state.faults
+        }
 
     def in_use(self) -> dict[str, LaneRecord]:
-        """The records that operators get to see."""
+        """Return the records that operators see, which leaves out unused lanes."""
         return {rail: each for rail, each in self.records().items() if not each.is_unused}
 
     def shown(self, override: AdmissionOverride) -> dict[str, Lane]:
-        """Each record's lane as it is under the waiver."""
+        """Return each record's lane as it is under the admission override."""
         waived = self.prober.lanes(override)
         return {rail: waived.get(rail, record.lane) for rail, record in self.records().items()}
 
@@ -362,29 +366,28 @@ class Lanes:
         self._records = {}
 
     def saved_states(self) -> list[LaneState]:
-        return [record.standing.memory for record in self._records.values()]
+        return [record.fault_state.saved for record in self._records.values()]
 
     def _follow_cards(self, lanes: Mapping[str, Lane]) -> None:
-        """Give each lane its card's record, so that a rail that is renamed keeps its faults and its past."""
+        """Match records to lanes by card, so that a renamed rail keeps its faults and its history."""
         left, given = dict(self._records), dict[str, LaneRecord]()
         for is_same in (_is_same_card, _is_same_rail):
             for rail in lanes.keys() - given.keys():
-                if old := next(
-                    (name for name, each in left.items() if is_same(each.lane, lanes[rail])), None
-                ):
+                names = (name for name, each in left.items() if is_same(each.lane, lanes[rail]))
+                if old := next(names, None):
                     given[rail] = left.pop(old)
         fresh = {rail: self._record(LaneState(lane=lanes[rail])) for rail in lanes if rail not in given}
         self._records = left | {rail: given.get(rail) or fresh[rail] for rail in lanes}
 
-    def _record(self, memory: LaneState) -> LaneRecord:
-        return LaneRecord(memory, self.backend, self.timing, self.wall)
+    def _record(self, saved: LaneState) -> LaneRecord:
+        return LaneRecord(saved, self.spec, self.timing, self.wall)
 
 
 def _is_same_card(old: Lane, new: Lane) -> bool:
-    """A state file from before lanes had slots names only the device."""
+    """Compare by slot, or by device if the record comes from a state file that has no slots."""
     return old.slot == new.slot if old.slot else old.device == new.device
 
 
 def _is_same_rail(old: Lane, new: Lane) -> bool:
-    """The card has moved to another slot, or been replaced."""
+    """Compare by rail, for a card that was replaced or moved to another slot."""
     return old.rail == new.rail

@@ -1,4 +1,7 @@
-"""A member's side of the protocol. It never waits for a free worker: it has one now, or it declines."""
+"""A member's side of a ring: answers the coordinator's calls, and records the outcome in its lanes.
+
+A member never waits for a free worker. If it has none, it declines the invitation.
+"""
 
 import asyncio
 import math
@@ -26,10 +29,9 @@ SHARE_OF_ONE_PEER = 2 / 3  # of the workers, so that one that invites without en
 COORDINATOR_SILENT = Obstacle(SkipReason.PARTNER_LEFT, "the coordinator fell silent")
 
 
-# MERGED: Caps the bytes that a lane sends in a round, whoever asks for them.
-
-
 class Budget:
+    """Limits the probes that each lane sends in one interval, whoever asks for them."""
+
     def __init__(self, probes_per_round: int, interval: float) -> None:
         self._interval = interval
         self._most = probes_per_round
@@ -64,6 +66,8 @@ class _Reservation:
 
 
 class Participant:
+    """Answers the ring requests of every coordinator, this agent's own included. `RingService` calls it."""
+
     def __init__(
         self,
         lanes: Mapping[str, Lanes],
@@ -77,14 +81,14 @@ class Participant:
         self._meet = meet
         self._changed = changed
         self._budgets = {
-            name: Budget(max(max_bytes // each.backend.bytes_per_probe, 1), each.timing.interval)
+            name: Budget(max(max_bytes // each.spec.bytes_per_probe, 1), each.timing.interval)
             for name, each in lanes.items()
         }
         self._reservations: dict[str, _Reservation] = {}
         self._closed = False
 
     async def answer(self, request: RingRequest) -> Profile | Answer | Offers | Reports | None:
-        """Raises PeerError for a request that is out of turn or makes no sense."""
+        """Answer one request. Raise PeerError if it is out of order or invalid."""
         match request:
             case Hello():
                 return self._profile(request.override)
@@ -139,20 +143,20 @@ class Participant:
             )
         if invite.profile.group is None or invite.profile.group != self._profile(None).group:
             return Obstacle(SkipReason.NO_PARTNER, "it is not known to be of the same group")
-        if lanes.backend.one_lane_per_worker and len(invite.rails) > 1:
+        if lanes.spec.one_lane_per_worker and len(invite.rails) > 1:
             return Obstacle(SkipReason.PROTOCOL, f"{invite.backend} takes one rail at a time")
         if invite.ring in self._reservations:
             return Obstacle(SkipReason.BUSY, "it is in this ring already, under another name")
         inviters = [
             reservation.inviter for reservation in self._reservations.values() if reservation.lanes is lanes
         ]
-        if self._closed or len(inviters) >= lanes.backend.max_workers:
+        if self._closed or len(inviters) >= lanes.spec.max_workers:
             return Obstacle(SkipReason.BUSY, "it has no free worker")
-        share = math.ceil(lanes.backend.max_workers * SHARE_OF_ONE_PEER)
+        share = math.ceil(lanes.spec.max_workers * SHARE_OF_ONE_PEER)
         if inviters.count(invite.profile.node) >= share and invite.profile.node != self._profile(None).node:
             return Obstacle(SkipReason.BUSY, "it keeps its other workers for other nodes")
-        if lanes.backend.on_gpus and any(
-            reservation.lanes.backend.on_gpus for reservation in self._reservations.values()
+        if lanes.spec.on_gpus and any(
+            reservation.lanes.spec.on_gpus for reservation in self._reservations.values()
         ):
             return Obstacle(SkipReason.BUSY, "it is in a ring of another backend")
         return None
@@ -162,7 +166,7 @@ class Participant:
             return Obstacle(SkipReason.NO_DEVICE, "it has no such rail")
         if obstacle := (lane or record.lane).obstacle:
             return obstacle
-        if record.standing.quarantined and invite.is_scheduled:
+        if record.fault_state.quarantined and invite.is_scheduled:
             return Obstacle(SkipReason.FAULTED, "it has a fault on this rail")
         rail, lanes = record.lane.rail, self._lanes[invite.backend]
         reserved = sum(
@@ -200,7 +204,7 @@ class Participant:
                 raise PeerError(f"the plan for rail {rail} is not a ring that it offered to join")
         reservation.running = True
         for rail in request.plans:
-            self._budgets[reservation.lanes.backend.name].spend(rail)
+            self._budgets[reservation.lanes.spec.name].spend(rail)
         self._renew(reservation, reservation.lanes.timing.run)
         reservation.reports = await reservation.probe.run(request.plans)
         return reservation.reports
@@ -212,7 +216,7 @@ class Participant:
         return reservation
 
     def _renew(self, reservation: _Reservation, step_seconds: float) -> None:
-        """Give the coordinator the time of one step, so that its death leaves no worker behind."""
+        """Renew the lease for one step. If the coordinator dies, the lease runs out and stops the worker."""
         if reservation.lease:
             reservation.lease.cancel()
         seconds = step_seconds + 2 * reservation.lanes.timing.control
@@ -227,7 +231,8 @@ class Participant:
     async def _close_reservation(self, reservation: _Reservation, outcomes: Mapping[str, Ring]) -> None:
         if reservation.lease:
             reservation.lease.cancel()
-        # All but a scheduled pass can lead to another ring at once, which would find this worker in its way.
+        # Any outcome but a scheduled pass can start another ring at once, so free the worker before
+        # reporting.
         results = {ring.result_of(reservation.my_name) for ring in outcomes.values()}
         is_settled = results == {Result.OK} and not reservation.override
         try:
@@ -246,7 +251,7 @@ class Participant:
             del self._reservations[reservation.ring]
 
     def _report(self, reservation: _Reservation, outcomes: Mapping[str, Ring]) -> None:
-        # A trial's outcome is for the suspect that asked for it.
+        # Only the suspect that asked for a trial records it.
         if not self._closed and not reservation.trial:
             self._record(reservation, outcomes)
             self._changed()
@@ -262,7 +267,7 @@ class Participant:
                 continue
             if reservation.probe:
                 record.add_scheduled(ring, me, reservation.reports.reports.get(rail))
-            # A ring that fell through is made up for, unless this node was the cause.
+            # The scheduler makes up for a skipped ring, unless this node caused the skip.
             record.reached = ring.result_of(me) is not Result.SKIPPED or (
                 rail in outcomes and me in ring.left_out
             )

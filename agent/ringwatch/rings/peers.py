@@ -1,4 +1,8 @@
-"""Notices when many peers refuse this agent's calls. Their lanes would otherwise just lack partners."""
+"""What this agent knows about the other members.
+
+That is: which are in its group, where they are in the fabric, which are free for a ring, how they are
+configured, and which refuse its calls.
+"""
 
 import asyncio
 import itertools
@@ -18,30 +22,15 @@ from ringwatch.model.text import first_few, natural_key
 from ringwatch.rings.blame.witnesses import Topology, nearest
 from ringwatch.rings.interfaces import Cluster, PeerClient
 
-SECOND_CHANCES = 4  # in a round
+SECOND_CHANCES = 4  # members of other groups that are asked again in each round
+INTRODUCTIONS = 16  # members with unknown domains that are asked in each round
 
-INTRODUCTIONS = 16  # in a round
-
-Ask = Callable[[str, float], Coroutine[None, None, Profile | None]]  # a member's name, and a timeout
-
-MAX_ASKED = 64  # with nine nodes in ten busy, that finds two idle ones 99 times in 100
-ASKED_AT_ONCE = 8
-REMEMBERED_FREE = 8
-SHARED_FOR = 0.25  # of the timeout
-
-MAX_SAMPLE = 32
-MIN_SAMPLE = 12
-LIFETIME = 3600
-
-# Of the agents, this one included. Each half of a split cluster says so, and one odd agent alone does.
-SHARE = 0.4
-NAMES_SHOWN = 3
-
-
-# MERGED: The cluster without the members that have said that they are on another fabric.
+Ask = Callable[[str, float], Coroutine[None, None, Profile | None]]  # takes a member's name and a timeout
 
 
 class Group:
+    """The `Cluster` that rings use: all members, except those that have named another group."""
+
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._listed = self._members = cluster.members
@@ -55,7 +44,7 @@ class Group:
 
     @property
     def place(self) -> Location:
-        """A `domain` that the operator has set wins over a leaf that a subnet shows."""
+        """This agent's location. A `domain` setting overrides the leaves that were inferred from subnets."""
         place = self._cluster.place
         if not self.leaves or place.domains.get(EVERY):
             return place
@@ -69,10 +58,10 @@ class Group:
         return self._members
 
     def admits(self, name: str, profile: Profile) -> bool:
-        """Take in what a member says of itself, and return whether it belongs here."""
+        """Record the group that a member's profile names, and return whether it is this agent's."""
         self._follow_cluster()
         belongs = self.place.is_in(profile.group)
-        # One that has not read its label yet will in a moment.
+        # A member whose group is None has not read its label yet, so it stays in the list.
         is_outsider = not belongs and profile.group is not None and name in self._listed
         if is_outsider and name not in self._outsiders:
             self._outsiders[name] = None
@@ -83,7 +72,7 @@ class Group:
         return belongs
 
     def second_chances(self) -> list[Member]:
-        """A few outsiders, each in its turn, who may have changed their group since."""
+        """Return the next few members of other groups to ask again, since they may have changed group."""
         self._follow_cluster()
         names = list(itertools.islice(self._outsiders, SECOND_CHANCES))
         for name in names:
@@ -102,10 +91,9 @@ class Group:
         self._members = {name: each for name, each in self._listed.items() if name not in self._outsiders}
 
 
-# MERGED: What this agent knows of the other members: where they are in the fabric.
-
-
 class PeerTable:
+    """Keeps each member's domains, and the topology of each rail. `RingService` feeds it every profile."""
+
     def __init__(self, cluster: Group, network: PeerClient) -> None:
         self._cluster = cluster
         self._network = network
@@ -116,7 +104,7 @@ class PeerTable:
         self._members_seen: Mapping[str, Member] = {}
 
     def learn(self, name: str, profile: Profile) -> bool:
-        """Return whether the member is of this agent's group."""
+        """Record a member's domains, and return whether it is in this agent's group."""
         if not self._cluster.admits(name, profile):
             return False
         if name in self._members() and self._domains.get(name) != profile.domains:
@@ -128,7 +116,7 @@ class PeerTable:
     def topology(self, rail: str) -> Topology:
         members = self._members()
         domains = {**self._domains, self._cluster.me.name: self._own_domains}
-        # Rails that no member labels apart from the rest share one order.
+        # All rails without labels of their own share one topology.
         key = rail if any(rail in each for each in domains.values()) else EVERY
         if key not in self._topologies:
             labels = {name: domains.get(name, {}) for name in members}
@@ -137,23 +125,26 @@ class PeerTable:
             )
         return self._topologies[key]
 
-    async def ask(self, name: str, timeout: float) -> Profile | None:
-        """None if it is silent, or of another group."""
+    async def ask(self, name: str, timeout: float, network: PeerClient | None = None) -> Profile | None:
+        """Fetch a member's profile. Return None if it does not answer or is in another group."""
         member = self._cluster.members.get(name)
-        return await self._greet(member, timeout) if member else None
+        return await self._greet(member, timeout, network) if member else None
 
     async def greet_unknown_peers(self, timeout: float) -> None:
-        """Learn a few more members' places, so that a check seldom has to ask around first."""
+        """Ask a few more members for their domains, so that a check seldom has to ask first."""
         chosen = self._cluster.second_chances()
         if self._cluster.place.domains or self._cluster.place.group:
             members = self._members()
-            unknown = [name for name in self._to_meet if name not in self._domains] or self.strangers()
+            unknown = [name for name in self._to_meet if name not in self._domains] or self.unknown_peers()
             self._to_meet = unknown[INTRODUCTIONS:]
             chosen += [members[name] for name in unknown[:INTRODUCTIONS]]
         await asyncio.gather(*(self._greet(member, timeout) for member in chosen))
 
-    def strangers(self) -> list[str]:
-        """The members whose domains are unknown, the nearest by name first: the likeliest neighbours."""
+    def unknown_peers(self) -> list[str]:
+        """Return the members whose domains are unknown.
+
+        The nearest by name, the likeliest neighbours, come first.
+        """
         members = self._members()
         if len(self._domains) >= len(members) - 1:
             return []
@@ -164,9 +155,11 @@ class PeerTable:
     def lacks_neighbours(self, rail: str) -> bool:
         return self.topology(rail).lacks_neighbours(self._cluster.me.name)
 
-    async def _greet(self, member: Member, timeout: float) -> Profile | None:
+    async def _greet(
+        self, member: Member, timeout: float, network: PeerClient | None = None
+    ) -> Profile | None:
         try:
-            profile = await self._network.call(member, Hello(), Profile, timeout)
+            profile = await (network or self._network).call(member, Hello(), Profile, timeout)
         except PeerError:
             return None
         return profile if self.learn(member.name, profile) else None
@@ -182,30 +175,33 @@ class PeerTable:
         return members
 
 
-# MERGED: Asks a bounded part of the cluster who is free to ring.
+MAX_ASKED = 64  # with nine nodes in ten busy, this finds two idle ones 99 times in 100
+ASKED_AT_ONCE = 8
+REMEMBERED_FREE = 8
+SHARED_FOR = 0.25  # lanes share a query that is younger than this part of the timeout
 
 
 class PartnerFinder:
-    """Starts one backend's surveys."""
+    """Starts one backend's partner queries, and remembers which members were free lately."""
 
     def __init__(
         self,
         cluster: Cluster,
-        directory: PeerTable,
+        peer_table: PeerTable,
         timeout: float,
         rng: random.Random,
         ask: Ask | None = None,
     ) -> None:
         self._ask = ask
         self._cluster = cluster
-        self._peer_table = directory
+        self._peer_table = peer_table
         self._timeout = timeout
         self._rng = rng
         self._lately_free: list[str] = []
         self._latest: PartnerQuery | None = None
 
-    def survey(self) -> "PartnerQuery":
-        """A fresh survey, or one begun a moment ago for another lane."""
+    def query(self) -> "PartnerQuery":
+        """Return a new query, or one that another lane started a moment ago."""
         now = asyncio.get_running_loop().time()
         if self._latest is None or now - self._latest.started > self._timeout * SHARED_FOR:
             self._latest = PartnerQuery(
@@ -217,7 +213,7 @@ class PartnerFinder:
         return self._peer_table.topology(rail).share_leaf(self._cluster.me.name, name)
 
     def _candidates(self) -> list[str]:
-        """Whom to ask, in order: a random few, then those that were free lately, then more at random."""
+        """Return whom to ask, in order: a random few, those that were free lately, then more at random."""
         members = self._cluster.members
         sample = self._rng.sample(list(members), min(len(members), MAX_ASKED))
         names = [*sample[:ASKED_AT_ONCE], *self._lately_free, *sample[ASKED_AT_ONCE:]]
@@ -225,33 +221,39 @@ class PartnerFinder:
 
 
 class PartnerQuery:
-    """One look at the cluster. Each member is asked once, however many lanes ask."""
+    """Asks a bounded part of the cluster for its lanes.
+
+    Each member is asked once, however many lanes use the query.
+    """
 
     def __init__(
         self,
-        directory: PeerTable,
+        peer_table: PeerTable,
         candidates: list[str],
         lately_free: list[str],
         timeout: float,
         ask: Ask | None = None,
     ) -> None:
         self.started = asyncio.get_running_loop().time()
-        self._peer_table = directory
-        self._ask = ask or directory.ask
+        self._peer_table = peer_table
+        self._ask = ask or peer_table.ask
         self._candidates = candidates
         self._lately_free = lately_free
         self._timeout = timeout
         self._answers: dict[str, asyncio.Task[Profile | None]] = {}
 
     async def find_neighbours(self, rail: str) -> None:
-        """Ask around until the neighbours are known. Without them, a cut leaf would look like a dead port."""
-        strangers = self._peer_table.strangers() if self._peer_table.lacks_neighbours(rail) else []
-        while strangers and self._peer_table.lacks_neighbours(rail):
-            await asyncio.wait([self._answer_of(name) for name in strangers[:MAX_ASKED]])
-            del strangers[:MAX_ASKED]
+        """Ask members until the rail's neighbours are known.
+
+        Without them, a leaf that is cut off would look like a dead port.
+        """
+        unknown = self._peer_table.unknown_peers() if self._peer_table.lacks_neighbours(rail) else []
+        while unknown and self._peer_table.lacks_neighbours(rail):
+            await asyncio.wait([self._answer_of(name) for name in unknown[:MAX_ASKED]])
+            del unknown[:MAX_ASKED]
 
     async def free_members(self, lane: Lane, wanted: int) -> dict[str, LaneProfile]:
-        """At least `wanted` members that could ring on the lane now, if that many can be found."""
+        """Return at least `wanted` members that are free on this lane, or as many as can be found."""
         free: dict[str, LaneProfile] = {}
         for start in range(0, len(self._candidates), ASKED_AT_ONCE):
             answered = await self.lanes_of(self._candidates[start : start + ASKED_AT_ONCE], lane)
@@ -262,7 +264,7 @@ class PartnerQuery:
         return free
 
     async def lanes_of(self, names: Iterable[str], lane: Lane) -> dict[str, LaneProfile]:
-        """The matching lane of each of these members that answers and has one."""
+        """Return the matching lane of each of these members that answers and has one."""
         asked = {name: self._answer_of(name) for name in names}
         found = {}
         for name, answer in asked.items():
@@ -279,11 +281,13 @@ class PartnerQuery:
         return self._answers[name]
 
 
-# MERGED: The traits of the nodes met lately. Partners are drawn by lot, so they are a fair sample of the cluster.
+MAX_SAMPLE = 32
+MIN_SAMPLE = 12
+SAMPLE_LIFETIME = 3600  # seconds
 
 
 def enough_to_compare(members: int) -> int:
-    """How many peers it takes to stand for a cluster of this size."""
+    """Return how many peers make a fair sample of a cluster of this size."""
     return min(MIN_SAMPLE, (members + 1) // 2)
 
 
@@ -295,6 +299,11 @@ class _Met(NamedTuple):
 
 
 class PeerConfigSample:
+    """The configs of the peers met lately, which the drift rules compare this node with.
+
+    Partners are chosen at random, so they are a fair sample of the cluster.
+    """
+
     def __init__(self, own_node: str, cluster: Cluster, wall: Callable[[], float], lag: float = 0) -> None:
         """`lag` is how many seconds a peer can take to notice a change on its own node."""
         self._own_node = own_node
@@ -321,7 +330,7 @@ class PeerConfigSample:
         self._own |= values
 
     def recent(self) -> dict[str, NodeConfig]:
-        oldest = self._wall() - LIFETIME
+        oldest = self._wall() - SAMPLE_LIFETIME
         return {
             node: met.config
             for node, met in self._met.items()
@@ -329,19 +338,22 @@ class PeerConfigSample:
         }
 
     def mostly_cut_off(self) -> set[str]:
-        """The rails on which most peers are down through no fault of their own."""
+        """Return the rails on which most peers are down through no fault of their own."""
         nodes = self.recent()
         counts = Counter(rail for node in nodes for rail in self._met[node].cut_off)
         is_enough = len(nodes) >= enough_to_compare(len(self._cluster.members))
         return {rail for rail, count in counts.items() if is_enough and 2 * count > len(nodes)}
 
     def sample(self) -> dict[str, NodeConfig]:
-        """The peers to compare this node with. Empty until they are enough to stand for the cluster."""
+        """Return the peers to compare this node with, or none until they make a fair sample."""
         current = {node: config for node, config in self.recent().items() if not self._is_outdated(node)}
         return current if len(current) >= enough_to_compare(len(self._cluster.members)) else {}
 
     def _is_outdated(self, node: str) -> bool:
-        """Whether it differs in what has changed here since. The change may have been made everywhere."""
+        """Whether the peer's config predates a change here and differs in it.
+
+        The same change may have been made on every node.
+        """
         when, _, config, _ = self._met[node]
         names = [name for name, changed_at in self._changed_at.items() if when < changed_at + self._lag]
         theirs = _values(config) if names else {}
@@ -349,7 +361,7 @@ class PeerConfigSample:
 
 
 def _values(config: NodeConfig) -> dict[str, object]:
-    """The known values that the drift rules compare."""
+    """Return the known values that the drift rules compare."""
     values: dict[str, object] = {"gpus": config.gpus, "driver": config.driver, "nccl": config.nccl}
     if config.rails is not None:
         values["rails"] = frozenset(config.rails)
@@ -359,15 +371,25 @@ def _values(config: NodeConfig) -> dict[str, object]:
     return {name: value for name, value in values.items() if value not in (None, "")}
 
 
+# The share of the agents, this one included, that must refuse for a finding. Both halves of a split cluster
+# then report it, while a single misconfigured agent is the only one to report.
+REFUSING_SHARE = 0.4
+NAMES_SHOWN = 3
+
+
 class Refusals:
-    """Remembers how the latest call to each of the last few members ended."""
+    """Notices when many peers refuse this agent's calls, which would otherwise only look like a lack of
+    partners.
+
+    `RingService` notes here how each call ended.
+    """
 
     def __init__(self, cluster: Cluster) -> None:
         self._cluster = cluster
         self._errors: dict[str, PeerError | None] = {}  # by member, in the order of the first call
 
     def note(self, member: str, error: PeerError | None) -> None:
-        """A member that is silent says nothing either way."""
+        """Record how a call ended. A member that gave no answer counts neither way."""
         if error and not error.mismatch:
             self._errors.pop(member, None)
             return
@@ -386,7 +408,7 @@ class Refusals:
         found = []
         for mismatch, cause in BY_MISMATCH.items():
             names = [name for name, error in errors.items() if error and error.mismatch is mismatch]
-            if len(names) >= SHARE * (len(errors) + 1):
+            if len(names) >= REFUSING_SHARE * (len(errors) + 1):
                 count = f"{len(names)} of the last {len(errors)} peers that it called"
                 found.append(cause.found(f"{count} ({first_few(names, NAMES_SHOWN)}): {errors[names[0]]}"))
         return found

@@ -1,4 +1,7 @@
-"""Runs a lane's checks: at once when it becomes a suspect, and then each round until the matter is closed."""
+"""Runs a lane's checks: at once when it becomes a suspect, then each round while a fault is open.
+
+`blame.check` decides which trials to run. This module finds the peers, runs the trials and sets the pace.
+"""
 
 import asyncio
 import logging
@@ -15,21 +18,18 @@ from ringwatch.rings.interfaces import Cluster
 from ringwatch.rings.lane import LaneRecord, Lanes
 from ringwatch.rings.peers import PartnerFinder, PeerTable
 
-# A dead switch or node makes suspects on many rails at once. Their trials share workers.
-GATHER_SECONDS = 0.01
-# In probes' deadlines. Giving up on a busy member wastes all that the check has done so far.
-PATIENCE = 4
-
 log = logging.getLogger(__name__)
+
+# A dead switch or node makes suspects on many rails at once. Trials that start this close share a worker.
+GATHER_SECONDS = 0.01
+# How long to keep trying a busy member, in probe deadlines. Giving up wastes the check's earlier trials.
+BUSY_DEADLINES = 4
+LEAF_GRACE = 5  # seconds; a switch that fails does not drop all of its ports in the same instant
 
 # In intervals, from the start of one check to the start of the next.
 PAUSE_WHEN_OPEN = 1
 PAUSE_WHEN_UNSURE = 0.25
 PAUSE_WHEN_CLOSED = 0.05
-LEAF_GRACE = 5  # seconds; a switch that fails does not drop all of its ports in the same instant
-
-
-# MERGED: Runs the rings of two that checks ask for, without ever holding a worker while it waits for one.
 
 
 class _Batch:
@@ -41,18 +41,20 @@ class _Batch:
 
 
 class TrialRunner:
+    """Runs the trials of one backend's checks. It never holds a worker while it waits for another."""
+
     def __init__(self, coordinator: Coordinator, cluster: Cluster, rng: random.Random) -> None:
         self._coordinator = coordinator
         self._cluster = cluster
         self._rng = rng
         self._timing = coordinator.timing
         # Half of the workers stay free for the checks of others, which may be waiting for this node.
-        self._slots = asyncio.Semaphore(max(coordinator.backend.max_workers // 2, 1))
+        self._slots = asyncio.Semaphore(max(coordinator.spec.max_workers // 2, 1))
         self._forming: dict[tuple[str, str], _Batch] = {}
 
     async def run(self, trial: Trial, rail: str) -> Ring:
         loop = asyncio.get_running_loop()
-        give_up = loop.time() + PATIENCE * (self._timing.offer + self._timing.run)
+        give_up = loop.time() + BUSY_DEADLINES * (self._timing.offer + self._timing.run)
         while True:
             ring = await self._run_once(trial, rail)
             reasons = {obstacle.reason for obstacle in ring.left_out.values()}
@@ -64,7 +66,7 @@ class TrialRunner:
     async def _run_once(self, trial: Trial, rail: str) -> Ring:
         pair = (trial.one, trial.other)
         batch = self._forming.get(pair)
-        if batch and rail not in batch.flow_labels and not self._coordinator.backend.one_lane_per_worker:
+        if batch and rail not in batch.flow_labels and not self._coordinator.spec.one_lane_per_worker:
             batch.flow_labels[rail] = trial.flow_label
             return (await batch.outcomes)[rail]
         batch = self._forming[pair] = _Batch()
@@ -88,43 +90,44 @@ class TrialRunner:
         return await self._coordinator.run_trial([members[name] for name in pair], batch.flow_labels)
 
 
-# MERGED: A check's legwork: asks who is free, and runs the trials that the rules want.
-
-
 class Retester:
+    """Does the network side of a check, for `RetestScheduler` and for preflight."""
+
     def __init__(
-        self, cluster: Cluster, directory: PeerTable, finder: PartnerFinder, trials: TrialRunner
+        self, cluster: Cluster, peer_table: PeerTable, finder: PartnerFinder, trials: TrialRunner
     ) -> None:
         self._cluster = cluster
-        self._peer_table = directory
+        self._peer_table = peer_table
         self._finder = finder
         self._trials = trials
 
     async def ask_around(self, lane: Lane, recent_partners: Iterable[str]) -> Peers:
-        """With its port down, the node gives the others on its leaf a moment to go down too."""
+        """Ask the neighbours, the recent partners and a few free members for their lanes.
+
+        If this port is down, wait a moment and ask again, in case the whole leaf is going down.
+        """
         names = list(recent_partners)
         peers = await self._ask(lane, names)
-        is_down = lane.obstacle is not None and lane.obstacle.reason is SkipReason.PORT_DOWN
-        if is_down and len(peers.leaf_mates) > 1 and not peers.domain_dark:
+        if lane.is_down and len(peers.leaf_mates) > 1 and not peers.domain_dark:
             await asyncio.sleep(LEAF_GRACE)
             return await self._ask(lane, names)
         return peers
 
     async def _ask(self, lane: Lane, recent_partners: Iterable[str]) -> Peers:
-        survey = self._finder.survey()
-        await survey.find_neighbours(lane.rail)
+        query = self._finder.query()
+        await query.find_neighbours(lane.rail)
         neighbours = self._peer_table.topology(lane.rail).neighbours(self._cluster.me.name)
         nearby, free = await asyncio.gather(
-            survey.lanes_of([*neighbours, *recent_partners], lane),
-            survey.free_members(lane, wanted=2 * WITNESS_PAIRS),
+            query.lanes_of([*neighbours, *recent_partners], lane),
+            query.free_members(lane, wanted=2 * WITNESS_PAIRS),
         )
-        # The answers have placed more members, and some of those may be nearer.
+        # The answers have given more members' domains, and some of those members may be nearer.
         me, topology = self._cluster.me.name, self._peer_table.topology(lane.rail)
-        nearby |= await survey.lanes_of(topology.neighbours(me), lane)
+        nearby |= await query.lanes_of(topology.neighbours(me), lane)
         return Peers(me, topology, free | nearby)
 
     async def check(self, case: Case, record: LaneRecord) -> tuple[Conclusion, list[Ring]]:
-        """Return the conclusion, and the trials that this node was in."""
+        """Run the check's trials. Return its conclusion, and the trials that this node was in."""
         steps, own = check(case), []
         try:
             trials = next(steps)
@@ -140,6 +143,8 @@ class Retester:
 
 
 class RetestScheduler:
+    """Starts a check for each of one backend's lanes that needs one. `RingService` runs and wakes it."""
+
     def __init__(self, lanes: Lanes, retester: Retester, changed: Callable[[], None]) -> None:
         self._lanes = lanes
         self._retester = retester
@@ -148,7 +153,7 @@ class RetestScheduler:
         self._wakened = asyncio.Event()
 
     def wake(self) -> None:
-        """Call this when a lane may have become a suspect, or able to ring again."""
+        """Look for due checks now. Call it when a lane may have become a suspect, or free to probe again."""
         self._wakened.set()
 
     async def run(self) -> None:
@@ -170,30 +175,26 @@ class RetestScheduler:
             log.exception("internal error in the check of %s", record.lane)
         self._changed()
         pause = PAUSE_WHEN_UNSURE if verdict is NoFault.UNSURE else PAUSE_WHEN_CLOSED
-        if record.standing.is_open or verdict is None:
+        if record.fault_state.is_open or verdict is None:
             pause = PAUSE_WHEN_OPEN
-        if verdict is Scope.NODE and self._lanes.backend.max_workers == 1:
+        if verdict is Scope.NODE and self._lanes.spec.max_workers == 1:
             start = loop.time()  # suspects that still wait for a verdict need the workers more
         await asyncio.sleep(start + pause * self._lanes.timing.interval - loop.time())
         self._checking.remove(record)
         self.wake()
 
     async def _check(self, record: LaneRecord) -> Conclusion:
-        peers = await self._retester.ask_around(record.lane, record.standing.recent_partners)
-        case = record.standing.begin_check(peers)
+        peers = await self._retester.ask_around(record.lane, record.fault_state.recent_partners)
+        case = record.fault_state.begin_check(peers)
         conclusion, _ = await self._retester.check(case, record)
-        # A card goes down on its way into a pod, too.
-        if case.port_down and not _port_is_down(record):
+        # A NIC's port also goes down while the NIC moves into a pod.
+        if case.port_down and not record.lane.is_down:
             conclusion = Conclusion(NoFault.UNSURE)
-        record.standing.conclude(conclusion, peers, self._lanes.wall())
+        record.fault_state.conclude(conclusion, peers, self._lanes.wall())
         log.debug("the check of %s ended %s", record.lane, conclusion.verdict.name.lower())
         return conclusion
 
 
 def _is_due(record: LaneRecord) -> bool:
-    """For a port that is down, no ring has to fail first."""
-    return _port_is_down(record) or (record.standing.wants_check and record.lane.obstacle is None)
-
-
-def _port_is_down(record: LaneRecord) -> bool:
-    return record.lane.obstacle is not None and record.lane.obstacle.reason is SkipReason.PORT_DOWN
+    """Whether the lane needs a check. A port that is down needs one without a failed ring."""
+    return record.lane.is_down or (record.fault_state.wants_check and record.lane.obstacle is None)

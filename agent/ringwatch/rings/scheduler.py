@@ -1,4 +1,7 @@
-"""One backend's clock: leads the rings that fall to this agent, and makes up for those that missed it."""
+"""The schedule of rings: which members form a ring in each round, and what a missed lane does.
+
+Every agent computes the same rings from the clock and the member list.
+"""
 
 import asyncio
 import hashlib
@@ -15,14 +18,11 @@ from ringwatch.rings.peers import PartnerFinder, PartnerQuery, PeerTable
 
 log = logging.getLogger(__name__)
 
-CATCH_UP_WINDOW = (0.3, 0.5)  # in intervals; spread out, so that two lonely nodes seldom call at once
+CATCH_UP_WINDOW = (0.3, 0.5)  # in intervals; spread out, so that two missed nodes seldom call at once
 CATCH_UP_TRIES = 3
 NOBODY_FREE = Obstacle(
     SkipReason.NO_PARTNER, "no peer that answered was free on this rail, fabric and version"
 )
-
-
-# MERGED: Who rings with whom. Every agent works out the same answer from the clock and the member list.
 
 
 def rings_of_round(names: Iterable[str], backend: str, round_number: int) -> list[list[str]]:
@@ -36,12 +36,14 @@ def rings_of_round(names: Iterable[str], backend: str, round_number: int) -> lis
 
 
 class RoundScheduler:
+    """Runs one backend's rounds: coordinates this agent's rings, then finds partners for missed lanes."""
+
     def __init__(
         self,
         lanes: Lanes,
         cluster: Cluster,
         coordinator: Coordinator,
-        directory: PeerTable,
+        peer_table: PeerTable,
         finder: PartnerFinder,
         rng: random.Random,
         changed: Callable[[], None],
@@ -49,14 +51,14 @@ class RoundScheduler:
         self._lanes = lanes
         self._cluster = cluster
         self._coordinator = coordinator
-        self._peer_table = directory
+        self._peer_table = peer_table
         self._finder = finder
         self._rng = rng
         self._changed = changed
         self._timing = lanes.timing
 
     async def run(self) -> None:
-        # The next round may be minutes away, and whoever started the agent is watching now.
+        # The next round may be minutes away, and whoever started the agent wants a result now.
         await asyncio.sleep(self._rng.uniform(0, self._timing.control))
         await self._guarded(self._catch_up())
         while True:
@@ -68,7 +70,7 @@ class RoundScheduler:
         try:
             await work
         except Exception:
-            log.exception("internal error in a round of %s rings", self._lanes.backend.name)
+            log.exception("internal error in a round of %s rings", self._lanes.spec.name)
 
     async def _round(self, number: int) -> None:
         loop = asyncio.get_running_loop()
@@ -85,21 +87,21 @@ class RoundScheduler:
                 self._changed()
 
     async def _lead(self, number: int) -> None:
-        """A ring's first member coordinates, even if it cannot take part itself."""
+        """Coordinate the rings whose first member is this agent, even if it cannot take part itself."""
         members, rails = self._cluster.members, list(self._lanes.records())
         if not rails:
             return
-        for names in rings_of_round(members, self._lanes.backend.name, number):
+        for names in rings_of_round(members, self._lanes.spec.name, number):
             if names[0] == self._cluster.me.name and len(names) > 1:
                 await self._coordinator.run([members[name] for name in names], rails)
 
     async def _catch_up(self) -> None:
-        """Find a partner for each lane that its coordinator or its partners have left without a ring."""
+        """Find a partner for each lane that no ring has reached in this round."""
         for attempt in range(CATCH_UP_TRIES):
             if not self._missed():
                 break
             await asyncio.sleep(self._rng.uniform(0, attempt * self._timing.control))
-            if not await self._ring_with_partners(self._finder.survey()):
+            if not await self._ring_with_partners(self._finder.query()):
                 break
         for record in self._missed():
             record.skip(NOBODY_FREE)
@@ -109,16 +111,16 @@ class RoundScheduler:
         if self._lanes.records():
             await self._peer_table.greet_unknown_peers(self._timing.control)
 
-    async def _ring_with_partners(self, survey: PartnerQuery) -> bool:
-        """Return whether there was anyone to ring with."""
+    async def _ring_with_partners(self, query: PartnerQuery) -> bool:
+        """Run a ring of two for each missed lane, and return whether any partner was free."""
         rails_by_partner: dict[str, list[str]] = {}
         for record in self._missed():
-            free = await survey.free_members(record.lane, wanted=1)
+            free = await query.free_members(record.lane, wanted=1)
             if names := [name for name, theirs in free.items() if not theirs.quarantined]:
                 partner = next((name for name in rails_by_partner if name in names), self._rng.choice(names))
                 rails_by_partner.setdefault(partner, []).append(record.lane.rail)
         for name, rails in rails_by_partner.items():
-            # Another lonely node may have called meanwhile.
+            # Another missed node may have invited this one meanwhile.
             missed = [record.lane.rail for record in self._missed() if record.lane.rail in rails]
             if missed and (partner_member := self._cluster.members.get(name)):
                 await self._coordinator.run([self._cluster.me, partner_member], missed)
@@ -127,5 +129,7 @@ class RoundScheduler:
     def _missed(self) -> list[LaneRecord]:
         records = self._lanes.records().values()
         return [
-            each for each in records if not (each.reached or each.lane.obstacle or each.standing.quarantined)
+            each
+            for each in records
+            if not (each.reached or each.lane.obstacle or each.fault_state.quarantined)
         ]

@@ -1,8 +1,8 @@
-"""Everything that one agent does about rings, put together."""
+"""Builds and runs all parts of one agent's rings. Start here to follow a ring."""
 
 import asyncio
 import random
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from typing import TypeVar, cast
 
 from msgspec.structs import replace
@@ -42,6 +42,12 @@ SAMPLE = 32
 
 
 class RingService:
+    """The rings as the rest of the agent sees them.
+
+    The daemon runs it, updates it and reads its lanes for each snapshot. The server passes it the peers'
+    requests. It is also the `PeerClient` of its own parts, so that it sees every reply.
+    """
+
     def __init__(
         self,
         *,
@@ -64,7 +70,7 @@ class RingService:
         self._cluster = cluster = Group(cluster)
         self._network = network
         self._changed = changed
-        self._lanes = {prober.backend.name: Lanes(prober, remembered, wall) for prober in probers}
+        self._lanes = {prober.spec.name: Lanes(prober, remembered, wall) for prober in probers}
         self._rng = rng
         self._peer_table = PeerTable(self._cluster, self)
         self._peer_sample = PeerConfigSample(node, cluster, wall, peers_lag)
@@ -80,7 +86,7 @@ class RingService:
         self._tasks = TaskRunner(
             lanes=self._lanes,
             cluster=cluster,
-            directory=self._peer_table,
+            peer_table=self._peer_table,
             network=self,
             profile=self.profile,
             health=health,
@@ -89,7 +95,7 @@ class RingService:
             changed=self._ring_ended,
         )
         self._rounds: list[RoundScheduler] = []
-        self._checkers: list[RetestScheduler] = []
+        self._retests: list[RetestScheduler] = []
         for lanes in self._lanes.values():
             coordinator = Coordinator(self, lanes.prober, self.profile, rng)
             finder = PartnerFinder(cluster, self._peer_table, lanes.timing.control, rng)
@@ -97,14 +103,14 @@ class RingService:
             self._rounds.append(
                 RoundScheduler(lanes, cluster, coordinator, self._peer_table, finder, rng, changed)
             )
-            self._checkers.append(RetestScheduler(lanes, retester, changed))
+            self._retests.append(RetestScheduler(lanes, retester, changed))
 
     async def run(self) -> None:
         try:
             async with asyncio.TaskGroup() as tasks:
-                for rounds, checker in zip(self._rounds, self._checkers, strict=True):
+                for rounds, retests in zip(self._rounds, self._retests, strict=True):
                     tasks.create_task(rounds.run())
-                    tasks.create_task(checker.run())
+                    tasks.create_task(retests.run())
                 await self._keep_asking_refusers()
         finally:
             await self.close()
@@ -113,7 +119,7 @@ class RingService:
         await asyncio.gather(self._tasks.close(), self.participant.close())
 
     async def answer(self, request: Request) -> object:
-        """A peer's call. Raises PeerError for one that is out of turn or makes no sense."""
+        """Answer a peer's request. Raise PeerError if it is out of order or invalid."""
         if isinstance(request, TaskRequest):
             return await self._tasks.answer(request)
         if isinstance(request, Finish):
@@ -121,10 +127,10 @@ class RingService:
                 self._learn_names(ring.nodes)
         return await self.participant.answer(request)
 
-    def preflight(self, order: ProbeRequest) -> PreflightRun:
-        if order.soak_seconds and not order.nodes:
-            order = replace(order, nodes=(self._cluster.me.name,))
-        return PreflightRun(order, self._all_groups.members, self._nodes, self._task_client)
+    def preflight(self, request: ProbeRequest) -> PreflightRun:
+        if request.soak_seconds and not request.nodes:
+            request = replace(request, nodes=(self._cluster.me.name,))
+        return PreflightRun(request, self._all_groups.members, self._nodes, self._task_client)
 
     def clear(self, finding: Finding) -> None:
         for record in self._records():
@@ -132,22 +138,32 @@ class RingService:
                 record.clear(finding.cause)
 
     def start_afresh(self) -> None:
-        """Forget the lanes' faults, and whom they have reached."""
+        """Forget the lanes' faults, and the members that they have reached."""
         for lanes in self._lanes.values():
             lanes.start_afresh()
 
-    def describe_node(self, config: NodeConfig, leaves: Mapping[str, str]) -> None:
-        """Take in what peers are to be told of this node. `leaves` has those that subnets show, by rail."""
+    def update_node(self, config: NodeConfig, leaves: Mapping[str, str]) -> None:
+        """Take in the node's new config, and its leaves by rail, after the probers' lanes were updated.
+
+        The health rules read the result, so call this before them and `update_health` after them.
+        """
         if config != self.config:
             self._peer_sample.note_own(config)
         self.config, self._cluster.leaves = config, dict(leaves)
+        self.lanes_changed()
+
+    def update_health(self, *, critical: Iterable[str], failing: Mapping[str, bool]) -> None:
+        """Set the `critical` causes and the `failing` rails that this agent's profile shows to peers."""
+        self.critical, self.failing = tuple(dict.fromkeys(critical)), dict(failing)
+
+    describe_node = update_node
 
     def lanes_changed(self) -> None:
-        for checker in self._checkers:
-            checker.wake()
+        for retests in self._retests:
+            retests.wake()
 
     async def call(self, member: Member, request: Request, reply: type[Reply], timeout: float) -> Reply:
-        """The network as coordinators see it, with a short cut to this agent itself."""
+        """Call a member, and learn from its reply. A call to this agent itself skips the network."""
         if member.name == self._cluster.me.name:
             return cast(Reply, await self.answer(request))
         try:
@@ -182,16 +198,16 @@ class RingService:
         )
 
     async def ask_neighbours(self, rail: str) -> list[Profile | None]:
-        """The profiles of the members that are nearest on the rail. None is one that does not answer."""
+        """Fetch the profiles of the nearest members on the rail, with None for each that does not answer."""
         await PartnerQuery(self._peer_table, [], [], NEIGHBOUR_TIMEOUT).find_neighbours(rail)
         me, topology = self._cluster.me.name, self._peer_table.topology(rail)
         names = topology.neighbours(me)
-        if not any(topology.share_domain(me, name) for name in names) and self._peer_table.strangers():
-            return []  # the true ones may be among those that have never answered
+        if not any(topology.share_domain(me, name) for name in names) and self._peer_table.unknown_peers():
+            return []  # the real neighbours may be among the members that have never answered
         return await asyncio.gather(*(self._peer_table.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
 
     async def ask_sample(self, size: int = SAMPLE) -> list[Profile | None]:
-        """The profiles of members of its group, drawn by lot."""
+        """Fetch the profiles of random members of this agent's group."""
         others = [name for name in self._cluster.members if name != self._cluster.me.name]
         names = self._rng.sample(others, min(size, len(others)))
         return await asyncio.gather(*(self._peer_table.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
@@ -205,25 +221,28 @@ class RingService:
         return len(self._cluster.members)
 
     def node_names(self) -> dict[str, str]:
-        """By member, for those that it has met."""
+        """Return the node names of the members that this agent has met, by member."""
         return dict(self._nodes)
 
     def peer_configs(self) -> dict[str, NodeConfig]:
         return self._peer_sample.sample()
 
     def peers_met(self) -> list[NodeConfig]:
-        """Unlike `peers_traits`, however few they are."""
+        """Return the configs of the peers met lately, even if they are too few for `peer_configs`."""
         return list(self._peer_sample.recent().values())
 
     def isolated_rails(self) -> tuple[str, ...]:
-        """When all spines fail, the last leaf finds no witnesses, and its rings pass among its own nodes."""
+        """Return the rails on which most peers are cut off.
+
+        When all spines fail, the last leaf finds no witnesses, and rings among its own nodes still pass.
+        """
         own = {record.lane.rail for record in self._records()}
         return tuple(sorted(own & self._peer_sample.mostly_cut_off()))
 
     def slots_without_rdma(self) -> set[str]:
-        """The ports on which RDMA has been tried, and has passed for no node."""
+        """Return the slots of the ports on which RDMA has been tried, and has passed for no node."""
         records = self._lanes[RDMA.name].records().values() if RDMA.name in self._lanes else ()
-        return {record.lane.slot for record in records if record.standing.passes_nowhere}
+        return {record.lane.slot for record in records if record.fault_state.passes_nowhere}
 
     def statuses(self) -> tuple[LaneStatus, ...]:
         return tuple(record.status() for record in self._records())
@@ -234,10 +253,10 @@ class RingService:
         return [*of_lanes, *never_passed(records), *self._refusals.findings()]
 
     def saved_states(self) -> list[LaneState]:
-        return [memory for lanes in self._lanes.values() for memory in lanes.saved_states()]
+        return [saved for lanes in self._lanes.values() for saved in lanes.saved_states()]
 
     async def _keep_asking_refusers(self) -> None:
-        """Find out soon how many peers refuse this agent, and when they stop."""
+        """Call refusing peers each round, to learn soon how many they are and when they stop."""
         intervals = [each.timing.interval for each in self._lanes.values()]
         while True:
             await asyncio.sleep(min(intervals, default=RDMA.default_interval))

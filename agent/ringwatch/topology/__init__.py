@@ -1,1 +1,1 @@
-"""The node's cards, the rails that they are on, and where their cables lead."""
+"""The node's NICs, the rails that they are on, and where their cables lead."""

@@ -1,4 +1,7 @@
-"""Adds to a finding what a ticket needs: where the device sits, its serial, and where its cable leads."""
+"""Reads the cabling file, and adds a device's PCI address, serial and switch port to its findings.
+
+The file is a CSV table, as a spreadsheet or an inventory system saves it.
+"""
 
 import codecs
 import csv
@@ -27,16 +30,16 @@ MAX_BYTES = 16 << 20
 BOMS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
 
-# MERGED: Reads the cabling file: a CSV table, as a spreadsheet or an inventory system saves it.
-
-
 class _LineError(Exception):
     def __init__(self, line: int, problem: str) -> None:
         super().__init__(f"line {line}: {problem}")
 
 
 def read_cabling(file: Path | None, node: str) -> tuple[Cable, ...]:
-    """This node's cables. Every line is checked, so that a mistake shows on the first node to read it."""
+    """Return this node's cables.
+
+    Every line is checked, so that any node that reads the file finds a mistake.
+    """
     if file is None:
         return ()
     try:
@@ -53,7 +56,7 @@ def read_cabling(file: Path | None, node: str) -> tuple[Cable, ...]:
 
 
 def _is_node(written: str, node: str) -> bool:
-    """A short name and a full one match. Two full names must be equal."""
+    """Whether a row is for this node. A short name matches a full one, but two full names must be equal."""
     names = written, node.lower()
     return (
         not written or written == names[1] or any(a == b.partition(".")[0] for a, b in (names, names[::-1]))
@@ -86,7 +89,7 @@ def _cables(text: str) -> Iterator[tuple[str, Cable]]:
 
 
 def _rows(text: str) -> Iterator[tuple[int, list[str]]]:
-    """Those from the header on that have anything in them, each with its first line."""
+    """Yield the rows that are not blank, from the header on, each with the number of its first line."""
     lines = ["\n" if re.match(r"\s*#|sep=.$", line) else line for line in io.StringIO(text, newline=None)]
     title_lines = next((number for number, line in enumerate(lines) if HEADER.search(line)), 0)
     lines[:title_lines] = ["\n"] * title_lines
@@ -134,6 +137,8 @@ def _checked(line: int, cells: list[str], columns: list[str]) -> dict[str, str]:
 
 
 class Locator:
+    """Looks up a device's address, serial and cables. The health monitor builds it from the inventory."""
+
     def __init__(
         self,
         parts: Sequence[DeviceIdentity],
@@ -151,7 +156,7 @@ class Locator:
         return replace(finding, evidence=f"{finding.evidence} [{details}]") if details else finding
 
     def cables(self) -> tuple[Cable, ...]:
-        """Each cable under every name that a finding or a lane may give its device, and with its port."""
+        """Return each cable, with its port, under every name that a finding or a lane may give its device."""
         devices = {*(nic.device for nic in self._nics), *(part.device for part in self._parts)}
         return tuple(
             dict.fromkeys(
@@ -182,7 +187,7 @@ class Locator:
         return next((part.pci_address for part in self._parts if part.device == device), "")
 
     def _cables_of(self, device: str, port: int | None) -> list[Cable]:
-        """Without a port, those of all the device's ports."""
+        """Return the port's cables, or those of all the device's ports if `port` is None."""
         if not self._cabling:
             return []
         nics = [nic for nic in self._nics if device in (nic.device, nic.netdev) and port in (None, nic.port)]
@@ -204,7 +209,7 @@ class Locator:
         return own or (of_device if nic.port == min(ports) and len(of_device) == 1 else [])
 
     def _written_as(self, *given: str) -> list[Cable]:
-        """The cables that the file lists under these names, or under those of a bond's members."""
+        """Return the cables that the file lists under these names, or under those of a bond's members."""
         names = {*given, *(each.name for each in self._interfaces if each.master and each.master in given)}
         # lspci leaves out the domain, and nvidia-smi and people write capitals.
         spellings = {form for name in names if name for form in (name.lower(), name.removeprefix("0000:"))}

@@ -1,4 +1,8 @@
-"""Remembers what identifies each GPU and card, since one that has died can no longer say."""
+"""Remembers the node's NICs and the identity of each device, also after they have gone.
+
+A NIC that dies or moves into a pod must not rename the other rails, and a dead device can no longer give its
+serial.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping
@@ -15,11 +19,11 @@ from ringwatch.topology.rails import parse_address
 Key = tuple[str, int]  # a slot, and a count for the rare function that has several RDMA devices
 
 
-# MERGED: Remembers the node's cards, so that one that dies or moves into a pod does not rename the other rails.
-
-
 def updated_nics(known: Iterable[Nic], readings: Readings, *, keep_virtual: bool) -> tuple[Nic, ...]:
-    """The cards in the readings, and those known from before. What a card has lost keeps its last value."""
+    """Merge the NICs in the readings with those known from before.
+
+    A field that is now empty keeps its last value.
+    """
     present = _by_key(_present_nics(readings))
     nics = _without_moved(_by_key(nic for nic in known if not _is_no_card(nic, readings)), present)
     names = {nic.device for nic in present.values()}
@@ -42,7 +46,7 @@ def updated_nics(known: Iterable[Nic], readings: Readings, *, keep_virtual: bool
 
 
 def _is_no_card(nic: Nic, readings: Readings) -> bool:
-    """Whether a card that was known is absent from the readings by design, and not because it is lost."""
+    """Whether a known NIC is absent from the readings by design, and not because it is lost."""
     rdma, interfaces = readings.rdma, readings.netdev.interfaces if readings.netdev else None
     if nic.port is None:
         return nic.awaited and interfaces is not None and all(each.name != nic.device for each in interfaces)
@@ -81,7 +85,11 @@ def _without_moved(known: Mapping[Key, Nic], present: Mapping[Key, Nic]) -> dict
 
 
 def _noting_absence(nic: Nic, enabled: bool | None) -> Nic:
-    """The kernel hands a card back from a pod switched off, which is no dead link. None is "not here"."""
+    """Update `away`.
+
+    `enabled` is None if the interface is absent. The kernel returns an interface from a pod switched off,
+    which is not a dead link.
+    """
     if enabled is None:
         # Without a subnet it was never seen here, as when `exclude_devices` hides it.
         return replace(nic, away=bool(nic.subnet) and nic.link_layer == "Ethernet")
@@ -144,6 +152,7 @@ def _subnet(interface: Interface | None) -> str:
 
 
 def updated_parts(known: Iterable[DeviceIdentity], readings: Readings) -> tuple[DeviceIdentity, ...]:
+    """Merge the identities of the devices in the readings with those known from before."""
     before = {(part.component, part.device): part for part in known}
     present = {(part.component, part.device): part for part in _present_parts(readings)}
     places = {(part.component, part.pci_address) for part in present.values()}

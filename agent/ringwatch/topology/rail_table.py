@@ -1,4 +1,7 @@
-"""Sums up the node for its peers to compare themselves with."""
+"""Keeps the node's rails in step with its readings, and their names in step with its peers'.
+
+`config_of` sums up the node for its peers to compare themselves with.
+"""
 
 import ipaddress
 from collections import Counter
@@ -21,11 +24,11 @@ LONGEST_LEAF_PREFIX = 28  # a longer one, like an IPv6 /64, may well be a single
 OTHER_LEAVES = 2  # peers in other subnets; one may just have a wrong address
 
 
-# MERGED: Keeps the node's rails in step with its readings, and their names in step with its peers'.
-
-
 class RailTable:
-    """The probe station updates it before each snapshot. `nics` and `layouts` go into the state file."""
+    """The node's current rails.
+
+    The daemon updates it before each snapshot, and saves `nics` and `layouts`.
+    """
 
     def __init__(self, settings: Settings, nics: Sequence[Nic] = (), layouts: Layouts | None = None) -> None:
         self._settings = settings
@@ -40,7 +43,10 @@ class RailTable:
         peers: Collection[NodeConfig] = (),
         without_rdma: Collection[str] = (),
     ) -> None:
-        """`without_rdma` has the slots of the ports on which RDMA has passed for no node."""
+        """Find the rails anew.
+
+        `without_rdma` has the slots of the ports on which RDMA has passed for no node.
+        """
         self.nics = inventory.updated_nics(self.nics, readings, keep_virtual=bool(self._settings.rails))
         self.layouts = {
             kind: _usual_layout(slots, self.layouts.get(kind, ()), (peer.layouts.get(kind) for peer in peers))
@@ -53,11 +59,11 @@ class RailTable:
             self.rails = self._find(readings, own_address, without_rdma)
 
     def leaves(self) -> dict[str, str]:
-        """By rail, where each leaf has a subnet of its own."""
+        """Return the leaf of each rail on which every leaf has a subnet of its own."""
         return {rail.name: rail.nic.subnet for rail in self.rails if rail.nic.subnet_is_leaf}
 
     def await_only(self, slots: Collection[str]) -> None:
-        """Stop waiting for an earlier boot's other ports, whose cables or cards have moved."""
+        """Stop waiting for an earlier boot's ports outside `slots`, whose cables or NICs have moved."""
         self.nics = tuple(
             replace(nic, seen_up=False) if nic.awaited and nic.seen_up and nic.slot not in slots else nic
             for nic in self.nics
@@ -97,23 +103,26 @@ class RailTable:
 def _usual_layout(
     own: tuple[str, ...], adopted: tuple[str, ...], peers: Iterable[tuple[str, ...] | None]
 ) -> tuple[str, ...]:
-    """Rank the ports as most peers do, so that a card too few or too many shifts no other.
+    """Choose the order of ports that most peers use, so that a missing or extra NIC renames no other rail.
 
-    Only a layout that has all of this node's slots, or none besides, is that of the same server.
+    A peer's layout counts only if it is a superset or a subset of this node's, as on the same model of
+    server.
     """
 
     def fits(layout: tuple[str, ...]) -> bool:
         return bool(layout) and (set(layout) >= set(own) or set(layout) <= set(own))
 
     votes = Counter(layout for layout in peers if layout and fits(layout))
-    # With no peer to outvote it, the last layout stands, unless cards have come that it lacks.
+    # If no peer votes, keep the last layout, unless it lacks NICs that have been added.
     is_current = fits(adopted) and (adopted in votes or (not votes and len(adopted) >= len(own)))
     votes[adopted if is_current else own] += 1
     return max(votes, key=lambda layout: (votes[layout], len(layout), layout))
 
 
 def _compared(rail: Rail, rails: Sequence[Rail], peers: Collection[NodeConfig]) -> Nic:
-    """The rail's card, with what the peers' cards in the same position show about its subnet."""
+    """Return the rail's NIC, with `routed` and `subnet_is_leaf` set from the peers' NICs in the same
+    position.
+    """
     nic = rail.nic
     if not nic.subnet or nic.link_layer != "Ethernet" or (nic.routed and nic.subnet_is_leaf):
         return nic
@@ -173,7 +182,7 @@ def _rail_config(rail: Rail, readings: Readings) -> RailConfig:
 
 
 def _qos(rail: Rail, readings: Readings) -> str:
-    """The settings are on the card's own interface, not on a VLAN or a bond above it."""
+    """Describe the rail's QoS, which is set on the NIC's own interface and not on a VLAN or bond above it."""
     interfaces = readings.netdev.interfaces if readings.netdev and rail.is_rdma else ()
     qos = next(
         (each.qos for each in interfaces if each.qos and each.pci_address == rail.nic.pci_address), None

@@ -16,14 +16,9 @@ from ringwatch.model.network import Gid, Interface, RdmaPort
 from ringwatch.model.node import Layouts, Nic
 from ringwatch.model.snapshot import Readings
 
-MAX_REMEMBERED = 1024
-
-
+MAX_REMEMBERED = 1024  # parsed addresses; every snapshot asks about the same few
 POINT_TO_POINT_ADDRESSES = 4  # a /30 or /31 joins a card to its switch, and to no peer
 PREFIXES = {"InfiniBand": "ib", "Ethernet": "roce"}
-
-
-# MERGED: Parses IP addresses, each only once: every snapshot asks about the same few.
 
 
 class InterfaceAddress(NamedTuple):
@@ -44,6 +39,8 @@ def within(address: str, subnet: str) -> bool:
 
 
 class Rail(Struct, frozen=True, kw_only=True):
+    """One of this node's NICs, under the name by which peers know the same rail."""
+
     name: str
     matched_by: str  # setting, management, subnet, position or name
     nic: Nic
@@ -56,7 +53,7 @@ class Rail(Struct, frozen=True, kw_only=True):
     # The latest readings, if the card is there.
     port: RdmaPort | None = None
     interface: Interface | None = None
-    readable: bool = True  # False while a sensor that should see the card, or its interface, is failing
+    readable: bool = True  # False while a collector that should see the NIC or its interface is failing
 
     @property
     def is_rdma(self) -> bool:
@@ -74,11 +71,14 @@ class Rail(Struct, frozen=True, kw_only=True):
 
     @property
     def is_tcp_only(self) -> bool:
-        """An uplink in switchdev mode has no RoCE of its own, so only its interface can be probed."""
+        """Whether this is an uplink in switchdev mode.
+
+        It has no RoCE, so only its interface can be probed.
+        """
         return self.port is not None and self.port.switchdev and bool(self.nic.subnet)
 
     def address(self, preferred: str) -> str | None:
-        """The IP address to probe from."""
+        """Return the IP address to probe from."""
         own = [parse_address(each).ip for each in (self.interface.addresses if self.interface else ())]
         if self.subnet:
             return next((ip for ip in own if within(ip, self.subnet)), None)
@@ -97,7 +97,7 @@ def find_rails(
     is_for_jobs: Callable[[Nic], bool] = lambda nic: not nic.incidental,
     without_rdma: Collection[str] = (),
 ) -> list[Rail]:
-    """The operator's rails; or else the RDMA ports that have been up; or else the plain interfaces.
+    """Return the operator's rails, or else the RDMA ports that have been up, or else the plain interfaces.
 
     `without_rdma` has the slots of the ports on which RDMA has passed for no node. If that is all of
     them, the plain interfaces are rails too.
@@ -118,7 +118,10 @@ def find_rails(
 
 
 def own_layouts(nics: Sequence[Nic]) -> Layouts:
-    """Ports that are down or gone count too, or one failure would shift the rest."""
+    """Return the slots of each kind of RDMA port.
+
+    Ports that are down or gone count too, or one failure would rename the rest.
+    """
     slots = defaultdict(list)
     for nic in nics:
         if nic.port is not None:
@@ -127,13 +130,16 @@ def own_layouts(nics: Sequence[Nic]) -> Layouts:
 
 
 def management_interface(readings: Readings, own_address: str) -> Interface | None:
-    """The interface that peers reach this agent on."""
+    """Return the interface on which peers reach this agent."""
     interfaces = readings.netdev.interfaces if readings.netdev else ()
     return next((each for each in interfaces if _answers_for(each, own_address)), None)
 
 
 def _answers_for(interface: Interface, address: str) -> bool:
-    """Loopback answers for all of its subnet, and agents that share a machine each have an address there."""
+    """Whether the interface has the address.
+
+    Loopback has all of its subnet, where agents on one machine each take one.
+    """
     return any(
         each.ip == address or (each.is_loopback and within(address, each.subnet))
         for each in map(parse_address, interface.addresses)
@@ -150,14 +156,14 @@ def _named(name: str, device: str, nics: Sequence[Nic], readings: Readings) -> R
         addresses = (*(interface.addresses if interface else ()), nic.subnet)
         return any(within(each.partition("/")[0], subnet) for each in addresses if each)
 
-    # An interface stands for the RDMA port behind it, if it has one.
+    # An interface's name selects the RDMA port behind it, if it has one.
     found = sorted(filter(matches, nics), key=lambda nic: (nic.port is None, nic.away, nic.awaited))
     nic = found[0] if found else Nic(device=device)
     return Rail(name=name, matched_by="setting", nic=nic, position=name, fabric=nic.pkey, subnet=subnet)
 
 
 def _kind(nic: Nic) -> str:
-    """By the chip, not the board: server makers each sell the same card under a board ID of their own."""
+    """Name the NIC's kind by its chip, since each server maker gives the same NIC its own board ID."""
     chip = nic.pci_id.replace("0x", "") or nic.model
     return "-".join(filter(None, [PREFIXES.get(nic.link_layer, "rdma"), chip]))
 
@@ -210,7 +216,7 @@ def _ethernet_rails(nics: Sequence[Nic], readings: Readings, own_address: str) -
 
 
 def _is_named_by_subnet(nic: Nic, subnets: Mapping[str, int]) -> bool:
-    """Whether the subnet tells this card from the node's others, and may hold all of the rail."""
+    """Whether the subnet is this NIC's alone on the node, and may span the whole rail."""
     if not nic.subnet or nic.routed or subnets[nic.subnet] > 1:
         return False
     return ipaddress.ip_network(nic.subnet).num_addresses > POINT_TO_POINT_ADDRESSES
@@ -233,13 +239,13 @@ def _interface(readings: Readings, name: str) -> Interface | None:
 
 
 def probe_gid(rail: Rail) -> Gid | None:
-    """The GID that probes on a RoCE rail send from."""
+    """Return the GID that probes on a RoCE rail send from."""
     gids = rail.port.gids if rail.port else ()
     return next((gid for gid in gids if not rail.subnet or within(gid.address, rail.subnet)), None)
 
 
 def gid_family(rail: Rail) -> str:
-    """What a lane's fabric must say of its address. Empty for IPv4, as for InfiniBand."""
+    """Return the address family for a lane's `fabric`. It is empty for IPv4 and for InfiniBand."""
     # A port that has lost its address stays on its fabric, where peers can see that it is missing.
     has_lost_address = rail.nic.subnet and not (rail.port and rail.port.roce_v2_gid)
     if not has_lost_address and (gid := probe_gid(rail)):

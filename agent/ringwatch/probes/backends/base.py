@@ -1,12 +1,12 @@
-"""What a backend must supply so that its probes can run: lanes, a worker's command, and a review."""
+"""The `Backend` base class, and the checks of ports, interfaces and memlock that backends share."""
 
 import functools
 import re
 import resource
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any, ClassVar, Self
 
 from msgspec import Struct
 
@@ -17,32 +17,12 @@ from ringwatch.model.findings import Finding
 from ringwatch.model.network import BYTES_PER_WORD
 from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, Report, SkipReason
 from ringwatch.model.snapshot import Readings
-from ringwatch.topology.rails import Rail
+from ringwatch.probes.admission import GpuAdmission
+from ringwatch.probes.backends.library import LibraryCheck
+from ringwatch.topology.rails import Rail, probe_gid
 
-ENOUGH = 64 * MIB
+ENOUGH = 64 * MIB  # of lockable memory, for RDMA
 CAP_IPC_LOCK = 14
-
-
-# MERGED: Tells whether workers may pin enough memory for RDMA.
-
-
-def memlock_limit() -> int | None:
-    """The bytes that this process and its children may lock, or None for any number."""
-    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
-    effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
-    exempt = effective is not None and int(effective[1], 16) >> CAP_IPC_LOCK & 1
-    return None if exempt or limit == resource.RLIM_INFINITY else limit
-
-
-@functools.cache
-def memlock_caveat() -> str:
-    """Words for a fault's evidence, if the limit could be its cause."""
-    limit = memlock_limit()
-    if limit is None or limit >= ENOUGH:
-        return ""
-    return (
-        f"the agent may lock only {limit // 1024} KiB of memory (memlock), which can be too little for RDMA"
-    )
 
 
 class NodeView(Struct, frozen=True, kw_only=True):
@@ -54,18 +34,37 @@ class NodeView(Struct, frozen=True, kw_only=True):
 
 
 class Launch(Struct, frozen=True, kw_only=True):
+    """How to start one worker."""
+
     argv: Sequence[str]
     lanes: Mapping[str, Mapping[str, Any]]  # each rail's settings for the worker
-    pinned: Mapping[str, str | None] = {}
+    pinned: Mapping[str, str | None] = {}  # environment variables; None unsets one
     gpu_uuid: str = ""
 
 
 class Backend(ABC):
-    backend: ClassVar[BackendSpec]
+    """One kind of ring: which rails it suits, how to start its worker, and how to read the result.
+
+    A subclass sets `spec`, and implements `suits`, `lane` and `launch`. If its worker needs a library that
+    may be missing, it also sets `library`, which `ProbeManager` keeps running.
+    """
+
+    spec: ClassVar[BackendSpec]
+    library: LibraryCheck | None = None
 
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.node = NodeView()
+
+    @classmethod
+    def create(cls, settings: Settings, admission: GpuAdmission, changed: Callable[[], None]) -> Self:
+        """Build the backend for `ProbeManager`. A backend that uses GPUs or a library overrides this."""
+        return cls(settings)
+
+    @property
+    def nccl_version(self) -> str:
+        """The NCCL version that this backend contributes to the node's config, if any."""
+        return ""
 
     def update(self, node: NodeView) -> None:
         self.node = node
@@ -76,33 +75,62 @@ class Backend(ABC):
 
     @abstractmethod
     def lane(self, rail: Rail, override: AdmissionOverride | None = None) -> Lane:
-        """As a scheduled ring finds it, or one that somebody has asked for."""
+        """Return the rail's lane, as a scheduled ring finds it, or a requested ring if `override` is set."""
 
     @abstractmethod
-    def launch(self, rails: Sequence[Rail]) -> Launch: ...
+    def launch(self, rails: Sequence[Rail]) -> Launch:
+        """Return the command and settings of a worker for these rails."""
 
     def review(self, rail: Rail, report: Report, log: str) -> Report | Obstacle:
-        """Add what the library's log tells, or find that the report does not count."""
+        """Add details from the worker's log to a report, or return why the report does not count."""
         return report
 
     def findings(self) -> list[Finding]:
         return []
 
     async def admit(self, override: AdmissionOverride | None = None) -> Obstacle | None:
-        """The last look before a worker starts."""
+        """Return why the worker must not start, or None. This is called right before it starts."""
         return None
 
     async def guard(
         self, launch: Launch, worker: Worker, override: AdmissionOverride | None
     ) -> Obstacle | None:
-        """Runs beside a worker, and returns an obstacle if the worker must give way."""
+        """Watch while the worker runs, and return an obstacle if it must be stopped."""
         return None
 
     def port_folder(self, rail: Rail) -> str:
+        """Return the sysfs folder of the rail's RDMA port."""
         return f"{self.settings.sysfs}/class/infiniband/{rail.nic.device}/ports/{rail.nic.port}"
 
+    def port_settings(self, rail: Rail) -> dict[str, object]:
+        """Return the settings that every worker needs to use verbs on the rail's port."""
+        settings: dict[str, object] = {"port_folder": self.port_folder(rail)}
+        if rail.nic.link_layer == "Ethernet":
+            gid = probe_gid(rail)
+            settings["gid"] = {"address": gid.address, "netdev": gid.netdev} if gid else None
+        return settings
+
+    def socket_settings(self, rail: Rail) -> dict[str, object]:
+        """Return the settings that every worker needs to use sockets on the rail's interface."""
+        return {"interface": rail.nic.netdev, "address": rail.address(self.node.address)}
+
+    def socket_lane(self, rail: Rail) -> Lane:
+        """Return the lane of a backend that uses sockets on the rail's interface."""
+        address = rail.address(self.node.address) or ""
+        return Lane(
+            backend=self.spec.name,
+            rail=rail.name,
+            device=rail.nic.netdev or rail.nic.device,
+            fabric=f"{rail.fabric} {'IPv6' if ':' in address else 'IPv4'}".strip(),
+            obstacle=interface_obstacle(rail, self.node.address),
+            mtu=rail.interface.mtu_bytes if rail.interface else None,
+        )
+
     def traffic_counters(self, rail: Rail) -> dict[str, int]:
-        """The files that count a card's bytes, with their units. RDMA bypasses the interface's counters."""
+        """Return the files that count a NIC's bytes, each with its unit.
+
+        RDMA bypasses the interface's counters.
+        """
         sysfs, nic = self.settings.sysfs, rail.nic
         counters = {f"{sysfs}/class/net/{nic.netdev}/statistics/{way}_bytes": 1 for way in ("rx", "tx")}
         if rail.is_rdma:
@@ -112,7 +140,7 @@ class Backend(ABC):
 
 
 def interface_obstacle(rail: Rail, own_address: str) -> Obstacle | None:
-    """What keeps sockets from using a rail."""
+    """Return why sockets cannot use the rail, or None."""
     if rail.interface is None:
         return _absent(rail, rail.nic.netdev or f"an interface for {rail.nic.device}")
     if rail.nic.away:
@@ -125,7 +153,7 @@ def interface_obstacle(rail: Rail, own_address: str) -> Obstacle | None:
 
 
 def port_obstacle(rail: Rail) -> Obstacle | None:
-    """What keeps verbs from using a rail."""
+    """Return why verbs cannot use the rail, or None."""
     port = rail.port
     if port is None:
         return _absent(rail, f"an RDMA port for {rail.nic.device}")
@@ -133,7 +161,7 @@ def port_obstacle(rail: Rail) -> Obstacle | None:
         return Obstacle(
             SkipReason.UNSUPPORTED, f"{port.device} is in switchdev mode, so only its VFs have RoCE"
         )
-    # A pod that takes a card's interface also brings it down and up as it pleases.
+    # A pod that takes a NIC's interface may also bring it down and up at any time.
     if port.roce_v2_gid is False and rail.interface is None and (port.up or not rail.nic.netdev):
         return Obstacle(
             SkipReason.NO_DEVICE, f"{port.device} has no interface on the host; a pod may have it"
@@ -152,12 +180,35 @@ def port_obstacle(rail: Rail) -> Obstacle | None:
 
 
 def roce_mtu(rail: Rail) -> int | None:
-    """On RoCE the interface's MTU sets the port's. IPoIB's MTU has no bearing on RDMA."""
+    """Return the interface's MTU on RoCE, where it sets the port's. IPoIB's MTU does not affect RDMA."""
     return rail.interface.mtu_bytes if rail.interface and rail.nic.link_layer == "Ethernet" else None
 
 
+def memlock_limit() -> int | None:
+    """Return the bytes that this process and its children may lock, or None if there is no limit."""
+    limit, _ = resource.getrlimit(resource.RLIMIT_MEMLOCK)
+    effective = re.search(r"CapEff:\s*(\w+)", Path("/proc/self/status").read_text())
+    exempt = effective is not None and int(effective[1], 16) >> CAP_IPC_LOCK & 1
+    return None if exempt or limit == resource.RLIM_INFINITY else limit
+
+
+@functools.cache
+def memlock_caveat() -> str:
+    """Return a note for a fault's evidence if the memlock limit could be its cause, or else ""."""
+    limit = memlock_limit()
+    if limit is None or limit >= ENOUGH:
+        return ""
+    return (
+        f"the agent may lock only {limit // 1024} KiB of memory (memlock), which can be too little for RDMA"
+    )
+
+
 def _down(rail: Rail, state: str) -> Obstacle:
-    """After a reboot a port needs time to train. The health rules decide when it has had enough."""
+    """Return the obstacle for a port that is down.
+
+    One that has not been up since a reboot may still be training, so the health rules judge it and the rings
+    do not.
+    """
     if rail.nic.awaited:
         return Obstacle(SkipReason.NO_DEVICE, f"{state}, and has not been up since the node booted")
     return Obstacle(SkipReason.PORT_DOWN, state)
@@ -171,5 +222,5 @@ def _back_from_pod(rail: Rail) -> Obstacle:
 
 def _absent(rail: Rail, what: str) -> Obstacle:
     if not rail.readable:
-        return Obstacle(SkipReason.NO_READINGS, f"the sensor that would show {what} is failing")
+        return Obstacle(SkipReason.NO_READINGS, f"the collector that would show {what} is failing")
     return Obstacle(SkipReason.NO_DEVICE, f"this node does not have {what} now; it may be dead, or in a pod")

@@ -1,29 +1,29 @@
-"""Finds out which Paddle the probes would import, and which NCCL it would load."""
+"""Finds out which NCCL or Paddle the workers would load. Ranks with different versions must never meet."""
 
 import asyncio
 import contextlib
 import logging
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from typing import ClassVar
 
 from msgspec import Struct
 
 from ringwatch import isolation
 from ringwatch.config.settings import Settings
 from ringwatch.isolation import Worker, WorkerError, WorkerStarvedError, WorkerTimeoutError, receive
-from ringwatch.model.backends import PADDLE, STARVED_SHARE
+from ringwatch.model.backends import NCCL, PADDLE, STARVED_SHARE
 
 log = logging.getLogger(__name__)
 
 TIMEOUT = 60
-
-
-MIN_INTERVAL = 120  # an import takes seconds of a CPU
-
-
-# MERGED: Finds out which NCCL the probes would load. Ranks with different versions must never meet.
+MIN_NCCL_INTERVAL = 30
+MIN_PADDLE_INTERVAL = 120  # an import takes seconds of a CPU
 
 
 class Found(Struct, frozen=True):
+    """A library worker's reply."""
+
     version: int = 0  # as ncclGetVersion gives it
     error: str = ""
     # When NCCL is looked for through Paddle:
@@ -31,11 +31,15 @@ class Found(Struct, frozen=True):
     cuda: bool = False
 
 
-class NcclLibrary:
-    """Looks once the library is wanted, and again each interval, since it can be installed or upgraded."""
+class LibraryCheck(ABC):
+    """Runs a worker that loads a backend's library, and keeps what it found.
 
-    script = "libnccl"
-    oldest = 21700  # the layout of the config structure that the worker passes
+    The first run waits until the backend sets `wanted`. It is repeated each interval, since a library can be
+    installed or upgraded.
+    """
+
+    name: ClassVar[str]  # of the worker, in a `worker_stuck` finding
+    script: ClassVar[str]  # in workers/
 
     def __init__(
         self,
@@ -53,19 +57,9 @@ class NcclLibrary:
         self.found = Found()
 
     @property
-    def version(self) -> str:
-        """Empty unless probes can use it."""
-        return _dotted(self.found.version) if self.found.version >= self.oldest else ""
-
-    @property
-    def error(self) -> str:
-        if 0 < self.found.version < self.oldest:
-            return f"NCCL reports version {self.found.version}, which is older than {_dotted(self.oldest)}"
-        return self.found.error
-
-    @property
+    @abstractmethod
     def description(self) -> str:
-        return f"NCCL {self.version}" if self.version else ""
+        """The library and its version, or "" if probes cannot use it. Ranks meet only where it is equal."""
 
     async def run(self) -> None:
         await self.wanted.wait()
@@ -87,7 +81,7 @@ class NcclLibrary:
         try:
             return await self._ask_worker()
         except WorkerTimeoutError as error:
-            # A slow disk removes no library.
+            # A timeout may be a slow disk, so keep a library that was found before.
             return self.found if self.description else Found(error=str(error))
         except WorkerError as error:
             return Found(error=str(error))
@@ -103,22 +97,47 @@ class NcclLibrary:
             self._unkillable = None if await worker.stop() else worker
 
 
+class NcclLibrary(LibraryCheck):
+    name = "NCCL version"
+    script = "libnccl"
+    oldest = 21700  # the layout of the config structure that the worker passes
+
+    @classmethod
+    def create(cls, settings: Settings, changed: Callable[[], None]) -> "NcclLibrary":
+        return cls(settings.python, max(settings.timing(NCCL).interval, MIN_NCCL_INTERVAL), changed)
+
+    @property
+    def version(self) -> str:
+        """NCCL's version, or "" if probes cannot use it."""
+        return _dotted(self.found.version) if self.found.version >= self.oldest else ""
+
+    @property
+    def error(self) -> str:
+        if 0 < self.found.version < self.oldest:
+            return f"NCCL reports version {self.found.version}, which is older than {_dotted(self.oldest)}"
+        return self.found.error
+
+    @property
+    def description(self) -> str:
+        return f"NCCL {self.version}" if self.version else ""
+
+
 def _dotted(version: int) -> str:
     return f"{version // 10000}.{version // 100 % 100}.{version % 100}"
 
 
 class PaddleLibrary(NcclLibrary):
+    name = "Paddle version"
     script = "paddle_library"
     oldest = 21000  # the first that NCCL_NET keeps from falling back to sockets
 
     def __init__(self, settings: Settings, changed: Callable[[], None]) -> None:
-        interval = max(settings.timing(PADDLE).interval, MIN_INTERVAL)
-        # It looks while jobs run, and the import alone would open the GPUs.
+        interval = max(settings.timing(PADDLE).interval, MIN_PADDLE_INTERVAL)
+        # This check also runs during jobs, and the import alone would open the GPUs.
         super().__init__(settings.python, interval, changed, settings.nccl_env | {"CUDA_VISIBLE_DEVICES": ""})
 
     @property
     def description(self) -> str:
-        """Empty unless probes can use it. Ranks meet only where it is equal."""
         if self.found.cuda:
             return f"Paddle {self.found.paddle} over NCCL {self.version}" if self.version else ""
         return f"Paddle {self.found.paddle} over gloo" if self.found.paddle else ""

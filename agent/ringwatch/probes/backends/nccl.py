@@ -1,9 +1,12 @@
-"""The `nccl` backend: one worker for each lane, pinned to the port and to the GPU nearest to it."""
+"""The `nccl` backend: one worker for each lane, pinned to the port and to the nearest GPU.
+
+This module also sets the worker's environment, and reads from NCCL's log which path the bytes took.
+"""
 
 import re
 import secrets
-from collections.abc import Mapping, Sequence
-from typing import NamedTuple
+from collections.abc import Callable, Mapping, Sequence
+from typing import NamedTuple, Self
 
 from msgspec.structs import replace
 
@@ -27,10 +30,10 @@ from ringwatch.probes.backends.base import (
     roce_mtu,
 )
 from ringwatch.probes.backends.library import NcclLibrary
-from ringwatch.probes.backends.rdma import port_settings
 from ringwatch.topology.rails import Rail, gid_family, management_interface
 
-# What a site may replace through `nccl_env`.
+# The probe's environment. /etc/nccl.conf fills in whatever is unset, so everything that matters is set.
+# A site may replace these through `nccl_env`.
 DEFAULTS = {
     # Plugins have their own settings and messages. A fabric that needs one names it in `nccl_env`.
     "NCCL_NET_PLUGIN": "none",
@@ -43,20 +46,7 @@ DEFAULTS = {
     "NCCL_IB_MQP_RETRY_CNT": "5",
 }
 
-CHANNEL = re.compile(r"NCCL INFO Channel \d+/\d+ : .*? via (\S.*)")
-NETWORK = re.compile(r"NCCL INFO Using network (.+)")
-IB_DEVICES = re.compile(r"NCCL INFO NET/IB ?: Using(.*?); OOB")
-NO_VERBS = re.compile(r"NET/IB ?: (No device found|Unable to open device.*)|Failed to open libibverbs.*")
-WARNING = re.compile(r"NCCL WARN (?!Could not find real path)(.*\S)")
-# Recent releases warn of a failed completion twice, and only the second line has its status.
-COMPLETION = re.compile(r"NCCL WARN (NET/IB ?: Got completion .*\S)")
-SEARCHED_CHARACTERS = 32_768  # this runs on the event loop
-
-LOG_TAIL_CHARACTERS = 2000
-
-
-# MERGED: The environment of an NCCL probe. /etc/nccl.conf fills in whatever is unset, so all that matters is set.
-
+# A site cannot replace these.
 FIXED: dict[str, str | None] = {
     # Leave the bytes no way round the port under test.
     "NCCL_P2P_DISABLE": "1",
@@ -106,10 +96,23 @@ def probe_environment(
     return {**DEFAULTS, **route, **site, **pinned, **port}
 
 
-# MERGED: Reads from NCCL's own log which path the bytes took. A ring that passes proves nothing without it.
+CHANNEL = re.compile(r"NCCL INFO Channel \d+/\d+ : .*? via (\S.*)")
+NETWORK = re.compile(r"NCCL INFO Using network (.+)")
+IB_DEVICES = re.compile(r"NCCL INFO NET/IB ?: Using(.*?); OOB")
+NO_VERBS = re.compile(r"NET/IB ?: (No device found|Unable to open device.*)|Failed to open libibverbs.*")
+WARNING = re.compile(r"NCCL WARN (?!Could not find real path)(.*\S)")
+# Recent releases warn of a failed completion twice, and only the second line has its status.
+COMPLETION = re.compile(r"NCCL WARN (NET/IB ?: Got completion .*\S)")
+SEARCHED_CHARACTERS = 32_768  # this runs on the event loop
+LOG_TAIL_CHARACTERS = 2000
 
 
 class NcclLog(NamedTuple):
+    """What NCCL's log says about a probe.
+
+    A passed ring proves nothing unless the log shows the right path.
+    """
+
     network: str  # IB, Socket or a plugin's name
     ib_ports: tuple[str, ...]  # as DEVICE:PORT
     channels: tuple[str, ...]  # such as NET/IB/0/GDRDMA/Shared
@@ -118,16 +121,15 @@ class NcclLog(NamedTuple):
 
     @property
     def gpudirect(self) -> bool | None:
-        """Only channel lines tell. "GPU Direct RDMA Enabled" just says that the card could."""
+        """Whether every channel used GPUDirect. "GPU Direct RDMA Enabled" only says that the NIC could."""
         return all("/GDRDMA" in channel for channel in self.channels) if self.channels else None
 
     def doubt(self, port: str | None) -> str | None:
-        """Why this does not prove that the bytes crossed the network, through `port` if it is given."""
+        """Return why the log does not prove that the bytes crossed the network through `port`, or None."""
         if not self.network or not self.channels:
             return "NCCL's log does not say which transport it used"
-        if bypass := next(
-            (each for each in self.channels if not each.startswith(f"NET/{self.network}/")), None
-        ):
+        off_network = (each for each in self.channels if not each.startswith(f"NET/{self.network}/"))
+        if bypass := next(off_network, None):
             return f"NCCL sent the bytes via {bypass}"
         if self.network == "IB" and self.ib_ports != (port,):
             return f"NCCL used {', '.join(self.ib_ports) or 'no port'}, not {port} alone"
@@ -151,7 +153,7 @@ def parse_log(log: str) -> NcclLog:
 
 
 def explained(error: str, log: str = "") -> str:
-    """A probe's error, followed by its cause if the signatures of failed jobs know it."""
+    """Append the likely cause to a probe's error, if the signatures of `diagnose` know one."""
     if not error:
         return ""
     from ringwatch.diagnose.ranking import root_cause  # noqa: PLC0415 - a healthy node never pays for it
@@ -161,15 +163,26 @@ def explained(error: str, log: str = "") -> str:
 
 
 class NcclBackend(Backend):
-    backend = NCCL
+    """NCCL rings. Each needs idle GPUs, so the backend asks `GpuAdmission` before and during a probe."""
+
+    spec = NCCL
+    library: NcclLibrary
 
     def __init__(self, settings: Settings, admission: GpuAdmission, library: NcclLibrary) -> None:
         super().__init__(settings)
         self._admission = admission
-        self._library = library
+        self.library = library
         self._gpus: tuple[Gpu, ...] = ()  # the last that were seen, so that lanes outlast a hung NVML
         # NCCL takes equal IDs for one host, and would then keep the bytes off the network.
         self._host_id = f"{settings.node}-{secrets.token_hex(4)}"
+
+    @classmethod
+    def create(cls, settings: Settings, admission: GpuAdmission, changed: Callable[[], None]) -> Self:
+        return cls(settings, admission, NcclLibrary.create(settings, changed))
+
+    @property
+    def nccl_version(self) -> str:
+        return self.library.version
 
     def update(self, node: NodeView) -> None:
         super().update(node)
@@ -180,13 +193,13 @@ class NcclBackend(Backend):
         return bool(self._gpus) and not (rail.is_tcp_only or (rail.optional and rail.without_rdma))
 
     def lane(self, rail: Rail, override: AdmissionOverride | None = None) -> Lane:
-        self._library.wanted.set()
+        self.library.wanted.set()
         network = f"{rail.nic.link_layer} {gid_family(rail)}".strip() if rail.is_rdma else "sockets"
         return Lane(
             backend=NCCL.name,
             rail=rail.name,
             device=rail.nic.device,
-            fabric=f"{rail.fabric} {network}, NCCL {self._library.version}".strip(),
+            fabric=f"{rail.fabric} {network}, NCCL {self.library.version}".strip(),
             obstacle=self._obstacle(rail, override),
             mtu=roce_mtu(rail),
             caveat=memlock_caveat() if rail.is_rdma else "",
@@ -198,7 +211,7 @@ class NcclBackend(Backend):
         management = management_interface(self.node.readings, self.node.address)
         return Launch(
             argv=isolation.command("nccl", python=self.settings.python, site_packages=True),
-            lanes={rail.name: self._card_settings(rail)},
+            lanes={rail.name: self.port_settings(rail) if rail.is_rdma else self.socket_settings(rail)},
             gpu_uuid=gpu_uuid,
             pinned=probe_environment(
                 rail,
@@ -223,26 +236,26 @@ class NcclBackend(Backend):
             doubt = seen.doubt(f"{rail.nic.device}:{rail.nic.port}")
             return Obstacle(SkipReason.UNPROVEN, doubt) if doubt else report
 
-        def explained(end: End) -> End:
+        def with_log_error(end: End) -> End:
             return replace(end, error=": ".join(filter(None, [end.error, seen.error])))
 
-        return replace(report, sent=explained(report.sent), received=explained(report.received))
+        return replace(report, sent=with_log_error(report.sent), received=with_log_error(report.received))
 
     def findings(self) -> list[Finding]:
-        missing = self._library.error and self._gpus
-        return [causes.NCCL_LIBRARY_MISSING.found(self._library.error)] if missing else []
+        missing = self.library.error and self._gpus
+        return [causes.NCCL_LIBRARY_MISSING.found(self.library.error)] if missing else []
 
     async def admit(self, override: AdmissionOverride | None = None) -> Obstacle | None:
         return await self._admission.admit(override)
 
     async def guard(self, launch: Launch, worker: Worker, override: AdmissionOverride | None) -> Obstacle:
-        return await self._admission.watch(launch.gpu_uuid, worker.pid, override)
+        return await self._admission.watch([launch.gpu_uuid], worker.pid, override)
 
     def _obstacle(self, rail: Rail, override: AdmissionOverride | None) -> Obstacle | None:
         if not self._gpus:
             return Obstacle(SkipReason.NO_GPU, "NVML shows no GPU on this node")
-        if not self._library.version:
-            return Obstacle(SkipReason.NO_LIBRARY, self._library.error or "NCCL has not been loaded yet")
+        if not self.library.version:
+            return Obstacle(SkipReason.NO_LIBRARY, self.library.error or "NCCL has not been loaded yet")
         if rail.port and rail.port.driver == "efa" and "NCCL_NET" not in self.settings.nccl_env:
             return Obstacle(SkipReason.UNSUPPORTED, "EFA needs NCCL_NET and NCCL_NET_PLUGIN in nccl_env")
         card = port_obstacle(rail) if rail.is_rdma else interface_obstacle(rail, self.node.address)
@@ -258,11 +271,6 @@ class NcclBackend(Backend):
             name: str(value) for name, value in from_settings.items() if value is not None
         }
 
-    def _card_settings(self, rail: Rail) -> dict[str, object]:
-        if rail.is_rdma:
-            return port_settings(self, rail)
-        return {"interface": rail.nic.netdev, "address": rail.address(self.node.address)}
-
     def _nearest_gpu(self, rail: Rail) -> Gpu:
         card = pci_path_of(self.settings.sysfs, rail.nic.pci_address)
 
@@ -273,6 +281,6 @@ class NcclBackend(Backend):
 
         best = max(map(closeness, self._gpus))
         nearest = [gpu for gpu in self._gpus if closeness(gpu) == best]
-        # Where the bus does not tell GPUs apart, as in a virtual machine, the rails take them in turn.
+        # Where the bus shows no nearest GPU, as in a virtual machine, the rails take the GPUs in turn.
         names = [each.name for each in self.node.rails]
         return nearest[names.index(rail.name) % len(nearest) if rail.name in names else 0]

@@ -2,7 +2,8 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Self
 
 from msgspec.structs import replace
 
@@ -14,7 +15,7 @@ from ringwatch.model.catalogue.ring import NCCL_LIBRARY_MISSING, PADDLE_UNUSABLE
 from ringwatch.model.findings import Finding
 from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, Report, SkipReason
 from ringwatch.probes.admission import GpuAdmission
-from ringwatch.probes.backends.base import Backend, Launch, NodeView, interface_obstacle
+from ringwatch.probes.backends.base import Backend, Launch, NodeView
 from ringwatch.probes.backends.library import PaddleLibrary
 from ringwatch.probes.backends.nccl import NcclBackend
 from ringwatch.topology.rails import Rail
@@ -25,7 +26,7 @@ FIX_NCCL = (
     "Paddle opens the unversioned `libnccl.so`: link it to `libnccl.so.2`, and put that directory on "
     "`LD_LIBRARY_PATH`, for the agent and for the jobs."
 )
-# What a launcher tells a job's ranks, and an agent that is started from such a shell would pass on.
+# A launcher sets these for a job's ranks. An agent that was started in such a shell must not pass them on.
 LAUNCHERS_VARIABLES = ("PADDLE_", "MASTER_ADDR", "MASTER_PORT")
 ON_GPU: dict[str, str | None] = {
     "PADDLE_DISTRI_BACKEND": "nccl",
@@ -46,14 +47,21 @@ ON_GPU: dict[str, str | None] = {
 
 
 class PaddleBackend(Backend):
-    backend = PADDLE
+    """Paddle rings. With a GPU build it delegates to an `NcclBackend` that uses Paddle's own NCCL."""
+
+    spec = PADDLE
+    library: PaddleLibrary
 
     def __init__(self, settings: Settings, admission: GpuAdmission, library: PaddleLibrary) -> None:
         super().__init__(settings)
-        self._library = library
+        self.library = library
         self._nccl = NcclBackend(settings, admission, library)
-        # Settled at a probe's admission, since Paddle can be replaced while it runs.
+        # Fixed at a probe's admission, since Paddle can be replaced while the probe runs.
         self._probe_is_on_gpu = False
+
+    @classmethod
+    def create(cls, settings: Settings, admission: GpuAdmission, changed: Callable[[], None]) -> Self:
+        return cls(settings, admission, PaddleLibrary(settings, changed))
 
     def update(self, node: NodeView) -> None:
         super().update(node)
@@ -63,17 +71,17 @@ class PaddleBackend(Backend):
         return False
 
     def lane(self, rail: Rail, override: AdmissionOverride | None = None) -> Lane:
-        self._library.wanted.set()
-        lane = self._nccl.lane(rail, override) if self._library.found.cuda else self._gloo_lane(rail)
+        self.library.wanted.set()
+        lane = self._nccl.lane(rail, override) if self.library.found.cuda else self._gloo_lane(rail)
         return replace(
             lane,
             backend=PADDLE.name,
-            fabric=", ".join(filter(None, [lane.fabric, self._library.description])),
+            fabric=", ".join(filter(None, [lane.fabric, self.library.description])),
             obstacle=self._obstacle() or lane.obstacle,
         )
 
     async def admit(self, override: AdmissionOverride | None = None) -> Obstacle | None:
-        self._probe_is_on_gpu = self._library.found.cuda
+        self._probe_is_on_gpu = self.library.found.cuda
         return self._obstacle() or (await self._nccl.admit(override) if self._probe_is_on_gpu else None)
 
     def launch(self, rails: Sequence[Rail]) -> Launch:
@@ -100,16 +108,16 @@ class PaddleBackend(Backend):
         return replace(report, transport=GLOO)
 
     def findings(self) -> list[Finding]:
-        found, python = self._library.found, self.settings.python or sys.executable
-        if not (error := self._library.error):
+        found, python = self.library.found, self.settings.python or sys.executable
+        if not (error := self.library.error):
             return []
         if found.cuda:
             return [NCCL_LIBRARY_MISSING.found(f"Paddle {found.paddle} in {python}: {error}", fix=FIX_NCCL)]
         return [PADDLE_UNUSABLE.found(f"{python}: {error}")]
 
     def _obstacle(self) -> Obstacle | None:
-        if not self._library.description:
-            return Obstacle(SkipReason.NO_LIBRARY, self._library.error or "Paddle has not been loaded yet")
+        if not self.library.description:
+            return Obstacle(SkipReason.NO_LIBRARY, self.library.error or "Paddle has not been loaded yet")
         if ":" in self.node.address:
             return Obstacle(
                 SkipReason.UNSUPPORTED, "Paddle's store needs IPv4, and peers reach this agent by IPv6"
@@ -117,18 +125,9 @@ class PaddleBackend(Backend):
         return None
 
     def _gloo_lane(self, rail: Rail) -> Lane:
-        obstacle = interface_obstacle(rail, self.node.address)
-        if len(rail.nic.netdev) == 1:  # it would take the host name's interface, and pass on that
-            obstacle = Obstacle(
-                SkipReason.UNSUPPORTED, "Paddle ignores an interface whose name is one letter"
-            )
-        address = rail.address(self.node.address) or ""
-        return Lane(
-            backend=PADDLE.name,
-            rail=rail.name,
-            device=rail.nic.device,
-            fabric=f"{rail.fabric} {'IPv6' if ':' in address else 'IPv4'}".strip(),
-            obstacle=obstacle,
-            mtu=rail.interface.mtu_bytes if rail.interface else None,
-            caveat=ON_GLOO if self._library.description else "",
-        )
+        caveat = ON_GLOO if self.library.description else ""
+        lane = replace(self.socket_lane(rail), device=rail.nic.device, caveat=caveat)
+        if len(rail.nic.netdev) == 1:  # gloo would use the host name's interface instead, and pass on that
+            why = Obstacle(SkipReason.UNSUPPORTED, "Paddle ignores an interface whose name is one letter")
+            return replace(lane, obstacle=why)
+        return lane

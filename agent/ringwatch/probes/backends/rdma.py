@@ -1,4 +1,4 @@
-"""The `rdma` backend: RDMA writes through verbs. It needs no GPU, so it keeps watch while jobs run."""
+"""The `rdma` backend: RDMA writes through verbs. It needs no GPU, so it also runs during jobs."""
 
 from collections.abc import Sequence
 
@@ -7,13 +7,13 @@ from ringwatch.config.nccl import job_traffic
 from ringwatch.model.backends import RDMA
 from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, SkipReason
 from ringwatch.probes.backends.base import Backend, Launch, memlock_caveat, port_obstacle, roce_mtu
-from ringwatch.topology.rails import Rail, gid_family, probe_gid
+from ringwatch.topology.rails import Rail, gid_family
 
 NO_RELIABLE_CONNECTION = Obstacle(SkipReason.UNSUPPORTED, "EFA has no reliable-connected queue pairs")
 
 
 class RdmaBackend(Backend):
-    backend = RDMA
+    spec = RDMA
 
     def suits(self, rail: Rail) -> bool:
         return rail.is_rdma and not rail.is_tcp_only
@@ -36,7 +36,7 @@ class RdmaBackend(Backend):
             rail.name: {
                 "device": rail.nic.device,
                 "port": rail.nic.port,
-                **port_settings(self, rail),
+                **self.port_settings(rail),
                 "traffic_class": jobs.traffic_class,
                 "service_level": jobs.service_level,
                 "pkey": jobs.pkey,
@@ -45,12 +45,3 @@ class RdmaBackend(Backend):
             for rail in rails
         }
         return Launch(argv=isolation.command("rdma"), lanes=lanes)
-
-
-def port_settings(driver: Backend, rail: Rail) -> dict[str, object]:
-    """What every worker that uses verbs is told of its port."""
-    settings: dict[str, object] = {"port_folder": driver.port_folder(rail)}
-    if rail.nic.link_layer == "Ethernet":
-        gid = probe_gid(rail)
-        settings["gid"] = {"address": gid.address, "netdev": gid.netdev} if gid else None
-    return settings

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from ringwatch import isolation
 from ringwatch.model.backends import TCP
 from ringwatch.model.rings import AdmissionOverride, Lane
-from ringwatch.probes.backends.base import Backend, Launch, interface_obstacle
+from ringwatch.probes.backends.base import Backend, Launch
 from ringwatch.topology.rails import Rail
 
 # Under the GIL, a heap for each of the worker's threads would only add page faults.
@@ -13,30 +13,19 @@ PINNED = {"MALLOC_ARENA_MAX": "1"}
 
 
 class TcpBackend(Backend):
-    backend = TCP
+    spec = TCP
 
     def suits(self, rail: Rail) -> bool:
         if rail.is_tcp_only:
             return True
         if rail.is_rdma:
             return rail.without_rdma and rail.nic.link_layer == "Ethernet" and bool(rail.nic.subnet)
-        # Until the RDMA sensor has answered, any interface could have a port behind it.
+        # Until the RDMA collector has answered, any interface could have a port behind it.
         return bool(rail.nic.netdev) and self.node.readings.rdma is not None
 
     def lane(self, rail: Rail, override: AdmissionOverride | None = None) -> Lane:
-        address = rail.address(self.node.address) or ""
-        return Lane(
-            backend=TCP.name,
-            rail=rail.name,
-            device=rail.nic.netdev or rail.nic.device,
-            fabric=f"{rail.fabric} {'IPv6' if ':' in address else 'IPv4'}".strip(),
-            obstacle=interface_obstacle(rail, self.node.address),
-            mtu=rail.interface.mtu_bytes if rail.interface else None,
-        )
+        return self.socket_lane(rail)
 
     def launch(self, rails: Sequence[Rail]) -> Launch:
-        lanes = {
-            rail.name: {"interface": rail.nic.netdev, "address": rail.address(self.node.address)}
-            for rail in rails
-        }
+        lanes = {rail.name: self.socket_settings(rail) for rail in rails}
         return Launch(argv=isolation.command("tcp"), lanes=lanes, pinned=PINNED)

@@ -1,1 +1,1 @@
-"""The NCCL ring among one node's own GPUs."""
+"""The local ring: NCCL among one node's own GPUs."""

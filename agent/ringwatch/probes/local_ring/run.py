@@ -1,4 +1,7 @@
-"""The NCCL ring among one node's own GPUs. `check_local_ring` runs it once, with no daemon."""
+"""Runs the local ring once, and turns the search's result into a finding.
+
+`doctor` calls `check_local_ring`, which needs no daemon. The agent's schedule calls `examine`.
+"""
 
 import os
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
@@ -48,11 +51,11 @@ FIX_MULTICAST = (
 RunTrial = Callable[[Sequence[str]], Awaitable[Failure | Obstacle | None]]
 
 
-# MERGED: Which of NVML's GPUs a process would see, by CUDA's own reading of CUDA_VISIBLE_DEVICES.
-
-
 def visible_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gpu] | Obstacle:
-    """Entries are numbers, or the starts of UUIDs. CUDA stops at the first that names no GPU."""
+    """Return the GPUs that a process with this environment would see.
+
+    CUDA_VISIBLE_DEVICES lists numbers or UUID prefixes, and CUDA stops at the first entry that names no GPU.
+    """
     listed = environment.get("CUDA_VISIBLE_DEVICES")
     if listed is None:
         return list(gpus)
@@ -81,9 +84,6 @@ def visible_gpus(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> list[Gp
     return visible
 
 
-# MERGED: Puts the search's verdict into findings.
-
-
 def named(indices: Sequence[int]) -> str:
     *first, last = map(str, indices)
     return f"GPUs {', '.join(first)} and {last}" if first else f"GPU {last}"
@@ -94,8 +94,8 @@ def described(failure: Failure) -> str:
     return failure.detail if failure.detail.startswith(where) else f"in {where}, {failure.detail}"
 
 
-def tempered(verdict: SearchResult, failure: Failure, passed: Iterable[Gpus]) -> SearchResult:
-    """The verdict, less the blame that the kind of failure or the sets that passed speak against."""
+def weakened(verdict: SearchResult, failure: Failure, passed: Iterable[Gpus]) -> SearchResult:
+    """Weaken the search's verdict where the kind of failure, or a set that passed, contradicts its blame."""
     if verdict.culprits and failure.is_own_limit:
         return SearchResult(FailureScope.ALL, verdict.failing)
     # Among bridged pairs that cannot reach each other, the search's spare may be the other's partner.
@@ -106,7 +106,7 @@ def tempered(verdict: SearchResult, failure: Failure, passed: Iterable[Gpus]) ->
 
 
 def finding_of(verdict: SearchResult, failure: Failure, gpus: Mapping[int, Gpu]) -> Finding:
-    """`failure` is that of the verdict's failing set, and `gpus` go by index."""
+    """Report a search's verdict. `failure` is that of its failing set, and `gpus` are by index."""
     cause = INIT_CRASH if failure.crashed and failure.phase is Phase.INIT else LOCAL_RING_FAILED
     culprits = [gpus[index] for index in verdict.culprits]
     evidence = (
@@ -119,7 +119,7 @@ def finding_of(verdict: SearchResult, failure: Failure, gpus: Mapping[int, Gpu])
     return cause.found(
         evidence,
         culprits[0].uuid if len(culprits) == 1 else "",
-        # With no GPU to tell apart, the fault may lie in this NCCL, and jobs may bring another.
+        # With no GPU singled out, the fault may be in this NCCL, and jobs may bring another.
         severity=Severity.CRITICAL if culprits or failure.corrupt else Severity.WARNING,
         component=Component.GPU,
         fix=_fix(cause, culprits),
@@ -165,7 +165,7 @@ def _conclusion(verdict: SearchResult) -> str:
 
 
 class LocalRingOutcome(Struct, frozen=True, kw_only=True):
-    """Failed if there is a finding, not checked if there is an obstacle, and else passed."""
+    """Failed if there is a finding, not checked if there is an obstacle, and otherwise passed."""
 
     summary: str  # one line for people, in each of the three cases
     finding: Finding | None = None
@@ -194,11 +194,11 @@ async def check_local_ring(
     timeout: float = NCCL.default_timeout,
     read_owners: ReadOwners = _no_owners,
 ) -> LocalRingOutcome:
-    """Ring the idle GPUs that a job with this interpreter and this whole environment would see.
+    """Run the local ring on the idle GPUs that a job with this interpreter and environment would see.
 
-    `reading` and `read_use` come from one `GpuSensor`, which stays open meanwhile. The ring gives way to
-    any process that appears on its GPUs. `timeout` is each phase's with two GPUs, and grows with more.
-    `read_owners` lists the allocations other than the caller's own.
+    `reading` and `read_use` come from one GPU collector, which stays open meanwhile. The ring stops if a
+    process appears on its GPUs. `timeout` is for each phase with two GPUs, and grows with more. `read_owners`
+    lists the allocations other than the caller's own.
     """
     if reading.unreadable:
         return not_checked(Obstacle(SkipReason.NO_READINGS, "not every GPU can be read"))
@@ -234,7 +234,10 @@ def too_few(gpus: Sequence[Gpu]) -> Obstacle | None:
 
 
 async def examine(gpus: Sequence[Gpu], run_trial: RunTrial) -> LocalRingOutcome:
-    """Run the trials that the search asks for. One that cannot run, or does not count, ends it."""
+    """Run the trials that the search asks for.
+
+    A trial that cannot run, or does not count, ends the search.
+    """
     by_index = {gpu.index: gpu for gpu in gpus}
     every = tuple(sorted(by_index))
     failures: dict[Gpus, Failure] = {}
@@ -246,7 +249,7 @@ async def examine(gpus: Sequence[Gpu], run_trial: RunTrial) -> LocalRingOutcome:
         if isinstance(result, Obstacle):
             return not_checked(result)
         if result and result.phase is Phase.DONE and wanted != every:
-            result = None  # it moved the data without multicast, and the search is after another fault
+            result = None  # only multicast failed, and the search is looking for another fault
         before = failures.get(wanted)
         if result and before and result.node_fault and result.node_fault is before.node_fault:
             finding = node_finding(result)
@@ -278,5 +281,5 @@ def _concluded(
         return not_checked(
             Obstacle(SkipReason.UNPROVEN, f"the ring failed in different ways: {described(failure)}")
         )
-    finding = finding_of(tempered(verdict, failure, passed), failure, by_index)
+    finding = finding_of(weakened(verdict, failure, passed), failure, by_index)
     return LocalRingOutcome(summary=finding.evidence, finding=finding)

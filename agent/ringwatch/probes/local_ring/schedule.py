@@ -1,4 +1,4 @@
-"""Runs the ring inside the node from time to time, in the gaps that jobs and other probes leave."""
+"""Runs the agent's local ring from time to time, in the gaps that jobs and other probes leave."""
 
 import asyncio
 import contextlib
@@ -26,10 +26,10 @@ from ringwatch.probes.local_ring.trial import Failure, LocalTrialRunner, NodeFau
 
 log = logging.getLogger(__name__)
 
-RETRY = 600
-FRESH_INTERVALS = 3
+RETRY = 600  # seconds until the next run, after one without a pass
+FRESH_INTERVALS = 3  # for which a pass keeps the state `ok`
 # In NCCL intervals.
-LULL = 0.02  # longer than the gap between one rail's ring and the next
+QUIET_TIME = 0.02  # longer than the gap between one rail's ring and the next
 REST = 1.5  # covers the next round, and the time in which it makes up for missed lanes
 
 NO_NETWORK = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
@@ -37,12 +37,15 @@ NOT_YET = Obstacle(SkipReason.BUSY, "it has not come to a verdict lately")
 
 
 def agents_runner(settings: Settings, admission: GpuAdmission) -> LocalTrialRunner:
+    """Build the agent's trial runner, whose NCCL stays off the network."""
     no_network = {} if "NCCL_NET" in settings.nccl_env else NO_NETWORK  # half of it would leave NCCL none
     variables = {**DEFAULTS, **no_network, **settings.nccl_env}
     return LocalTrialRunner(settings.python, variables, settings.timing(NCCL).timeout, admission)
 
 
 class LocalRingSchedule:
+    """Decides when the local ring runs, and keeps its finding. `ProbeManager` runs and updates it."""
+
     def __init__(
         self,
         settings: Settings,
@@ -62,7 +65,7 @@ class LocalRingSchedule:
         self._holds = holds
         self._changed = changed
         self._wall = wall
-        self._memory = replace(remembered) if remembered and self._is_on else LocalRingState()
+        self._saved = replace(remembered) if remembered and self._is_on else LocalRingState()
         self._gpus: tuple[Gpu, ...] = ()  # the last that were seen, so that the state outlasts a hung NVML
         self._kernel = KernelReading()
         self._updated = asyncio.Event()
@@ -77,7 +80,9 @@ class LocalRingSchedule:
             if self._is_due() and not self._obstacle():
                 # Rings with peers go first, but not for ever.
                 with contextlib.suppress(TimeoutError):
-                    await asyncio.wait_for(self._admission.gpu_lock.lull(LULL * self._round), self._round)
+                    await asyncio.wait_for(
+                        self._admission.gpu_lock.wait_until_free(QUIET_TIME * self._round), self._round
+                    )
                 if not self._obstacle():
                     self._record(await self._run_once())
 
@@ -86,16 +91,16 @@ class LocalRingSchedule:
         self._gpus = (reading or GpuReading()).gpus or self._gpus
         # A job keeps the ring from running again, but its CUDA context proves that the fabric is ready.
         if (
-            self._memory.not_ready_since is not None
+            self._saved.not_ready_since is not None
             and reading
             and any(gpu.use.processes for gpu in reading.gpus)
         ):
-            self._memory.finding = self._memory.not_ready_since = None
+            self._saved.finding = self._saved.not_ready_since = None
             self._changed()
         self._updated.set()
 
     async def interrupt(self) -> None:
-        """Return once the worker is gone, or has outlived SIGKILL."""
+        """Cancel a run, and return once its worker is gone or has outlived SIGKILL."""
         if self._run and self._run.cancel():
             await asyncio.wait([self._run])
 
@@ -103,43 +108,45 @@ class LocalRingSchedule:
         return self._runner.unkillable_workers()
 
     def findings(self) -> list[Finding]:
-        return [self._memory.finding] if self._memory.finding else []
+        return [self._saved.finding] if self._saved.finding else []
 
     def clear(self, cause: str, device: str) -> None:
         """Forget the finding, and run again as soon as the GPUs are free."""
-        if (finding := self._memory.finding) and (finding.cause, finding.device) == (cause, device):
-            memory = self._memory  # a run that is under way holds on to this one
-            memory.finding = memory.last_run = memory.last_success = memory.last_search = None
-            memory.not_ready_since = None
+        if (finding := self._saved.finding) and (finding.cause, finding.device) == (cause, device):
+            saved = self._saved  # a run that is under way holds on to this one
+            saved.finding = saved.last_run = saved.last_success = saved.last_search = None
+            saved.not_ready_since = None
 
-    def memory(self) -> LocalRingState:
-        return replace(self._memory)
+    def saved_state(self) -> LocalRingState:
+        return replace(self._saved)
+
+    memory = saved_state
 
     def status(self) -> LocalRingStatus | None:
-        memory = self._memory
-        if not self._is_on or not (self._gpus or memory.finding):
+        saved = self._saved
+        if not self._is_on or not (self._gpus or saved.finding):
             return None
         in_doubt = self._last_obstacle and self._last_obstacle.reason is SkipReason.UNPROVEN
-        is_fresh = self._is_within(memory.last_success, FRESH_INTERVALS * max(self._interval, RETRY))
-        state = State.FAULTY if memory.finding else State.OK if is_fresh and not in_doubt else State.UNKNOWN
+        is_fresh = self._is_within(saved.last_success, FRESH_INTERVALS * max(self._interval, RETRY))
+        state = State.FAULTY if saved.finding else State.OK if is_fresh and not in_doubt else State.UNKNOWN
         why = self._obstacle() or self._last_obstacle or NOT_YET
         return LocalRingStatus(
             state=state,
             why_unknown=why if state is State.UNKNOWN else None,
             results=dict(self._results),
-            last_success=memory.last_success,
+            last_success=saved.last_success,
         )
 
     def _obstacle(self) -> Obstacle | None:
         return too_few(self._gpus) or self._holds.obstacle() or self._admission.obstacle()
 
     def _is_due(self) -> bool:
-        memory = self._memory
-        # A run that is taken for a job restarts the idle time of every probe, so its retries thin out.
-        retry = RETRY * 2 ** max(memory.setbacks - 1, 0)
-        in_doubt = memory.setbacks or memory.finding or self._kernel_line()
+        saved = self._saved
+        # A run that is mistaken for a job restarts every probe's idle time, so the retries back off.
+        retry = RETRY * 2 ** max(saved.setbacks - 1, 0)
+        in_doubt = saved.setbacks or saved.finding or self._kernel_line()
         pause = min(retry, self._interval) if in_doubt else self._interval
-        return not self._is_within(memory.last_run, pause)
+        return not self._is_within(saved.last_run, pause)
 
     def _kernel_line(self) -> EventCount | None:
         """Return a recent failure that the driver logged with no GPU's name, and after the last pass."""
@@ -147,7 +154,7 @@ class LocalRingSchedule:
             event
             for event in self._kernel.events_of(Source.NVIDIA)
             if not event.pci_address
-            and event.last_seen > (self._memory.last_success or 0)
+            and event.last_seen > (self._saved.last_success or 0)
             and self._is_within(event.last_seen, WARNING_SECONDS)
         )
         return next(lines, None)
@@ -156,9 +163,9 @@ class LocalRingSchedule:
         return moment is not None and abs(self._wall() - moment) < seconds
 
     async def _run_once(self) -> LocalRingOutcome:
-        # Saved beforehand: if the run takes the agent with it, the next agent must not begin at once.
-        self._memory.last_run = self._wall()
-        self._memory.setbacks += 1
+        # Save this first: if the run kills the agent, the next agent must not start another at once.
+        self._saved.last_run = self._wall()
+        self._saved.setbacks += 1
         self._changed()
         run = self._run = asyncio.create_task(self._examine(self._gpus))
         try:
@@ -173,9 +180,9 @@ class LocalRingSchedule:
         return run.result()
 
     async def _examine(self, gpus: Sequence[Gpu]) -> LocalRingOutcome:
-        memory = self._memory
-        # One trial tells whether a finding still holds. The search is repeated only once in an interval.
-        if (finding := memory.finding) and self._is_within(memory.last_search, self._interval):
+        saved = self._saved
+        # One trial shows whether a finding still holds. The search is repeated only once in an interval.
+        if (finding := saved.finding) and self._is_within(saved.last_search, self._interval):
             result = await self._trial([gpu.uuid for gpu in gpus])
             if isinstance(result, Obstacle):
                 return not_checked(result)
@@ -183,52 +190,49 @@ class LocalRingSchedule:
                 return LocalRingOutcome(summary=finding.evidence, finding=finding)
         outcome = await examine(gpus, self._trial)
         if outcome.finding:
-            memory.last_search = None if outcome.node_fault else self._wall()
+            saved.last_search = None if outcome.node_fault else self._wall()
         return outcome
 
     async def _trial(self, uuids: Sequence[str]) -> Failure | Obstacle | None:
         async with self._admission.gpu_lock.reserved(rest=REST * self._round):
             result = await self._runner.run(uuids)
-        self._memory.multicast_worked |= self._runner.multicast_worked
+        self._saved.multicast_worked |= self._runner.multicast_worked
         if isinstance(result, Failure) and result.is_own_limit:
             return Obstacle(SkipReason.WORKER_FAILED, result.detail)
         return result
 
     def _graded(self, finding: Finding, node_fault: NodeFault | None) -> Finding:
         """Make a warning critical where the node's history or the kernel log confirms it."""
-        memory, grace_period = self._memory, FABRIC_MANAGER_DOWN.grace_period
-        if node_fault is NodeFault.MULTICAST and memory.multicast_worked:
+        saved, grace_period = self._saved, FABRIC_MANAGER_DOWN.grace_period
+        if node_fault is NodeFault.MULTICAST and saved.multicast_worked:
             return made_critical(finding, "It has worked on this node before")
-        if node_fault is NodeFault.FABRIC_NOT_READY and not self._is_within(
-            memory.not_ready_since, grace_period
-        ):
+        is_recent = self._is_within(saved.not_ready_since, grace_period)
+        if node_fault is NodeFault.FABRIC_NOT_READY and not is_recent:
             return made_critical(finding, f"It has failed for more than {grace_period / 60:g} minutes")
         if (finding.cause, finding.severity) == (LOCAL_RING_FAILED.name, Severity.WARNING):
             if line := self._kernel_line():
                 return made_critical(finding, f'The driver logged a failure too: "{line.text}"')
-            # The line lapses, but what it confirmed holds until the ring passes.
-            if (before := memory.finding) and (before.cause, before.severity) == (
-                finding.cause,
-                Severity.CRITICAL,
-            ):
+            # The kernel line expires, but the finding stays critical until the ring passes.
+            before = saved.finding
+            if before and before.cause == finding.cause and before.severity is Severity.CRITICAL:
                 return before
         return finding
 
     def _record(self, outcome: LocalRingOutcome) -> None:
-        memory = self._memory
+        saved = self._saved
         if outcome.obstacle and outcome.obstacle != self._last_obstacle:
             log.info("the ring inside the node: skipped (%s): %s", outcome.obstacle.reason, outcome.summary)
-        elif outcome.passed and (self._last_obstacle or memory.finding or not self._results["ok"]):
+        elif outcome.passed and (self._last_obstacle or saved.finding or not self._results["ok"]):
             log.info("the ring inside the node: ok: %s", outcome.summary)
-        memory.last_run, self._last_obstacle = self._wall(), outcome.obstacle
+        saved.last_run, self._last_obstacle = self._wall(), outcome.obstacle
         if not outcome.obstacle:
             if outcome.node_fault is not NodeFault.FABRIC_NOT_READY:
-                memory.not_ready_since = None
-            elif memory.not_ready_since is None:
-                memory.not_ready_since = memory.last_run
-            memory.setbacks = 0
-            memory.finding = outcome.finding and self._graded(outcome.finding, outcome.node_fault)
+                saved.not_ready_since = None
+            elif saved.not_ready_since is None:
+                saved.not_ready_since = saved.last_run
+            saved.setbacks = 0
+            saved.finding = outcome.finding and self._graded(outcome.finding, outcome.node_fault)
         if outcome.passed:
-            memory.last_success = memory.last_run
+            saved.last_success = saved.last_run
         self._results["ok" if outcome.passed else "failed" if outcome.finding else "skipped"] += 1
         self._changed()

@@ -25,7 +25,7 @@ class FailureScope(StrEnum):
 class SearchResult(NamedTuple):
     scope: FailureScope
     failing: Gpus = ()  # none of them can be left out
-    culprits: Gpus = ()  # those of `failing` that another GPU cannot stand in for
+    culprits: Gpus = ()  # those of `failing` without which the set passes, given another GPU instead
 
 
 def search(gpus: Gpus) -> Trials[SearchResult]:
@@ -73,20 +73,20 @@ def _shrink(failing: Gpus) -> Trials[Gpus]:
 def _compare(failing: Gpus, others: Gpus) -> Trials[tuple[Gpus, dict[int, Gpus]]]:
     """Return a failing set with its controls. There are none if other GPUs fail just as well."""
     controls = yield from _controls(failing, others)
-    strangers = others[: len(failing)]
-    if controls or len(strangers) < len(failing) or not (yield strangers):
+    spares = others[: len(failing)]
+    if controls or len(spares) < len(failing) or not (yield spares):
         return failing, controls
     # The set has several bad GPUs, which cover for each other. Replace them until one is left.
-    for gpu, stranger in zip(failing, strangers[:-1], strict=False):
-        if (yield (swapped := _swap(failing, gpu, stranger))):
+    for gpu, spare in zip(failing, spares[:-1], strict=False):
+        if (yield (swapped := _swap(failing, gpu, spare))):
             break
         failing = swapped
     failing = yield from _shrink(failing)
-    return failing, (yield from _controls(failing, _without(strangers, failing)))
+    return failing, (yield from _controls(failing, _without(spares, failing)))
 
 
 def _controls(failing: Gpus, others: Gpus) -> Trials[dict[int, Gpus]]:
-    """For each GPU that matters, a set that passes with another GPU in its place."""
+    """Return, for each GPU that matters, a set that passes with another GPU in its place."""
     spares = dict.fromkeys([others[-1], others[0]])  # two, in case that one of them is bad as well
     controls = {}
     for gpu in failing:
@@ -98,7 +98,10 @@ def _controls(failing: Gpus, others: Gpus) -> Trials[dict[int, Gpus]]:
 
 
 def _confirm(failing: Gpus, controls: Iterable[Gpus]) -> Trials[bool]:
-    """Passes and failures must alternate, which a fault that comes or goes with time cannot do."""
+    """Repeat the controls and the failing set in turn.
+
+    A fault that comes and goes with time will not fail only the one.
+    """
     for _ in range(CONFIRMATIONS):
         for control in controls:
             if not (yield control):

@@ -1,4 +1,4 @@
-"""One worker that runs NCCL among some of this node's GPUs, and what its end means."""
+"""One trial of the local ring: runs a worker on some of the GPUs, and interprets how it ends."""
 
 import asyncio
 import random
@@ -45,7 +45,7 @@ PINNED: dict[str, str | None] = {
 # Any other signal comes from outside, as from the OOM killer.
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)
 TAKEN = re.compile("out.of.memory|DEVICE_UNAVAILABLE|busy or unavailable", re.IGNORECASE)
-# These come of the container and the NCCL that the ring ran in, whichever GPUs they strike.
+# These errors come from the container or the NCCL that the ring ran in, not from the GPUs.
 OWN_LIMITS = re.compile(
     "/dev/shm|shared memory|Too many open files|Resource temporarily unavailable|Cannot allocate memory"
     "|driver version is insufficient|no kernel image"
@@ -61,9 +61,8 @@ MULTICAST_FAILED = re.compile(
     r"|nvls\.cc:\d+ (?:\(\w+\) )?NCCL WARN "
     r"(Cuda failure (?:\d+ )?'(?:invalid arg|the operation cannot be|unknown error).*)"
 )
-MULTICAST_GIVEN_UP = re.compile(
-    r"NCCL INFO (Failed to bind NVLink SHARP.*)"
-)  # 2.27 and 2.28 go on without it
+# NCCL 2.27 and 2.28 log this, and go on without multicast.
+MULTICAST_GIVEN_UP = re.compile(r"NCCL INFO (Failed to bind NVLink SHARP.*)")
 CLOSING_TIME = 5  # for a worker to destroy its communicators, and again for the driver to free its contexts
 
 
@@ -113,7 +112,10 @@ class _RingWorker(Worker):
 
 
 class LocalTrialRunner:
-    """`variables` are laid over this process's environment. `timeout` is each phase's, for two GPUs."""
+    """Runs the search's trials, one worker at a time, for the agent's schedule or for `doctor`.
+
+    `variables` override this process's environment. `timeout` is for each phase with two GPUs.
+    """
 
     def __init__(
         self, python: str | None, variables: Mapping[str, str | None], timeout: float, admission: GpuAdmission
@@ -129,7 +131,10 @@ class LocalTrialRunner:
         return [self._stopped.pid] if self._stopped and self._stopped.alive else []
 
     async def run(self, uuids: Sequence[str]) -> Failure | Obstacle | None:
-        """None is a pass. The caller has the GPUs' turn. Even if it is cancelled, it stops its worker."""
+        """Run one trial, and return None if it passes.
+
+        The caller holds the GPU lock. The worker is stopped even if this is cancelled.
+        """
         if stuck := self.unkillable_workers():
             return Obstacle(
                 SkipReason.WORKER_STUCK, f"process {stuck[0]} has been killed, and is still there"
@@ -141,7 +146,7 @@ class LocalTrialRunner:
             worker = await _RingWorker.start(self._argv, pinned)
         except WorkerError as error:
             return Obstacle(SkipReason.WORKER_FAILED, str(error))
-        guard = asyncio.create_task(self._admission.watch_several(uuids, worker.pid))
+        guard = asyncio.create_task(self._admission.watch(uuids, worker.pid))
         trial = asyncio.create_task(self._follow_to_its_end(worker, len(uuids)))
         try:
             await asyncio.wait([guard, trial], return_when=asyncio.FIRST_COMPLETED)

@@ -1,1 +1,1 @@
-"""Who is at fault. Everything here is free of input, output and waiting; docs/rings.md has the rules."""
+"""The rules that decide who is at fault. They do no I/O and never wait. docs/rings.md explains them."""

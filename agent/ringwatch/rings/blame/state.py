@@ -1,4 +1,4 @@
-"""One lane's suspicion and faults. Rings and checks come in; what to check and what to export come out."""
+"""One lane's suspicion and faults, and how a check's conclusion becomes a fault and a fault a finding."""
 
 import itertools
 import statistics
@@ -41,21 +41,15 @@ MAX_FLOW_LABELS = 16
 MAX_PAST_PARTNERS = 16
 
 
-# MERGED: Writes a conclusion up as a fault, and a fault as a finding.
-
-
-def own_failed_hops(conclusion: Conclusion, me: str) -> list[Hop]:
-    return [hop for each in conclusion.outcomes if each.trial.one == me for hop in each.failed_hops]
-
-
-def fault_of(scope: Scope, conclusion: Conclusion, memory: LaneState, peers: Peers) -> Fault:
-    hops = own_failed_hops(conclusion, peers.me)
+def fault_of(scope: Scope, conclusion: Conclusion, saved: LaneState, peers: Peers) -> Fault:
+    """Build the fault for a conclusion, with its evidence."""
+    hops = [hop for each in conclusion.outcomes if each.trial.one == peers.me for hop in each.failed_hops]
     results = Counter(hop.result for hop in hops)
     # Result lists the worst first, which settles a tie. With no hop at all, the port is down.
     result = max(Result, key=lambda each: results[each]) if hops else Result.DOWN
-    sentences = [*_local_readings(memory.lane, hops, peers.mtus), *_story(conclusion.outcomes)]
+    sentences = [*_local_readings(saved.lane, hops, peers.mtus), *_trial_sentences(conclusion.outcomes)]
     first = conclusion.outcomes[0] if scope is Scope.PATH else None
-    # Beside a leaf that is cut off, a mate may fail for reasons of its own.
+    # In a domain fault only the witnesses count, since a neighbour may fail for reasons of its own.
     failed_with = conclusion.witnesses if scope is Scope.DOMAIN else conclusion.failed_with
     return Fault(
         scope=scope,
@@ -63,7 +57,7 @@ def fault_of(scope: Scope, conclusion: Conclusion, memory: LaneState, peers: Pee
         evidence="; ".join(sentences),
         peer=first.ring.node(first.trial.other) if first else "",
         witnesses=tuple(conclusion.witnesses),
-        never_worked=not is_proven(scope, Kind(result), failed_with, memory, peers),
+        never_worked=not is_proven(scope, Kind(result), failed_with, saved, peers),
     )
 
 
@@ -87,9 +81,9 @@ def _local_readings(lane: Lane, hops: Sequence[Hop], peers_mtus: Sequence[int]) 
         yield lane.caveat
 
 
-def _story(outcomes: Sequence[Outcome]) -> Iterator[str]:
-    """Who tried what, in order. Each error is told once."""
-    told = set()
+def _trial_sentences(outcomes: Sequence[Outcome]) -> Iterator[str]:
+    """Yield a sentence for each run of like trials, in order. Each kind of error is quoted once."""
+    reported = set()
     ran = (
         each
         for each in outcomes
@@ -101,16 +95,22 @@ def _story(outcomes: Sequence[Outcome]) -> Iterator[str]:
         others = ", ".join(dict.fromkeys(each.ring.node(each.trial.other) for each in alike))
         sentence = f"{first.ring.node(first.trial.one)} {answer.name.lower()} with {others}"
         hop = max(first.failed_hops or first.ring.hops, key=lambda hop: len(hop.error))
-        if (kind := (hop.result, hop.phase)) not in told:
-            told.add(kind)
+        if (kind := (hop.result, hop.phase)) not in reported:
+            reported.add(kind)
             sentence += f" ({first.ring.describe(hop)})"
         yield sentence
 
 
 class FaultState:
-    def __init__(self, memory: LaneState, backend: BackendSpec, interval: float) -> None:
-        self.memory = memory
-        self._backend = backend
+    """Decides when one lane needs a check, and which faults it has.
+
+    Its `LaneRecord` passes in the scheduled rings, and `RetestScheduler` the checks. `saved` goes into the
+    state file.
+    """
+
+    def __init__(self, saved: LaneState, spec: BackendSpec, interval: float) -> None:
+        self.saved = saved
+        self._spec = spec
         self._interval = interval
         self._suspicion = Suspicion()
         self._under_check = self._suspicion
@@ -118,52 +118,55 @@ class FaultState:
 
     @property
     def faults(self) -> list[Fault]:
-        memory = self.memory
-        own = None if self.never_passed else memory.own.fault
-        # A fault that is there all the time says more than a count of failures.
-        first = own if own and own.scope is not Scope.UNRESOLVED else memory.flaky.fault or own
-        return [fault for fault in (first, *(path.fault for path in memory.paths.values())) if fault]
+        saved = self.saved
+        own = None if self.never_passed else saved.own.fault
+        # A located, constant fault says more than a count of failures.
+        first = own if own and own.scope is not Scope.UNRESOLVED else saved.flaky.fault or own
+        return [fault for fault in (first, *(path.fault for path in saved.paths.values())) if fault]
 
     @property
     def never_passed(self) -> Fault | None:
-        """A failure with members that it has never reached. That is the set-up's, and must page nobody."""
-        fault = self.memory.own.fault
+        """The fault, if it is with members that the lane has never reached.
+
+        That points to the set-up, and must page nobody.
+        """
+        fault = self.saved.own.fault
         return fault if fault and (fault.never_worked or self.passes_nowhere) else None
 
     @property
     def passes_nowhere(self) -> bool:
         """Whether it has never passed, and its peers fail with each other too."""
-        fault = self.memory.own.fault
-        return fault is not None and fault.scope is Scope.UNRESOLVED and not self.memory.has_passed
+        fault = self.saved.own.fault
+        return fault is not None and fault.scope is Scope.UNRESOLVED and not self.saved.has_passed
 
     @property
     def is_cut_off(self) -> bool:
-        fault = self.memory.own.fault
+        fault = self.saved.own.fault
         return fault is not None and fault.scope is Scope.DOMAIN and not fault.never_worked
 
     @property
     def is_stranded(self) -> bool:
-        fault = self.memory.own.fault
+        fault = self.saved.own.fault
         return fault is not None and fault.kind is Kind.DOWN and not fault.is_own
 
     @property
     def quarantined(self) -> bool:
-        """Whether it stays out of scheduled rings, where it would only keep its partners from passing."""
-        fault = self.memory.own.fault
+        """Whether the lane stays out of scheduled rings, where it would only make its partners fail."""
+        fault = self.saved.own.fault
         if fault is None or fault.scope is not Scope.NODE:
             return fault is not None and fault.scope is Scope.DOMAIN
-        return fault.kind is Kind.DOWN or (self._backend.fails_as_one and fault.kind is not Kind.SLOW)
+        return fault.kind is Kind.DOWN or (self._spec.fails_as_one and fault.kind is not Kind.SLOW)
 
     @property
     def faulted(self) -> bool:
-        """Whether a peer should put a failure with this lane down to this lane."""
-        flaky = self.memory.flaky.fault
-        return self.memory.own.fault is not None or (flaky is not None and flaky.scope is Scope.NODE)
+        """Whether a peer should blame this lane when a hop between them fails."""
+        flaky = self.saved.flaky.fault
+        return self.saved.own.fault is not None or (flaky is not None and flaky.scope is Scope.NODE)
 
     @property
     def is_open(self) -> bool:
-        """Whether a fault is building up or waiting to clear, which takes one check a round."""
-        return verdicts.is_open(self.memory.own) or bool(open_paths(self.memory))
+        """Whether a fault is pending or raised. Either takes one check in each round."""
+        return verdicts.is_open(self.saved.own) or bool(open_paths(self.saved))
 
     @property
     def wants_check(self) -> bool:
@@ -171,12 +174,15 @@ class FaultState:
 
     @property
     def recent_partners(self) -> list[str]:
-        return recent_partners(self.memory, self._suspicion)
+        return recent_partners(self.saved, self._suspicion)
 
     def note_ring(self, ring: Ring, me: str, now: float) -> None:
-        """Take in a scheduled ring. A failed hop makes a suspect, not a fault."""
+        """Record a scheduled ring.
+
+        A failed hop makes the lane a suspect, and only a check can raise a fault.
+        """
         if faulted := [name for name, why in ring.left_out.items() if why.reason is SkipReason.FAULTED]:
-            drop_those_with(self.memory, faulted)
+            drop_those_with(self.saved, faulted)
         if (result := ring.result_of(me)) is Result.SKIPPED:
             return
         lost_with, failed_before = [], set(self._past_partners)
@@ -190,63 +196,63 @@ class FaultState:
                 self._remember_label(peer, ring.flow_label)
                 if hop.result in (Result.DOWN, Result.CORRUPT):
                     lost_with.append(peer)
-        if not verdicts.is_open(self.memory.own):
-            note_losses(self.memory, lost_with, now, clean=result is Result.OK)
+        if not verdicts.is_open(self.saved.own):
+            note_losses(self.saved, lost_with, now, clean=result is Result.OK)
 
     def begin_check(self, peers: Peers) -> Case:
         self._under_check = self._suspicion
-        return case_of(self.memory, self._suspicion, peers, self._backend)
+        return case_of(self.saved, self._suspicion, peers, self._spec)
 
     def conclude(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
-        memory, unsure = self.memory, conclusion.verdict is NoFault.UNSURE
+        saved, unsure = self.saved, conclusion.verdict is NoFault.UNSURE
         # A hop that failed while the check ran needs a check of its own.
         if self._suspicion is self._under_check:
             self._suspicion = self._suspicion.after_unsure_check() if unsure else Suspicion()
-        self._apply(memory.own, conclusion, peers, now)
+        self._apply(saved.own, conclusion, peers, now)
         if self.quarantined:
-            drop_latest_run(memory)
+            drop_latest_run(saved)
         if not unsure:
             self._conclude_paths(conclusion, peers, now)
-        forget_old_paths(memory, peers.topology, now, self._interval)
-        judge_losses(memory, peers, now, self._interval)
+        forget_old_paths(saved, peers.topology, now, self._interval)
+        judge_losses(saved, peers, now, self._interval)
         if not self.wants_check:
-            memory.flow_labels = {}
+            saved.flow_labels = {}
 
-    def convict(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
-        """Take in the `node` verdict of a check on request. The other verdicts need rounds, not checks."""
-        self._apply(self.memory.own, conclusion, peers, now)
+    def record_node_fault(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
+        """Record the `node` verdict of a preflight check. Other verdicts must repeat over several rounds."""
+        self._apply(self.saved.own, conclusion, peers, now)
 
     def forget(self, is_over: Callable[[Fault], bool]) -> None:
-        """Drop these faults with their past, as after a repair."""
-        memory = self.memory
+        """Drop the faults that `is_over` picks, with their history, as after a repair."""
+        saved = self.saved
 
         def is_dropped(verdict: Verdict) -> bool:
             return verdict.fault is not None and is_over(verdict.fault)
 
-        if is_dropped(memory.own):
-            memory.own = Verdict()
-        if is_dropped(memory.flaky):
-            memory.flaky, memory.forgiven = Verdict(), memory.rings
-        memory.paths = {name: path for name, path in memory.paths.items() if not is_dropped(path)}
+        if is_dropped(saved.own):
+            saved.own = Verdict()
+        if is_dropped(saved.flaky):
+            saved.flaky, saved.forgiven = Verdict(), saved.rings
+        saved.paths = {name: path for name, path in saved.paths.items() if not is_dropped(path)}
 
     def _is_explained(self, ring: Ring, me: str, peer: str) -> bool:
-        """Where one member's failure stops the whole ring, any faulted member explains it."""
-        if self._backend.fails_as_one:
+        """Whether a known fault explains a failed hop. If all hops fail together, any other member's does."""
+        if self._spec.fails_as_one:
             return any(name != me for name in ring.faulted)
         return peer in ring.faulted
 
     def _conclude_paths(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
-        for partner, verdict in self.memory.paths.items():
+        for partner, verdict in self.saved.paths.items():
             if partner not in conclusion.paths:
                 verdicts.record_inconclusive(verdict)
         for partner, path in conclusion.paths.items():
             theirs = path.verdict is Scope.PATH and not is_mine_to_export(path.outcomes, peers.me)
-            verdict = self.memory.paths.setdefault(partner, Verdict())
+            verdict = self.saved.paths.setdefault(partner, Verdict())
             self._apply(verdict, Conclusion(NoFault.CLEAN) if theirs else path, peers, now)
 
     def _apply(self, verdict: Verdict, conclusion: Conclusion, peers: Peers, now: float) -> None:
         if isinstance(conclusion.verdict, Scope):
-            fault = fault_of(conclusion.verdict, conclusion, self.memory, peers)
+            fault = fault_of(conclusion.verdict, conclusion, self.saved, peers)
             verdicts.record_failure(verdict, fault, now, self._interval)
             for each in conclusion.outcomes:
                 if each.trial.one == peers.me and each.failed_hops:
@@ -257,5 +263,5 @@ class FaultState:
             verdicts.record_inconclusive(verdict)
 
     def _remember_label(self, peer: str, flow_label: int) -> None:
-        labels = {name: label for name, label in self.memory.flow_labels.items() if name != peer}
-        self.memory.flow_labels = dict([*labels.items(), (peer, flow_label)][-MAX_FLOW_LABELS:])
+        labels = {name: label for name, label in self.saved.flow_labels.items() if name != peer}
+        self.saved.flow_labels = dict([*labels.items(), (peer, flow_label)][-MAX_FLOW_LABELS:])

@@ -1,4 +1,4 @@
-"""When a fault is raised, and when it is lifted."""
+"""When a fault is raised and cleared: the lane's own, those of paths to single members, and `flaky`."""
 
 import statistics
 from collections import Counter
@@ -10,18 +10,14 @@ from ringwatch.model.faults import Fault, Kind, LaneState, Scope, Verdict
 from ringwatch.rings.blame.judge import Outcome, directions_always_failed
 from ringwatch.rings.blame.witnesses import Peers, is_wide
 
-CONFIRMATIONS = 3  # checks running, for every scope but `node`
-RETESTS = 2
+CONFIRMATIONS = 3  # failed checks in a row that raise a fault of any scope but `node`
+RETESTS = 2  # clean checks in a row that clear a fault; each relapse doubles it
 CALM_RINGS = 30  # to clear `flaky`
 MAX_RELAPSES = 4
-RELAPSE_ROUNDS = 240  # a fault that stays away for longer than this starts afresh
+RELAPSE_ROUNDS = 240  # a fault that returns later than this is no relapse
 
 # A restarting agent may be out of the list for a moment, and its own list may be empty at first.
 UNLISTED_CHECKS = 20
-
-WINDOW = 120  # rings
-LOSSES = 16
-WORSE_THAN_NEIGHBOURS = 5
 
 
 def is_open(verdict: Verdict) -> bool:
@@ -35,28 +31,28 @@ def cleared_lately(verdict: Verdict, now: float, interval: float) -> bool:
 def record_failure(verdict: Verdict, fault: Fault, now: float, interval: float) -> None:
     verdict.passes = 0
     same_scope = verdict.pending is not None and verdict.pending.scope is fault.scope
-    verdict.pending, verdict.sightings = fault, verdict.sightings + 1 if same_scope else 1
-    standing = verdict.fault
-    is_located = standing and standing.scope is not Scope.UNRESOLVED and not standing.never_worked
+    verdict.pending, verdict.failures = fault, verdict.failures + 1 if same_scope else 1
+    current = verdict.fault
+    is_located = current and current.scope is not Scope.UNRESOLVED and not current.never_worked
     if is_located and fault.scope is Scope.UNRESOLVED:
-        return  # losing the witnesses takes nothing from what they showed
-    if fault.scope is not Scope.NODE and fault.kind is not Kind.FLAKY and verdict.sightings < CONFIRMATIONS:
+        return  # a lack of witnesses does not undo what earlier ones showed
+    if fault.scope is not Scope.NODE and fault.kind is not Kind.FLAKY and verdict.failures < CONFIRMATIONS:
         return
-    if standing is None:
+    if current is None:
         back_soon = cleared_lately(verdict, now, interval)
         verdict.relapses = min(verdict.relapses + 1, MAX_RELAPSES) if back_soon else 0
-    verdict.fault = replace(fault, since=standing.since if standing else now)
+    verdict.fault = replace(fault, since=current.since if current else now)
 
 
 def record_inconclusive(verdict: Verdict) -> None:
-    """Neither a sighting nor a clean retest: both counts start again."""
-    verdict.pending, verdict.sightings, verdict.passes = None, 0, 0
+    """Record a check that neither failed nor passed cleanly. Both counts start again."""
+    verdict.pending, verdict.failures, verdict.passes = None, 0, 0
     if verdict.fault:  # one of its witnesses may be the broken one by now
         verdict.fault = replace(verdict.fault, witnesses=())
 
 
 def record_pass(verdict: Verdict, now: float) -> None:
-    verdict.pending, verdict.sightings = None, 0
+    verdict.pending, verdict.failures = None, 0
     if verdict.fault is None:
         return
     verdict.passes += 1
@@ -65,88 +61,94 @@ def record_pass(verdict: Verdict, now: float) -> None:
         verdict.fault, verdict.passes, verdict.cleared_at = None, 0, now
 
 
-# MERGED: Keeps a lane's verdicts on the ways to single members.
-
-
-def open_paths(memory: LaneState) -> list[str]:
-    return [name for name, path in memory.paths.items() if is_open(path)]
+def open_paths(saved: LaneState) -> list[str]:
+    return [name for name, path in saved.paths.items() if is_open(path)]
 
 
 def is_mine_to_export(outcomes: Sequence[Outcome], me: str) -> bool:
-    """Both ends find a broken path, and one reports it: the sender, or the lower name if both ways fail."""
+    """Whether this end reports a broken path.
+
+    Both ends find it. The sender reports it, or the lower name if both directions fail.
+    """
     mine = [each for each in outcomes if each.trial.one == me]
     partner, ring = mine[0].trial.other, mine[0].ring
     outward, inward = directions_always_failed(mine)
     return outward and (not inward or (ring.node(me), me) < (ring.node(partner), partner))
 
 
-def forget_old_paths(memory: LaneState, members: Container[str], now: float, interval: float) -> None:
-    """Drop those that are settled, and those that can never be retested since the member has left."""
-    for name, path in list(memory.paths.items()):
+def forget_old_paths(saved: LaneState, members: Container[str], now: float, interval: float) -> None:
+    """Drop the paths that are settled, and those to members that have left and cannot be retested."""
+    for name, path in list(saved.paths.items()):
         path.unlisted = 0 if name in members else path.unlisted + 1
         settled = not (is_open(path) or cleared_lately(path, now, interval))
         if settled or path.unlisted >= UNLISTED_CHECKS:
-            del memory.paths[name]
+            del saved.paths[name]
 
 
-# MERGED: Finds a port that fails too seldom for a check to catch it, by counting its failed hops.
+# A flaky port fails too seldom for a check to catch it, so its failed hops (losses) are counted instead.
+WINDOW = 120  # rings
+LOSSES = 16  # in the window, to raise `flaky`
+WORSE_THAN_NEIGHBOURS = 5  # times their median, to blame this node
 
 
-def note_losses(memory: LaneState, lost_with: Sequence[str], now: float, *, clean: bool) -> None:
-    """A ring with no loss is still not clean if a hop was slow, or failed through a peer's fault."""
-    memory.rings += 1
-    recent = [loss for loss in memory.losses if loss[0] > memory.rings - WINDOW]
-    memory.losses = recent + [(memory.rings, peer) for peer in lost_with]
+def note_losses(saved: LaneState, lost_with: Sequence[str], now: float, *, clean: bool) -> None:
+    """Count a scheduled ring and its losses.
+
+    A ring without losses is not `clean` if a hop was slow, or failed through a peer's fault.
+    """
+    saved.rings += 1
+    recent = [loss for loss in saved.losses if loss[0] > saved.rings - WINDOW]
+    saved.losses = recent + [(saved.rings, peer) for peer in lost_with]
     if lost_with:
-        record_inconclusive(memory.flaky)
-    elif clean and memory.flaky.fault:
-        record_pass(memory.flaky, now)
-        if memory.flaky.fault is None:
+        record_inconclusive(saved.flaky)
+    elif clean and saved.flaky.fault:
+        record_pass(saved.flaky, now)
+        if saved.flaky.fault is None:
             # The losses stay in its rate, or a neighbour that clears later would look far worse than it.
-            memory.forgiven = memory.rings
+            saved.forgiven = saved.rings
 
 
-def drop_latest_run(memory: LaneState) -> None:
-    """The rings that failed in a row before a port was found dead are that fault's, and end with it."""
-    lossy, start = {ring for ring, _ in memory.losses}, memory.rings
+def drop_latest_run(saved: LaneState) -> None:
+    """Drop the latest unbroken run of losses, which belongs to the fault that was just raised."""
+    lossy, start = {ring for ring, _ in saved.losses}, saved.rings
     while start in lossy:
         start -= 1
-    memory.losses = [loss for loss in memory.losses if loss[0] < start]
+    saved.losses = [loss for loss in saved.losses if loss[0] < start]
 
 
-def drop_those_with(memory: LaneState, faulted: Collection[str]) -> None:
-    """They date from before those peers knew of their faults."""
-    memory.losses = [loss for loss in memory.losses if loss[1] not in faulted]
+def drop_those_with(saved: LaneState, faulted: Collection[str]) -> None:
+    """Drop the losses with these peers, which date from before the peers found their own faults."""
+    saved.losses = [loss for loss in saved.losses if loss[1] not in faulted]
 
 
-def loss_rate(memory: LaneState, cluster_size: int) -> float | None:
-    """Losses in a ring, once there are enough rings for a peer to compare itself with."""
-    rings = min(memory.rings, WINDOW)
-    return _count_losses(memory.losses, cluster_size) / rings if rings >= LOSSES // 2 else None
+def loss_rate(saved: LaneState, cluster_size: int) -> float | None:
+    """Return the losses per ring, or None while there are too few rings for a peer to compare with."""
+    rings = min(saved.rings, WINDOW)
+    return _count_losses(saved.losses, cluster_size) / rings if rings >= LOSSES // 2 else None
 
 
-def judge_losses(memory: LaneState, peers: Peers, now: float, interval: float) -> None:
+def judge_losses(saved: LaneState, peers: Peers, now: float, interval: float) -> None:
     """Raise `flaky`, or narrow it down to this node."""
-    standing, fault = memory.flaky.fault, _flaky_fault(memory, peers)
-    if fault and (standing is None or (standing.scope, fault.scope) == (Scope.UNRESOLVED, Scope.NODE)):
-        record_failure(memory.flaky, fault, now, interval)
+    current, fault = saved.flaky.fault, _flaky_fault(saved, peers)
+    if fault and (current is None or (current.scope, fault.scope) == (Scope.UNRESOLVED, Scope.NODE)):
+        record_failure(saved.flaky, fault, now, interval)
 
 
-def _flaky_fault(memory: LaneState, peers: Peers) -> Fault | None:
+def _flaky_fault(saved: LaneState, peers: Peers) -> Fault | None:
     cluster_size = len(peers.topology)
-    lost = _count_losses([loss for loss in memory.losses if loss[0] > memory.forgiven], cluster_size)
+    lost = _count_losses([loss for loss in saved.losses if loss[0] > saved.forgiven], cluster_size)
     if lost < LOSSES:
         return None
-    if not is_wide(memory, peers) and not any(peer in memory.reached for _, peer in memory.losses):
+    if not is_wide(saved, peers) and not any(peer in saved.reached for _, peer in saved.losses):
         return None  # those peers may be on another fabric
-    rings = min(memory.rings, WINDOW)
+    rings = min(saved.rings, WINDOW)
     evidence = f"{lost} hops failed in the last {rings} rings"
     rates = [
         each.loss_rate
         for each in peers.neighbours.values()
         if each.loss_rate is not None and not each.quarantined
     ]
-    # The only peer shares every loss, so it is no yardstick.
+    # A single peer shares every loss, so comparing with it shows nothing.
     if cluster_size <= 2 or not rates:
         return Fault(
             scope=Scope.UNRESOLVED, kind=Kind.FLAKY, evidence=f"{evidence}, with no neighbour to compare"
@@ -159,7 +161,10 @@ def _flaky_fault(memory: LaneState, peers: Peers) -> Fault | None:
 
 
 def _count_losses(losses: Sequence[tuple[int, str]], cluster_size: int) -> int:
-    """The peer that failed most counts for no more than the next, since the fault may be that peer's."""
+    """Count the losses.
+
+    The peer with the most counts no more than the next, since the fault may be that peer's.
+    """
     if cluster_size <= 2:
         return len(losses)
     _, *rest = sorted(Counter(peer for _, peer in losses).values(), reverse=True) or [0]

@@ -1,4 +1,4 @@
-"""Picks whom a suspect checks itself with."""
+"""Chooses the members that a suspect checks itself with, and decides whether a failure proves a fault."""
 
 import itertools
 from collections import Counter, defaultdict
@@ -17,14 +17,11 @@ MIN_FOR_DISTANCE = 9  # in a smaller cluster, names say nothing about the cablin
 FAR, NEAR, SAME_DOMAIN = 0, 1, 3  # one member of the same domain is worse than two that are near
 
 
-MAX_REACHED = 32
-REACHED_ASKED = 8  # of those, before a check
-ENOUGH_REACHED = 16  # partners are drawn by lot, so this many show that the group is one fabric
-ARRIVED = (Result.OK, Result.SLOW)
-
-
 class Topology:
-    """The members in a circle, by domain and then by name, so that near in it is near in the cabling."""
+    """Orders the members in a circle, by domain and then by name, as a guess at the cabling.
+
+    `PeerTable` builds it for a rail.
+    """
 
     def __init__(self, domains: Mapping[str, str]) -> None:
         self._domains = domains
@@ -44,11 +41,11 @@ class Topology:
         return bool(self._domains[name])
 
     def share_domain(self, one: str, other: str) -> bool:
-        """Members without a label count as one domain."""
+        """Whether their domains are equal. Members without a label count as one domain."""
         return self._domains[one] == self._domains[other]
 
     def share_leaf(self, one: str, other: str) -> bool:
-        """Whether they are known to."""
+        """Whether both are labelled with the same domain."""
         return other in self and self.has_domain(one) and self.share_domain(one, other)
 
     def lacks_neighbours(self, name: str) -> bool:
@@ -56,14 +53,14 @@ class Topology:
         return self.has_domain(name) and len(self._by_domain[self._domains[name]]) <= NEIGHBOURS
 
     def closeness(self, one: str, other: str) -> int:
-        """How much cabling the two may share."""
+        """Estimate how much cabling the two share."""
         if self.share_leaf(one, other):
             return SAME_DOMAIN
         size, steps = len(self._order), abs(self._places[one] - self._places[other])
         return NEAR if size >= MIN_FOR_DISTANCE and min(steps, size - steps) < size * FAR_SHARE else FAR
 
     def neighbours(self, name: str) -> list[str]:
-        """The nearest members, from the same domain if it has others."""
+        """Return the nearest members, from the same domain if it has others."""
         mates = self._by_domain[self._domains[name]]
         if self.has_domain(name) and len(mates) > 1:
             return nearest(mates, mates.index(name), NEIGHBOURS)
@@ -84,10 +81,10 @@ def witness_pairs(
     retest: Sequence[str] = (),
     suits: Callable[[Pair], bool] = bool,
 ) -> list[Pair]:
-    """The best few pairs: of members not in doubt, far from the suspect and from each other.
+    """Return the best few pairs: members not in `doubted`, far from the suspect and from each other.
 
-    The pair that it failed with before comes first. The others share as few members as they can, so
-    that one dead witness does not spoil them all.
+    The pair in `retest` comes first. The others share as few members as they can, so that one dead witness
+    does not spoil them all.
     """
     members = list(free)
     near = {name: topology.closeness(suspect, name) for name in members}
@@ -107,10 +104,9 @@ def witness_pairs(
     return pairs
 
 
-# MERGED: What a suspect has heard from other members, just before it checks itself.
-
-
 class Peers:
+    """What the other members answered a suspect, just before its check."""
+
     def __init__(self, me: str, topology: Topology, answers: Mapping[str, LaneProfile]) -> None:
         """`answers` holds the matching lane of each member that answered."""
         self.me = me
@@ -138,31 +134,36 @@ class Peers:
         return self.topology.has_domain(self.me) and len(mates) > 1 and mates == dark
 
 
-# MERGED: What a lane has really reached, and whether a failure is therefore a fault or a matter of the set-up.
-# MERGED:
-# MERGED: Equal rail names are only a guess that two nodes share a fabric. So a failure is a fault only with proof
-# MERGED: that the link should work. Without proof it is `rail_never_passed`, which blames nobody.
+# Equal rail names only suggest that two nodes share a fabric. So a failure is a fault only with proof that
+# the link should work. Without proof it is `rail_never_passed`, which blames nobody.
+MAX_REACHED = 32  # members that a lane remembers having passed with
+REACHED_ASKED = 8  # of those, how many are asked before a check
+ENOUGH_REACHED = 16  # partners are random, so this many show that the group is one fabric
 
 
-def note_reached(memory: LaneState, ring: Ring, me: str) -> None:
+def note_reached(saved: LaneState, ring: Ring, me: str) -> None:
     """Remember the members that a hop passed with."""
     for hop in ring.hops_of(me):
-        if hop.result in ARRIVED:
+        if hop.result in (Result.OK, Result.SLOW):
             peer = hop.receiver if hop.sender == me else hop.sender
-            memory.has_passed = True
-            memory.reached = [*(name for name in memory.reached if name != peer), peer][-MAX_REACHED:]
+            saved.has_passed = True
+            saved.reached = [*(name for name in saved.reached if name != peer), peer][-MAX_REACHED:]
 
 
-def is_apart(memory: LaneState) -> bool:
-    fault = memory.own.pending or memory.own.fault
+def is_apart(saved: LaneState) -> bool:
+    """Whether the lane's last checks failed with members that it has never reached."""
+    fault = saved.own.pending or saved.own.fault
     return fault is not None and fault.never_worked
 
 
 def known_pairs_first(
-    memory: LaneState, peers: Peers, doubted: Collection[str], retest: Sequence[str]
+    saved: LaneState, peers: Peers, doubted: Collection[str], retest: Sequence[str]
 ) -> list[Pair]:
-    """Put the pairs with a member that it has reached first, since only those can prove a fault."""
-    known = peers.free.keys() & memory.reached
+    """Return witness pairs.
+
+    Those with a member that the lane has reached come first, since only they can prove a fault.
+    """
+    known = peers.free.keys() & saved.reached
 
     def best(min_known: int) -> list[Pair]:
         def suits(pair: Pair) -> bool:
@@ -170,60 +171,60 @@ def known_pairs_first(
 
         return witness_pairs(peers.me, peers.free, doubted, peers.topology, retest, suits)
 
-    if known and is_apart(memory):  # failing with the others is no news
+    if known and is_apart(saved):  # it is already known to fail with the others
         return best(min(len(known), 2))
     return list(dict.fromkeys([*best(1)[:2], *best(0)]))[: WITNESS_PAIRS + 1]
 
 
-def unreached_members(memory: LaneState, peers: Peers) -> list[str]:
-    """The sound members that it has never reached. None once it has reached most: the rest will speak up."""
-    if not memory.reached or 2 * (_count(memory, peers) + 1) > len(peers.topology):
+def unreached_members(saved: LaneState, peers: Peers) -> list[str]:
+    """Return the healthy members that the lane has never reached.
+
+    Once it has reached most of the group, return none: the minority will report the split.
+    """
+    if not saved.reached or 2 * (_count(saved, peers) + 1) > len(peers.topology):
         return []
-    return [name for name in peers.free if name not in memory.reached and name not in peers.faulted]
+    return [name for name in peers.free if name not in saved.reached and name not in peers.faulted]
 
 
-def is_proven(
-    scope: Scope, kind: Kind, failed_with: Collection[str], memory: LaneState, peers: Peers
-) -> bool:
+def is_proven(scope: Scope, kind: Kind, failed_with: Collection[str], saved: LaneState, peers: Peers) -> bool:
     """Whether there is proof that the lane should work with the members that it has just failed with."""
-    lane, standing = memory.lane, memory.own.fault
-    if scope is Scope.UNRESOLVED and not memory.has_passed:
+    lane, current = saved.lane, saved.own.fault
+    if scope is Scope.UNRESOLVED and not saved.has_passed:
         return False
     return (
         scope is Scope.PATH  # both ends pass with one witness
         or kind is not Kind.DOWN  # the nodes did meet
         or lane.expected
-        or (lane.obstacle is not None and lane.obstacle.reason is SkipReason.PORT_DOWN)  # it has been up
-        or any(name in memory.reached for name in failed_with)
-        or (
-            standing is not None
-            and standing.scope is scope
-            and not standing.never_worked
-            and memory.has_passed
-        )
+        or lane.is_down  # it has been up
+        or any(name in saved.reached for name in failed_with)
+        or (current is not None and current.scope is scope and not current.never_worked and saved.has_passed)
         or _works_on_its_leaf(scope, peers)
-        or _has_worked_widely(memory, peers)
+        or _has_worked_widely(saved, peers)
     )
 
 
 def _works_on_its_leaf(scope: Scope, peers: Peers) -> bool:
-    """A leaf's nodes may pass with each other and never beyond, so for a leaf only a mate's proof counts."""
+    """Whether a node on the same leaf proves that the link should work.
+
+    A leaf's nodes may pass with each other and never beyond, so a domain fault needs a neighbour that is
+    `cut_off`.
+    """
     return any(mate.has_passed if scope is Scope.NODE else mate.cut_off for mate in peers.leaf_mates)
 
 
-def _has_worked_widely(memory: LaneState, peers: Peers) -> bool:
-    """For when none of the members that it has reached can be tried now."""
-    if is_apart(memory) or peers.free.keys() & memory.reached:
+def _has_worked_widely(saved: LaneState, peers: Peers) -> bool:
+    """Whether the lane has reached much of the group, although none of those members is free now."""
+    if is_apart(saved) or peers.free.keys() & saved.reached:
         return False
-    return is_wide(memory, peers)
+    return is_wide(saved, peers)
 
 
-def is_wide(memory: LaneState, peers: Peers) -> bool:
+def is_wide(saved: LaneState, peers: Peers) -> bool:
     """Whether it has passed with so many members that the group seems to be one fabric."""
-    # None are left if they have all been replaced, or if the state file is from before they were kept.
-    count = _count(memory, peers)
-    return memory.has_passed and (count == 0 or count >= min(ENOUGH_REACHED, len(peers.topology) / 2))
+    # The count is 0 if those members have all been replaced, or if the state file does not list them.
+    count = _count(saved, peers)
+    return saved.has_passed and (count == 0 or count >= min(ENOUGH_REACHED, len(peers.topology) / 2))
 
 
-def _count(memory: LaneState, peers: Peers) -> int:
-    return sum(name in peers.topology for name in memory.reached)
+def _count(saved: LaneState, peers: Peers) -> int:
+    return sum(name in peers.topology for name in saved.reached)

@@ -1,4 +1,4 @@
-"""Grades this node's lanes of one backend, for one errand."""
+"""Grades this node's lanes for one preflight task: finds partners, and checks each failed hop at once."""
 
 import asyncio
 import dataclasses
@@ -15,34 +15,32 @@ from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.protocol import Grade, LaneResult
 from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, Result, Ring, SkipReason
 from ringwatch.rings.blame.check import MAX_PARTNERS, Conclusion, NoFault, Suspicion, case_of, recent_partners
-from ringwatch.rings.blame.judge import bandwidth, is_slow
+from ringwatch.rings.blame.judge import bandwidth, fastest_seconds, with_slow_hops
 from ringwatch.rings.blame.state import fault_of, finding_of
 from ringwatch.rings.blame.witnesses import Peers
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.interfaces import Cluster
 from ringwatch.rings.lane import LaneRecord, Lanes, OwnRing, why_skipped
 from ringwatch.rings.peers import PartnerFinder
-from ringwatch.rings.retest import PATIENCE, Retester
+from ringwatch.rings.retest import BUSY_DEADLINES, Retester
 from ringwatch.rings.scheduler import NOBODY_FREE
 
-PARTNERS = 2  # the hop between them shows what a healthy one takes
-TRIES = 3  # besides those that only found a member busy
+PARTNERS = 2  # the hop between the two shows how long a healthy one takes
+TRIES = 3  # not counting those that only found a member busy
+CHECKS = 3  # the most for one failed hop
+
 GONE = Obstacle(SkipReason.NO_DEVICE, "the rail has gone")
-
-Meetings = dict[str, OwnRing | Obstacle]  # by rail
-
-CHECKS = 3  # that may end without a verdict
-
-STILL_STANDS = "It passed just now, but the fault stands until its retests or a soak have passed"
-NO_YARDSTICK = Obstacle(
+STILL_OPEN = "It passed just now, but the fault stands until its retests or a soak have passed"
+TOO_FEW_PARTNERS = Obstacle(
     SkipReason.NO_PARTNER, "it has been slow, and it takes two partners to tell if it still is"
 )
 
-
-# MERGED: Gets this node into a ring with whichever members are free.
+RingsByRail = dict[str, OwnRing | Obstacle]  # by rail: this node's ring, or why it had none
 
 
 class PartnerSearch:
+    """Gets this node's lanes into rings with whichever members are free. A `LaneGrader` calls it."""
+
     def __init__(
         self,
         lanes: Lanes,
@@ -60,15 +58,16 @@ class PartnerSearch:
         self._rng = rng
         self._dropouts: set[str] = set()
 
-    async def meet(self, rails: Sequence[str]) -> Meetings:
+    async def run_rings(self, rails: Sequence[str]) -> RingsByRail:
+        """Run a ring on each rail, with a few retries."""
         earlier = {rail: record.requested for rail, record in self._lanes.records().items()}
-        met: Meetings = {}
+        met: RingsByRail = {}
         for batch in self._coordinator.batches(rails):
             met |= await self._keep_trying(batch, earlier)
         return met
 
     async def enlarge(self, rings: Mapping[str, OwnRing]) -> dict[str, OwnRing]:
-        """Follow each ring that may hide a slow port with one of three, where two partners are free."""
+        """Repeat each passed ring of two as a ring of three, which would show a slow port."""
         best = dict(rings)
         for _ in range(TRIES):  # a partner that is busy makes it a ring of two again
             lanes = self._lanes.shown(self._override)
@@ -77,29 +76,33 @@ class PartnerSearch:
             if not (rails := [rail for names, each in chosen.items() if len(names) > 1 for rail in each]):
                 break
             best |= {
-                rail: each for rail, each in (await self.meet(rails)).items() if isinstance(each, OwnRing)
+                rail: each
+                for rail, each in (await self.run_rings(rails)).items()
+                if isinstance(each, OwnRing)
             }
         return best
 
-    async def _keep_trying(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> Meetings:
+    async def _keep_trying(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> RingsByRail:
         loop, timing = asyncio.get_running_loop(), self._lanes.timing
-        give_up = loop.time() + PATIENCE * (timing.offer + timing.run)
-        met: Meetings = {}
-        setbacks = 0
+        give_up = loop.time() + BUSY_DEADLINES * (timing.offer + timing.run)
+        met: RingsByRail = {}
+        failed_tries = 0
         while True:
             met |= self._settled(rails, earlier)
             wanted = [rail for rail in rails if rail not in met]
             tried, was_busy = await self._try(wanted)
             met |= {rail: each for rail, each in tried.items() if isinstance(each, OwnRing)}
-            setbacks += not was_busy or loop.time() > give_up
-            if len(met) == len(rails) or setbacks == TRIES:
+            failed_tries += not was_busy or loop.time() > give_up
+            if len(met) == len(rails) or failed_tries == TRIES:
                 return tried | met
             await asyncio.sleep(self._rng.uniform(0.05, 0.5) * timing.control)
 
-    def _settled(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> Meetings:
-        """The lanes that cannot ring, and those that somebody else's probe has rung with meanwhile."""
+    def _settled(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> RingsByRail:
+        """Return the lanes that need no ring: those that are blocked, or that another request has just
+        probed.
+        """
         records, lanes = self._lanes.records(), self._lanes.shown(self._override)
-        settled: Meetings = {}
+        settled: RingsByRail = {}
         for rail in rails:
             if rail not in records:
                 settled[rail] = GONE
@@ -109,10 +112,10 @@ class PartnerSearch:
                 settled[rail] = obstacle
         return settled
 
-    async def _try(self, rails: Sequence[str]) -> tuple[Meetings, bool]:
-        """Also return whether a member was busy."""
+    async def _try(self, rails: Sequence[str]) -> tuple[RingsByRail, bool]:
+        """Try one ring on each rail. Return the results, and whether a member was busy."""
         me, members, lanes = self._cluster.me, self._cluster.members, self._lanes.shown(self._override)
-        met: Meetings = dict.fromkeys(rails, NOBODY_FREE)
+        met: RingsByRail = dict.fromkeys(rails, NOBODY_FREE)
         was_busy = False
         for names, shared in (await self._choose([lanes[rail] for rail in rails])).items():
             partners = [members[name] for name in names if name in members]
@@ -126,16 +129,19 @@ class PartnerSearch:
         return met, was_busy
 
     async def _choose(self, lanes: Sequence[Lane]) -> dict[tuple[str, ...], list[str]]:
-        """The rails by their partners: as far as can be the same for all, who then share a worker."""
-        survey, lots = self._finder.survey(), defaultdict[str, float](self._rng.random)
+        """Choose partners, and return the rails by them.
+
+        Rails get the same partners where possible, so that they share a worker.
+        """
+        query, random_order = self._finder.query(), defaultdict[str, float](self._rng.random)
         rails = defaultdict(list)
         for lane in lanes:
-            free = await survey.free_members(lane, wanted=PARTNERS)
+            free = await query.free_members(lane, wanted=PARTNERS)
             sound = [name for name, theirs in free.items() if not theirs.faulted]
             reliable = [name for name in sound if name not in self._dropouts]
             # Partners on other leaves test the uplinks too.
             order = {
-                name: (self._finder.shares_leaf(name, lane.rail), lots[name])
+                name: (self._finder.shares_leaf(name, lane.rail), random_order[name])
                 for name in reliable or sound or free
             }
             if names := sorted(order, key=order.__getitem__)[:PARTNERS]:
@@ -143,11 +149,8 @@ class PartnerSearch:
         return rails
 
 
-# MERGED: Puts a hop that failed in a ring on request to the blame rules, at once.
-
-
 class Localization(NamedTuple):
-    """With neither, the rules cannot tell."""
+    """What the checks of a failed hop found. If both fields are empty, they could not decide."""
 
     faults: tuple[Fault, ...] = ()
     passing_trial: OwnRing | None = None  # a trial that shows that this lane works
@@ -156,36 +159,35 @@ class Localization(NamedTuple):
 async def localize_failure(
     retester: Retester, lanes: Lanes, record: LaneRecord, override: AdmissionOverride, failed: OwnRing | None
 ) -> Localization:
-    """Without a ring that `failed`, the lane's port is down."""
-    suspicion, spoilers = _suspicion(failed), list[str]()
+    """Check a lane whose ring `failed`, or whose port is down if `failed` is None."""
+    suspicion, failed_with = _suspicion(failed), list[str]()
     for _ in range(CHECKS):
         lane = lanes.shown(override).get(record.lane.rail, record.lane)
-        memory = replace(record.standing.memory, lane=lane)
-        peers = await retester.ask_around(lane, [*recent_partners(memory, suspicion), *spoilers])
-        case = case_of(memory, suspicion, peers, lanes.backend)
-        # As partners, witnesses that it failed with are tried with others, and may prove to be the cause.
-        partners = dict.fromkeys(name for name in [*spoilers, *case.partners] if name in peers.free)
+        saved = replace(record.fault_state.saved, lane=lane)
+        peers = await retester.ask_around(lane, [*recent_partners(saved, suspicion), *failed_with])
+        case = case_of(saved, suspicion, peers, lanes.spec)
+        # Retest the witnesses that it failed with as partners, since one of them may be the cause.
+        partners = dict.fromkeys(name for name in [*failed_with, *case.partners] if name in peers.free)
         case = dataclasses.replace(case, partners=list(partners)[:MAX_PARTNERS])
         conclusion, rings = await retester.check(case, record)
         if case.port_down and lanes.shown(override).get(lane.rail) != lane:
-            continue  # a card goes down on its way into a pod, too
+            continue  # a NIC's port also goes down while the NIC moves into a pod
         if conclusion.verdict is Scope.NODE:
-            record.standing.convict(conclusion, peers, lanes.wall())
-        if faults := _faults(conclusion, memory, peers):
+            record.fault_state.record_node_fault(conclusion, peers, lanes.wall())
+        if faults := _faults(conclusion, saved, peers):
             return Localization(faults)
-        trials = [OwnRing(_timed_against(failed, ring, lanes.backend), peers.me) for ring in rings]
-        spoilers = [name for trial in trials for name in _failed_with(trial)]
+        trials = [OwnRing(_timed_against(failed, ring, lanes.spec), peers.me) for ring in rings]
+        failed_with = [name for trial in trials for name in _failed_with(trial)]
         passes = [trial for trial in trials if trial.result is Result.OK]
-        if not all(
-            map(peers.is_leaf_mate, spoilers)
-        ):  # a pass within its leaf does not show that it reaches any other
+        # A pass within its leaf does not show that the lane reaches other leaves.
+        if not all(map(peers.is_leaf_mate, failed_with)):
             passes = [each for each in passes if not all(map(peers.is_leaf_mate, _partners_in(each)))]
         is_explained = (
-            conclusion.verdict is NoFault.MIXED and set(spoilers) <= peers.faulted and not case.timed
+            conclusion.verdict is NoFault.MIXED and set(failed_with) <= peers.faulted and not case.timed
         )
         if passes and (conclusion.verdict is NoFault.CLEAN or is_explained):
             return Localization(
-                passing_trial=max(passes, key=lambda own: bandwidth(own.hops, lanes.backend) or 0)
+                passing_trial=max(passes, key=lambda own: bandwidth(own.hops, lanes.spec) or 0)
             )
     return Localization()
 
@@ -198,13 +200,11 @@ def _suspicion(failed: OwnRing | None) -> Suspicion:
     return suspicion
 
 
-def _timed_against(failed: OwnRing | None, trial: Ring, backend: BackendSpec) -> Ring:
-    """With a witness that is slow too, a check finds nothing amiss. The slow ring knows better."""
+def _timed_against(failed: OwnRing | None, trial: Ring, spec: BackendSpec) -> Ring:
+    """Time a trial against the slow ring's fastest hop, since a slow witness would hide slowness."""
     if failed is None or failed.result is not Result.SLOW:
         return trial
-    fastest = min((hop.seconds for hop in failed.ring.hops if hop.seconds), default=None)
-    hops = (replace(hop, result=Result.SLOW) if is_slow(hop, fastest, backend) else hop for hop in trial.hops)
-    return replace(trial, hops=tuple(hops))
+    return replace(trial, hops=with_slow_hops(trial.hops, fastest_seconds(failed.ring.hops), spec))
 
 
 def _partners_in(own: OwnRing) -> list[str]:
@@ -215,9 +215,9 @@ def _failed_with(own: OwnRing) -> list[str]:
     return [hop.receiver if hop.sender == own.me else hop.sender for hop in own.hops if hop.result.failed]
 
 
-def _faults(conclusion: Conclusion, memory: LaneState, peers: Peers) -> tuple[Fault, ...]:
+def _faults(conclusion: Conclusion, saved: LaneState, peers: Peers) -> tuple[Fault, ...]:
     return tuple(
-        fault_of(each.verdict, each, memory, peers)
+        fault_of(each.verdict, each, saved, peers)
         for each in (conclusion, *conclusion.paths.values())
         if isinstance(each.verdict, Scope)
     )
@@ -229,6 +229,8 @@ class Graded(NamedTuple):
 
 
 class LaneGrader:
+    """Grades one backend's lanes. `TaskRunner` makes one for each Settle or Soak task."""
+
     def __init__(
         self, lanes: Lanes, override: AdmissionOverride, partners: PartnerSearch, retester: Retester
     ) -> None:
@@ -238,48 +240,51 @@ class LaneGrader:
         self._retester = retester
 
     def is_blocked(self) -> bool:
-        """Whether any lane cannot ring now, with whomever."""
+        """Whether any lane has an obstacle of its own."""
         shown = self.lanes.shown(self._override)
         return any(shown[rail].obstacle for rail in self.lanes.in_use())
 
-    async def examine(self, rings: Mapping[str, Ring], me: str) -> list[Graded]:
-        """By what the lanes do now. Those that `rings` have not reached get one."""
+    async def grade_lanes(self, rings: Mapping[str, Ring], me: str) -> list[Graded]:
+        """Grade each lane by how it works now. A lane that is not in `rings` first gets a ring."""
         records = self.lanes.in_use()
         given = {rail: OwnRing(ring, me) for rail, ring in rings.items() if rail in records}
         met = {rail: own for rail, own in given.items() if own.result is not Result.SKIPPED}
         met = await self._partners.enlarge(met)
-        meetings = met | await self._partners.meet([rail for rail in records if rail not in met])
+        outcomes = met | await self._partners.run_rings([rail for rail in records if rail not in met])
         async with asyncio.TaskGroup() as tasks:
-            graded = [tasks.create_task(self._grade(each, meetings[rail])) for rail, each in records.items()]
+            graded = [tasks.create_task(self._grade(each, outcomes[rail])) for rail, each in records.items()]
         return [task.result() for task in graded]
 
-    def with_standing_faults(self, graded: Graded) -> Graded:
-        """One good ring does not lift a fault: a flaky port gives many."""
+    def with_open_faults(self, graded: Graded) -> Graded:
+        """Add the lane's open faults to its result.
+
+        One good ring clears none, since a flaky port often passes.
+        """
         result, causes = graded.result, {finding.cause for finding in graded.findings}
         if (record := self.lanes.records().get(result.rail)) is None:
             return graded
         faults = [
-            each for each in record.standing.faults if finding_of(each, record.lane).cause not in causes
+            each for each in record.fault_state.faults if finding_of(each, record.lane).cause not in causes
         ]
         if result.grade is Grade.PASSED:
-            faults = [replace(each, evidence=f"{each.evidence}. {STILL_STANDS}") for each in faults]
-        grade = min([result.grade, *map(_grade_of_standing, faults)], key=list(Grade).index)
+            faults = [replace(each, evidence=f"{each.evidence}. {STILL_OPEN}") for each in faults]
+        grade = min([result.grade, *map(_grade_of, faults)], key=list(Grade).index)
         findings = tuple(_finding(fault, record.lane) for fault in faults)
         return Graded(replace(result, grade=grade), graded.findings + findings)
 
-    async def _grade(self, record: LaneRecord, meeting: OwnRing | Obstacle) -> Graded:
+    async def _grade(self, record: LaneRecord, outcome: OwnRing | Obstacle) -> Graded:
         lane = record.lane
         blank = LaneResult(backend=lane.backend, rail=lane.rail, device=lane.device, grade=Grade.NOT_PROBED)
-        if isinstance(meeting, Obstacle):
-            if meeting.reason is not SkipReason.PORT_DOWN:
-                return Graded(replace(blank, obstacle=meeting))
-            failed, failed_hop = None, meeting.detail
-        elif meeting.result is Result.OK:
-            if meeting.may_hide_slowness and _is_slow(record):
-                return Graded(replace(blank, obstacle=NO_YARDSTICK))
-            return Graded(self._passed(blank, meeting))
+        if isinstance(outcome, Obstacle):
+            if outcome.reason is not SkipReason.PORT_DOWN:
+                return Graded(replace(blank, obstacle=outcome))
+            failed, failed_hop = None, outcome.detail
+        elif outcome.result is Result.OK:
+            if outcome.may_hide_slowness and _is_slow(record):
+                return Graded(replace(blank, obstacle=TOO_FEW_PARTNERS))
+            return Graded(self._passed(blank, outcome))
         else:
-            failed, failed_hop = meeting, meeting.describe()
+            failed, failed_hop = outcome, outcome.describe()
         blank = replace(blank, failed_hop=failed_hop)
         faults, passing_trial = await localize_failure(
             self._retester, self.lanes, record, self._override, failed
@@ -290,19 +295,22 @@ class LaneGrader:
         return Graded(replace(blank, grade=grade), tuple(_finding(fault, lane) for fault in faults))
 
     def _passed(self, blank: LaneResult, own: OwnRing) -> LaneResult:
-        speed = bandwidth(own.hops, self.lanes.backend)
+        speed = bandwidth(own.hops, self.lanes.spec)
         return replace(blank, grade=Grade.PASSED, bandwidth_bytes_per_second=speed)
 
 
 def _is_slow(record: LaneRecord) -> bool:
-    return any(fault.kind is Kind.SLOW for fault in record.standing.faults)
+    return any(fault.kind is Kind.SLOW for fault in record.fault_state.faults)
 
 
-def _grade_of_standing(fault: Fault) -> Grade:
+def _grade_of(fault: Fault) -> Grade:
     return Grade.FAULTY if fault.is_own else Grade.FAILED
 
 
 def _finding(fault: Fault, lane: Lane) -> Finding:
-    """A warning gives exit status 1, on which prologs drain. So only the node's own fault may be one."""
+    """Return the fault's finding, as `info` unless this node is to blame.
+
+    A warning gives exit status 1, on which prologs drain the node.
+    """
     finding = finding_of(fault, lane)
     return finding if fault.is_own else replace(finding, severity=Severity.INFO)

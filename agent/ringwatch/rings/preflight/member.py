@@ -1,4 +1,4 @@
-"""A member's side of a probe on request: it runs the errands that it is given."""
+"""A member's side of preflight: runs the tasks that other agents, or this one, send to it."""
 
 import asyncio
 import contextlib
@@ -43,19 +43,18 @@ from ringwatch.rings.retest import Retester, TrialRunner
 
 Reply = TypeVar("Reply")
 
-CALL_OFF_TIMEOUT = 3
-
 log = logging.getLogger(__name__)
 
+CALL_OFF_TIMEOUT = 3
 FIRST_WAIT = 0.02  # a node whose rings passed answers within this, and needs no second call
 UNDER_WAY = TaskStatus(done=False)
 
 
-# MERGED: The network as one errand's rings see it.
-
-
 class OverridingClient:
-    """Adds the waiver to greetings and invitations, and knows which rings are still open."""
+    """One task's `PeerClient`.
+
+    It adds the admission override to each Hello and Invite, and tracks the rings that are still open.
+    """
 
     def __init__(self, network: PeerClient, override: AdmissionOverride) -> None:
         self._network = network
@@ -68,7 +67,7 @@ class OverridingClient:
         if isinstance(request, Invite):
             self._reservations.add((member, request.ring))
         try:
-            # A call to this agent itself must end as one to a peer does: by Finish, and not in mid-step.
+            # Shielded, so that a ring on this agent ends by Finish as on a peer, and not in mid-step.
             answer = await asyncio.shield(self._network.call(member, request, reply, timeout))
         except PeerError:
             if isinstance(request, Invite | Finish):  # no other call follows these
@@ -80,7 +79,7 @@ class OverridingClient:
         return answer
 
     async def call_off(self) -> None:
-        """Stop the workers now. A lease would leave one on a GPU for minutes."""
+        """Stop the open rings' workers now. Waiting for a lease would leave one on a GPU for minutes."""
         await asyncio.gather(*(self._finish(member, ring) for member, ring in self._reservations))
 
     async def _finish(self, member: Member, ring: str) -> None:
@@ -89,12 +88,14 @@ class OverridingClient:
 
 
 class TaskRunner:
+    """Runs the Lead, Settle, Soak and Assess tasks. `RingService` passes it the task requests."""
+
     def __init__(
         self,
         *,
         lanes: Mapping[str, Lanes],
         cluster: Cluster,
-        directory: PeerTable,
+        peer_table: PeerTable,
         network: PeerClient,
         profile: Callable[[], Profile],
         health: Health,
@@ -104,7 +105,7 @@ class TaskRunner:
     ) -> None:
         self._lanes = lanes
         self._cluster = cluster
-        self._peer_table = directory
+        self._peer_table = peer_table
         self._network = network
         self._profile = profile
         self._health = health
@@ -118,7 +119,7 @@ class TaskRunner:
             case Begin(task_id, task):
                 if not self._can_run(task):
                     raise PeerError("it does not run these rings")
-                # Whoever joined a soak would get a shorter one than was asked for.
+                # Soaks are not shared: a caller that joined one late would get less time than it asked for.
                 what = task_id if isinstance(task, Soak) else msgspec.json.encode(task)
                 self._tasks.begin(task_id, what, functools.partial(self._run, task))
                 return await self._tasks.result(task_id, FIRST_WAIT) or UNDER_WAY
@@ -162,7 +163,7 @@ class TaskRunner:
 
     async def _settle(self, settle: Settle, network: PeerClient) -> NodeResult:
         grader = self._grader(settle.backend, settle.override, network)
-        graded = list(map(grader.with_standing_faults, await grader.examine(settle.rings, settle.guest)))
+        graded = list(map(grader.with_open_faults, await grader.grade_lanes(settle.rings, settle.guest)))
         return NodeResult(
             node=self._profile().node,
             lanes=tuple(each.result for each in graded),
@@ -186,7 +187,7 @@ class TaskRunner:
     def _grader(self, backend: str, override: AdmissionOverride, network: PeerClient) -> LaneGrader:
         lanes, cluster, rng = self._lanes[backend], self._cluster, self._rng
         coordinator = self._coordinator(backend, network)
-        ask = functools.partial(self._ask, network)
+        ask = functools.partial(self._peer_table.ask, network=network)
         finder = PartnerFinder(cluster, self._peer_table, lanes.timing.control, rng, ask)
         return LaneGrader(
             lanes,
@@ -194,13 +195,3 @@ class TaskRunner:
             PartnerSearch(lanes, override, cluster, coordinator, finder, rng),
             Retester(cluster, self._peer_table, finder, TrialRunner(coordinator, cluster, rng)),
         )
-
-    async def _ask(self, network: PeerClient, name: str, timeout: float) -> Profile | None:
-        """As the directory asks, but under the errand's waiver."""
-        if (member := self._cluster.members.get(name)) is None:
-            return None
-        try:
-            profile = await network.call(member, Hello(), Profile, timeout)
-        except PeerError:
-            return None
-        return profile if self._peer_table.learn(name, profile) else None

@@ -1,4 +1,4 @@
-"""One probe on request, as the agent that was asked runs it: who rings with whom, and what they report."""
+"""One `ringwatch probe`, on the agent that received it: finds the nodes, forms rings and joins results."""
 
 import asyncio
 import contextlib
@@ -30,16 +30,12 @@ from ringwatch.model.text import first_few, host_of, natural_key
 from ringwatch.rings.preflight.tasks import TaskClient
 
 NAMES_SHOWN = 3
-
 ASSESS_TIMEOUT = 10
 NO_LANES = Obstacle(SkipReason.NO_DEVICE, "it runs no rings; see its `backend`, `peers` and `rails` settings")
 
 
-# MERGED: Finds members by the names that operators know them by.
-
-
 class Names:
-    """A member answers to its node name, to its entry in `peers`, and to either without port or domain."""
+    """Finds members by node name, by their entry in `peers`, or by either without its port or domain."""
 
     def __init__(self, members: Iterable[str], nodes: Mapping[str, str]) -> None:
         """`nodes` holds the node names that are known, by member."""
@@ -55,7 +51,7 @@ class Names:
                 self._loose[name].append(member)
 
     def find(self, name: str) -> list[str]:
-        """A host may have several agents."""
+        """Return the members with this name. A host may have several agents."""
         return self._exact.get(name.lower()) or self._loose.get(name.lower(), [])
 
     def nearest(self, name: str) -> str | None:
@@ -67,11 +63,8 @@ def _short(host: str) -> str:
     return host if first.isdecimal() or ":" in host else first
 
 
-# MERGED: Works out which members a probe is for, and hears from each what it can ring on.
-
-
 class UnknownNodeError(Exception):
-    """The message is for the caller."""
+    """No member has a name that was asked for. The message is shown to the caller."""
 
 
 class Targets(NamedTuple):
@@ -80,6 +73,8 @@ class Targets(NamedTuple):
 
 
 class TargetResolver:
+    """Finds the members that a `PreflightRun` is for, and fetches the profile of each."""
+
     def __init__(
         self,
         members: Mapping[str, Member],
@@ -87,7 +82,10 @@ class TargetResolver:
         task_client: TaskClient,
         override: AdmissionOverride,
     ) -> None:
-        """`nodes` holds the node names that this agent has learnt, by member, and gains more."""
+        """`nodes` holds the node names that this agent knows, by member.
+
+        The resolver adds those that it learns.
+        """
         self._members = members
         self._known = nodes
         self._nodes = dict(nodes)  # others add to the shared one while this waits
@@ -96,7 +94,7 @@ class TargetResolver:
         self._answers: dict[str, Profile | Obstacle] = {}
 
     async def take(self, wanted: Sequence[str]) -> Targets:
-        """Raises UnknownNodeError."""
+        """Resolve the names, or all members if there are none. Raise UnknownNodeError for an unknown name."""
         while ungreeted := [name for name in self._found(wanted) if name not in self._answers]:
             await self._greet(ungreeted)
         # Only a node itself knows its name, and an address may have passed to another.
@@ -130,7 +128,7 @@ class TargetResolver:
         return [name for name in dict.fromkeys(wanted) if not names.find(name)]
 
     def _is_nameless(self, member: str) -> bool:
-        """It is listed by its address, and has never answered."""
+        """Whether the member is listed by its address and has never answered."""
         return member not in self._nodes and host_of(member) == self._members[member].address
 
     def _shown(self, member: str) -> str:
@@ -146,24 +144,20 @@ class TargetResolver:
             self._answers[name] = Obstacle(SkipReason.SILENT, str(error))
             return
         self._nodes[name] = self._known[name] = profile.node
-        too_old = f"its agent (release {profile.version}) cannot probe on request; upgrade it"
         in_use = {
             backend: {rail: lane for rail, lane in lanes.items() if not lane.unused}
             for backend, lanes in profile.lanes.items()
         }
-        profile = replace(profile, lanes=in_use)
-        self._answers[name] = profile if profile.runs_tasks else Obstacle(SkipReason.PROTOCOL, too_old)
-
-
-# MERGED: What no node can see by itself: it only shows when the results are laid side by side.
+        self._answers[name] = replace(profile, lanes=in_use)
 
 
 def with_unexplained_failures(
     results: Mapping[str, NodeResult], rings: Mapping[str, Ring]
 ) -> dict[str, NodeResult]:
-    """Each end of a failed hop may pass with witnesses, and still a job on both of them would fail.
+    """Grade a lane `failed` if its hop failed and no member's check explained that.
 
-    The results are those of the rings' members, by member. A slow hop that is not slow again is noise.
+    Both ends may pass with witnesses, yet a job on the two would fail. A slow hop that is not slow again
+    counts as noise. `results` are those of the rings' members, by member.
     """
 
     def grades(rail: str) -> set[Grade]:
@@ -183,7 +177,11 @@ def with_unexplained_failures(
 
 
 class UsualLanes:
-    """A card that was dead at boot makes no rail, and a GPU driver that did not load no `nccl` lane."""
+    """Finds the lanes that a node lacks and most others have.
+
+    A node cannot see this itself: a NIC that was dead at boot gives no rail, and a GPU driver that did not
+    load gives no `nccl` lane.
+    """
 
     def __init__(self, profiles: Iterable[Profile]) -> None:
         self._nodes = Counter[str | None]()
@@ -195,7 +193,7 @@ class UsualLanes:
             )
 
     def lacked_by(self, profile: Profile) -> list[LaneResult]:
-        """The lanes that most nodes of its group have, and it has not."""
+        """Return a result for each lane that most nodes of the group have, and this node does not."""
         why = Obstacle(SkipReason.NO_DEVICE, "most of the named nodes have this lane, and this one has not")
         return [
             LaneResult(backend=backend, rail=rail, device="", grade=Grade.NOT_PROBED, obstacle=why)
@@ -204,11 +202,12 @@ class UsualLanes:
         ]
 
 
-# MERGED: Joins what a node's rings have shown with the node's own verdict, so that a broken node never passes.
-
-
 def with_fitness(result: NodeResult, fitness: Fitness) -> NodeResult:
-    """A finding above `info` gives exit status 1, on which prologs drain. So shared ones become `info`."""
+    """Join a node's ring results with its own fitness verdict, so that a broken node never passes.
+
+    Findings that other nodes share become `info`, because anything higher gives exit status 1, on which
+    prologs drain.
+    """
     shared = {(each.cause, each.place) for each in fitness.shared}
     shared_devices = {each.device for each in fitness.shared} - {each.device for each in fitness.own}
     listed = {(each.cause, each.place) for each in result.findings}
@@ -222,7 +221,7 @@ def with_fitness(result: NodeResult, fitness: Fitness) -> NodeResult:
         is_shared = lane.grade is Grade.FAULTY and lane.device in shared_devices
         return replace(lane, grade=Grade.FAILED) if is_shared else lane
 
-    # A node that has not passed anyway says why already.
+    # A node that has not passed already says why.
     doubts = fitness.doubts if result.has_passed else ()
     return replace(
         result,
@@ -234,17 +233,19 @@ def with_fitness(result: NodeResult, fitness: Fitness) -> NodeResult:
 
 
 class PreflightRun:
+    """Runs one probe request. The server gets it from `RingService.preflight`, and polls its progress."""
+
     def __init__(
         self,
-        order: ProbeRequest,
+        request: ProbeRequest,
         members: Mapping[str, Member],
         nodes: dict[str, str],
         task_client: TaskClient,
     ) -> None:
-        self._order = order
+        self._request = request
         self._members = members
         self._task_client = task_client
-        self._override = AdmissionOverride(order.job)
+        self._override = AdmissionOverride(request.job)
         self._resolver = TargetResolver(members, nodes, task_client, self._override)
         self._profiles: dict[str, Profile] = {}
         self._parts: dict[str, dict[str, NodeResult]] = defaultdict(dict)  # by member, then backend
@@ -256,20 +257,20 @@ class PreflightRun:
         return Progress(self._nodes, self._nodes - sum(map(bool, self._awaited.values())))
 
     async def run(self) -> list[NodeResult]:
-        """Raises UnknownNodeError."""
-        order = self._order
-        self._profiles, absent = await self._resolver.take(order.nodes)
+        """Return each node's result. Raise UnknownNodeError for an unknown name."""
+        request = self._request
+        self._profiles, absent = await self._resolver.take(request.nodes)
         self._nodes = len(self._profiles) + len(absent)
         self._awaited = {name: set(self._backends_of(name)) for name in self._profiles}
         with contextlib.suppress(TimeoutError):
             async with (
-                asyncio.timeout(order.soak_seconds + order.timeout_seconds),
+                asyncio.timeout(request.soak_seconds + request.timeout_seconds),
                 asyncio.TaskGroup() as tasks,
             ):
                 for job in self._jobs():
                     tasks.create_task(job)
-        usual = UsualLanes(() if order.soak_seconds else self._profiles.values())
-        # Last, so that it covers what the rings have found, and also if they have run out of time.
+        usual = UsualLanes(() if request.soak_seconds else self._profiles.values())
+        # Ask for fitness last, so that it covers what the rings found. Ask even if they timed out.
         verdicts = await asyncio.gather(*map(self._assess, self._profiles))
         results = [
             with_fitness(self._result(name, usual.lacked_by(profile)), verdict)
@@ -286,16 +287,16 @@ class PreflightRun:
             return Fitness(doubts=(f"its agent did not say if the node is fit: {str(error) or 'timed out'}",))
 
     def _backends_of(self, name: str) -> list[str]:
-        if self._order.soak_seconds and self._lacking(name):
+        if self._request.soak_seconds and self._lacking(name):
             return []  # a soak that cannot pass must not clear anything
         has = [backend for backend, lanes in self._profiles[name].lanes.items() if lanes]
-        return [backend for backend in has if backend in self._order.backends or not self._order.backends]
+        return [backend for backend in has if backend in self._request.backends or not self._request.backends]
 
     def _lacking(self, name: str) -> list[str]:
-        return [backend for backend in self._order.backends if not self._profiles[name].lanes.get(backend)]
+        return [backend for backend in self._request.backends if not self._profiles[name].lanes.get(backend)]
 
     def _jobs(self) -> Iterator[Coroutine[None, None, None]]:
-        if seconds := self._order.soak_seconds:
+        if seconds := self._request.soak_seconds:
             for name in self._profiles:
                 if backends := self._backends_of(name):
                     soak = Soak(override=self._override, backends=backends, seconds=seconds)
@@ -306,12 +307,15 @@ class PreflightRun:
                 yield self._ring_and_settle(backend, names)
 
     def _rings(self, backend: str) -> Iterator[list[str]]:
-        """Equal orders give equal rings, so that the prologs of one job share theirs."""
+        """Split the nodes into rings.
+
+        Equal requests give equal rings, so that one job's prologs share them.
+        """
         by_group = defaultdict(list)
         for name, profile in self._profiles.items():
             if backend in self._awaited[name]:
                 lanes = profile.lanes[backend].values()
-                # One that has a fault would only make its partners check themselves.
+                # A member with a fault would only make its partners run checks.
                 if any(lane.quarantined for lane in lanes) or all(lane.obstacle for lane in lanes):
                     yield [name]
                 else:
@@ -355,11 +359,11 @@ class PreflightRun:
         if not backends and not obstacles:
             obstacles.append(NO_LANES)
         for backend in sorted(self._awaited[name]):
-            late = f"its {backend} rings were not done within {self._order.timeout_seconds:g} s"
+            late = f"its {backend} rings were not done within {self._request.timeout_seconds:g} s"
             obstacles.append(Obstacle(SkipReason.BUSY, late))
         lanes = [lane for part in parts for lane in part.lanes]
         if backends:  # otherwise an obstacle says it all
-            lanes += [lane for lane in lacked if lane.backend in backends or not self._order.backends]
+            lanes += [lane for lane in lacked if lane.backend in backends or not self._request.backends]
         return NodeResult(
             node=self._profiles[name].node,
             lanes=tuple(sorted(lanes, key=lambda lane: (lane.backend, natural_key(lane.rail)))),

@@ -1,4 +1,4 @@
-"""Return to service: ring for a long time, and lift what is latched only if nothing at all went wrong."""
+"""A soak: run rings for a long time, and clear the latched link findings only if nothing went wrong."""
 
 import asyncio
 import contextlib
@@ -20,7 +20,7 @@ SPEEDS_KEPT = 500
 
 
 class _LaneSoak:
-    """What one lane has done so far. It does not grow, since a soak may last for a day."""
+    """One lane's results so far. Its size is bounded, since a soak may last a day."""
 
     def __init__(self, record: LaneRecord) -> None:
         self.record = record
@@ -32,7 +32,7 @@ class _LaneSoak:
 
     @property
     def has_failed(self) -> bool:
-        """The lane also rings on schedule, in its own checks and as others' partner. Those hops count too."""
+        """Whether any hop has failed, also in a scheduled ring, a check or another node's soak."""
         return self._failed is not None or self.record.failure is not self._failure_before
 
     def add(self, result: LaneResult) -> None:
@@ -45,7 +45,7 @@ class _LaneSoak:
             self._speeds.append(result.bandwidth_bytes_per_second)
 
     def summary(self) -> LaneResult:
-        """A lane passes with no failed hop, and only if it could ring for most of the time."""
+        """Grade the lane. It passes if no hop failed, and if it could be probed most of the time."""
         if self._failed and self._failed.grade is Grade.FAULTY:
             return self._failed
         result = self._latest[self._counts[True] > self._counts[False]]
@@ -61,6 +61,8 @@ class _LaneSoak:
 
 
 class Soaker:
+    """Runs one Soak task on this node, for `TaskRunner`."""
+
     def __init__(self, node: str, graders: Sequence[LaneGrader], health: Health) -> None:
         self._node = node
         self._graders = graders
@@ -68,17 +70,17 @@ class Soaker:
         self._watch = health.watch_links()
         self._lanes: dict[tuple[str, str], _LaneSoak] = {}  # by backend and rail
         self._findings: list[Finding] = []
-        self._spoilt = asyncio.Event()
+        self._cannot_pass = asyncio.Event()
 
     async def run(self, seconds: float) -> NodeResult:
-        """It ends as soon as it cannot pass any more."""
+        """Soak for `seconds`, but stop as soon as the soak can no longer pass."""
         changes = await self._watch.look()
         if changes.doubts or any(grader.is_blocked() for grader in self._graders):
-            self._spoilt.set()
+            self._cannot_pass.set()
         end = asyncio.get_running_loop().time() + seconds
         async with asyncio.TaskGroup() as tasks:
             watching = tasks.create_task(self._keep_watching())
-            await asyncio.wait([tasks.create_task(self._keep_ringing(each, end)) for each in self._graders])
+            await asyncio.wait([tasks.create_task(self._keep_probing(each, end)) for each in self._graders])
             watching.cancel()
         changes = await self._watch.look()
         result = NodeResult(
@@ -89,38 +91,39 @@ class Soaker:
         )
         if not result.has_passed or result.findings:
             return result
-        if changes.errors or self._spoilt.is_set():  # by a rule that is turned off, or by what has gone since
+        # The error's rule may be turned off, or what stopped the soak may be over by now.
+        if changes.errors or self._cannot_pass.is_set():
             why = changes.errors[0].evidence if changes.errors else "the soak was cut short; run it again"
             return replace(result, obstacles=(Obstacle(SkipReason.OTHER, why),))
         return await self._cleared(result)
 
-    async def _keep_ringing(self, grader: LaneGrader, end: float) -> None:
+    async def _keep_probing(self, grader: LaneGrader, end: float) -> None:
         loop, pause = asyncio.get_running_loop(), grader.lanes.timing.interval / RINGS_PER_INTERVAL
         while True:
             fresh = {rail: _LaneSoak(record) for rail, record in grader.lanes.in_use().items()}
-            for result, findings in await grader.examine({}, ""):
+            for result, findings in await grader.grade_lanes({}, ""):
                 lane = self._lanes.setdefault((result.backend, result.rail), fresh[result.rail])
                 lane.add(result)
                 self._findings += findings
                 if lane.has_failed:
-                    self._spoilt.set()
+                    self._cannot_pass.set()
             is_last = loop.time() >= end
             with contextlib.suppress(TimeoutError):
-                await asyncio.wait_for(self._spoilt.wait(), min(pause, end - loop.time()))
-            if is_last or self._spoilt.is_set():
+                await asyncio.wait_for(self._cannot_pass.wait(), min(pause, end - loop.time()))
+            if is_last or self._cannot_pass.is_set():
                 return
 
     async def _keep_watching(self) -> None:
         while not (await self._watch.look()).errors:
             pass
-        self._spoilt.set()
+        self._cannot_pass.set()
 
     async def _cleared(self, result: NodeResult) -> NodeResult:
         soaked = [lane.record for lane in self._lanes.values()]
         before = [finding for record in soaked for finding in record.findings()]
         for record in soaked:
-            record.standing.forget(lambda _fault: True)
+            record.fault_state.forget(lambda _fault: True)
         after = [finding for record in soaked for finding in record.findings()]
         lifted = self._health.prepared(finding for finding in before if finding not in after)
-        cleared, standing = await self._health.clear_links()
-        return replace(result, findings=tuple(standing), cleared=(*lifted, *cleared))
+        cleared, remaining = await self._health.clear_links()
+        return replace(result, findings=tuple(remaining), cleared=(*lifted, *cleared))

@@ -1,4 +1,7 @@
-"""Gives errands to members and waits for them, over a bounded number of connections."""
+"""Background tasks that an HTTP request starts and later polls: the serving side and the client.
+
+A task is cancelled when its last caller stops polling.
+"""
 
 import asyncio
 import contextlib
@@ -14,42 +17,42 @@ from ringwatch.rings.interfaces import PeerClient
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-
-MAX_RUNNING = 64
-MAX_TICKETS = 8192
-CLOSE_TIMEOUT = 0.3  # to tell the peers; their leases cover what this does not
-
 Reply = TypeVar("Reply")
+
+LEASE_SECONDS = 20
+MAX_RUNNING = 64
+MAX_LEASES = 8192
+CLOSE_TIMEOUT = 0.3  # for calling off open rings at shutdown; the peers' leases cover the rest
 
 CALLS_AT_ONCE = 256  # and as many polls: a process often has only 1,024 file descriptors
 CALL_TIMEOUT = 4
-POLL_CYCLE = 4  # in which every errand is asked after
+POLL_CYCLE = 4  # seconds in which every task is polled once
 MISSED_POLLS = 3
-LEASE_SECONDS = 20
-
-
-# MERGED: Work that outlasts a call. It goes on only while somebody keeps asking after it.
 
 
 class _Lease(NamedTuple, Generic[T]):
     task: asyncio.Task[T]
-    lease: asyncio.TimerHandle
+    timer: asyncio.TimerHandle
 
 
 class LeasedTasks(Generic[T]):
-    """Each caller holds a ticket. Callers who want the same thing at the same time share the work."""
+    """Runs tasks for as long as a caller polls them.
+
+    Each caller has its own task ID and lease. Callers that ask for the same work at the same time share one
+    task.
+    """
 
     def __init__(self, lease_seconds: float) -> None:
         self._lease_seconds = lease_seconds
-        self._claims: dict[str, _Lease[T]] = {}
+        self._leases: dict[str, _Lease[T]] = {}
         self._running: dict[asyncio.Task[T], Hashable] = {}
 
     def begin(self, task_id: str, what: Hashable, work: Callable[[], Coroutine[None, None, T]]) -> None:
-        if task_id in self._claims:
+        if task_id in self._leases:
             return
         same = (task for task, each in self._running.items() if each == what)
         task = next((each for each in same if not each.done() and not each.cancelling()), None)
-        if len(self._claims) >= MAX_TICKETS or (task is None and len(self._running) >= MAX_RUNNING):
+        if len(self._leases) >= MAX_LEASES or (task is None and len(self._running) >= MAX_RUNNING):
             raise PeerError("it is busy with too many probes on request")
         if task is None:
             task = asyncio.create_task(work())
@@ -58,10 +61,10 @@ class LeasedTasks(Generic[T]):
         self._renew(task_id, task)
 
     async def result(self, task_id: str, wait: float) -> T | None:
-        """None if the work is not done within `wait`."""
-        if (claim := self._claims.get(task_id)) is None:
+        """Renew the lease, and return the result, or None if it is not ready within `wait` seconds."""
+        if (lease := self._leases.get(task_id)) is None:
             raise PeerError("it does not know this probe: it has restarted, or was not asked for too long")
-        task = claim.task
+        task = lease.task
         self._renew(task_id, task)
         await asyncio.wait([task], timeout=wait)
         if not task.done():
@@ -73,22 +76,22 @@ class LeasedTasks(Generic[T]):
         return task.result()
 
     def dismiss(self, task_id: str) -> None:
-        if claim := self._claims.pop(task_id, None):
-            claim.lease.cancel()
-            if not claim.task.done() and all(each.task is not claim.task for each in self._claims.values()):
-                claim.task.cancel()
+        if lease := self._leases.pop(task_id, None):
+            lease.timer.cancel()
+            if not lease.task.done() and all(each.task is not lease.task for each in self._leases.values()):
+                lease.task.cancel()
 
     async def close(self) -> None:
-        for task_id in list(self._claims):
+        for task_id in list(self._leases):
             self.dismiss(task_id)
         if self._running:
             await asyncio.wait(self._running, timeout=CLOSE_TIMEOUT)
 
     def _renew(self, task_id: str, task: asyncio.Task[T]) -> None:
-        if claim := self._claims.get(task_id):
-            claim.lease.cancel()
-        lease = asyncio.get_running_loop().call_later(self._lease_seconds, self.dismiss, task_id)
-        self._claims[task_id] = _Lease(task, lease)
+        if lease := self._leases.get(task_id):
+            lease.timer.cancel()
+        timer = asyncio.get_running_loop().call_later(self._lease_seconds, self.dismiss, task_id)
+        self._leases[task_id] = _Lease(task, timer)
 
     def _ended(self, task: asyncio.Task[T]) -> None:
         del self._running[task]
@@ -97,18 +100,23 @@ class LeasedTasks(Generic[T]):
 
 
 class TaskClient:
+    """Sends preflight tasks to members and polls them, over a bounded number of connections."""
+
     def __init__(self, network: PeerClient, rng: random.Random) -> None:
         self._network = network
         self._rng = rng
         self._calls = asyncio.Semaphore(CALLS_AT_ONCE)
-        self._polls = asyncio.Semaphore(CALLS_AT_ONCE)  # apart, so that no new errand queues behind them
+        self._polls = asyncio.Semaphore(CALLS_AT_ONCE)  # separate, so that no new task waits for polls
         self._awaited = 0
 
     async def greet(self, member: Member, override: AdmissionOverride) -> Profile:
         return await self._call(member, Hello(override), Profile)
 
     async def send(self, member: Member, task: Task) -> TaskStatus:
-        """Return once the errand is done, or raise PeerError. Cancelling this calls it off."""
+        """Run a task on a member, and return its result or raise PeerError.
+
+        Cancelling this cancels the task.
+        """
         task_id = f"{self._rng.getrandbits(64):016x}"
         self._awaited += 1
         try:
@@ -124,7 +132,7 @@ class TaskClient:
         return task_status
 
     async def _poll(self, member: Member, task_id: str) -> TaskStatus:
-        """One lost call must not end a long soak."""
+        """Poll with retries, so that one lost call does not end a long soak."""
         for _ in range(MISSED_POLLS - 1):
             with contextlib.suppress(PeerError):
                 return await self._poll_once(member, task_id)
