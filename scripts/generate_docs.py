@@ -9,6 +9,7 @@ from ringwatch import metrics
 from ringwatch.config.settings import OPTIONS
 from ringwatch.metrics.dcgm import FIELDS
 from ringwatch.metrics.family import Family
+from ringwatch.metrics.gpu import READINGS
 from ringwatch.model.backends import BACKENDS, MIB
 from ringwatch.model.catalogue import CATALOGUE
 
@@ -62,7 +63,8 @@ def finding(cause):
 def metric_families():
     names = (f"{metrics.__name__}.{module.name}" for module in pkgutil.iter_modules(metrics.__path__))
     values = (value for name in names for value in vars(importlib.import_module(name)).values())
-    families = sorted({value for value in values if isinstance(value, Family)}, key=lambda each: each.name)
+    named = (value for value in values if isinstance(value, Family))
+    families = sorted({*named, *READINGS}, key=lambda each: each.name)
     rows = ((code(each.name), code(*each.labels), each.help) for each in families)
     return table(("Metric, after `ringwatch_`", "Labels", "Meaning"), *rows)
 

@@ -22,8 +22,8 @@ def run(*command, cwd):
 def install_and_run_demo(requirement, folder):
     run(sys.executable, "-m", "venv", "venv", cwd=folder)
     run("venv/bin/pip", "install", "--constraint", CONSTRAINTS, requirement, cwd=folder)
-    (page,) = folder.glob("venv/lib/*/site-packages/ringwatch/web/page")
-    assert {"page.css", "refresh.js"} <= {file.name for file in page.iterdir()}
+    (views,) = folder.glob("venv/lib/*/site-packages/ringwatch/views")
+    assert {"page.css", "refresh.js", "status.html"} <= {file.name for file in views.glob("*/*")}
     return run("venv/bin/ringwatch", "demo", "--duration", "1s", cwd=folder)
 
 

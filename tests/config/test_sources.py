@@ -111,7 +111,7 @@ def test_yaml_does_not_retype_a_name(load, name):
         ('node_name: "\\UFFFFFFFF"', "out of range"),
         ('node_name: "\\U00110000"', "out of range"),
         ("peers: a\n---\npeers: b", "line 2: not valid YAML"),
-        (b"node_name: n\xe9", "not text in UTF-8"),
+        ("node_name: a".encode("utf-16-le"), "save it as plain text in UTF-8"),
         pytest.param("peers: " + "[" * 600, "nested too deeply", id="deep"),
         pytest.param("#" * (2 << 20), "larger than 1 MiB", id="large"),
     ],
@@ -125,11 +125,6 @@ def test_a_mistake_in_the_file_is_located(load, content, complaint):
 LAUGHS = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [{f'*a{n},' * 9}]\n" for n in range(30))
 BOMBS = {
     "aliases of aliases": (LAUGHS, "must be plain text"),
-    "aliases of a long text": (f"group: &a {'a,' * 50_000}\npeers: [{'*a,' * 200_000}]", "too many values"),
-    "aliases of a long list": (
-        f"peers: &a [{'a,' * 2000}]\n" + "".join(f"k{n}: *a\n" for n in range(50_000)),
-        "too many values",
-    ),
     "brackets": ("peers: " + "[" * 1_000_000, "nested too deeply"),
     "dashes": ("- " * 500_000, "nested too deeply"),
     "a long key": (f"? {'k' * 50_000}\n: 1", "unknown setting"),
@@ -143,6 +138,10 @@ def test_a_bomb_is_refused_in_one_short_line(load, content, complaint):
     with pytest.raises(SettingsError, match=complaint) as refusal:
         load(content)
     assert len(str(refusal.value)) < 600
+
+
+def test_bytes_that_do_not_decode_stop_nothing(load):
+    assert load(b"# Gr\xfc\xdfe\nnode_name: a").node_name == "a"
 
 
 def test_the_peers_of_a_large_cluster_are_no_bomb(load):
@@ -178,7 +177,7 @@ def test_a_mistake_in_a_flag_is_named(load):
     [
         ("peers: kubernetes", "set node_name from spec.nodeName"),
         ("node_conditions: true", "set node_name from spec.nodeName"),
-        ("peers: kubernetes, gpu1", "cannot stand beside other peers"),
+        ("peers: kubernetes, gpu1", "cannot be listed with other peers"),
         ("peers: gpu1\ntopology_label: leaf", "need `peers: kubernetes`"),
         ("{peers: kubernetes, node_name: n, group: a, group_label: b}", "not both"),
         ("{peers: kubernetes, node_name: n, domain: a, topology_label: b}", "may only add RAIL=NAME"),

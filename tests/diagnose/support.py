@@ -26,13 +26,13 @@ def joins(process, hour=9, port=6070):
     return f"I0302 {hour:02}:00:00.1 {process} tcp_utils.cc:130] Successfully connected to 10.0.0.1:{port}\n"
 
 
-def sightings(text, file="job.log"):
+def matches(text, file="job.log"):
     return Search(file, find_plainly).run([text.encode()])
 
 
 def findings(*texts):
     """Each text is a rank's file."""
-    seen = [each for rank, text in enumerate(texts) for each in sightings(text, f"log/workerlog.{rank}")]
+    seen = [each for rank, text in enumerate(texts) for each in matches(text, f"log/workerlog.{rank}")]
     return diagnose(seen).findings
 
 

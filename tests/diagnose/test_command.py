@@ -103,7 +103,7 @@ def test_standard_input_may_be_compressed(arguments):
 def test_each_bad_file_is_named_with_its_reason(tmp_path):
     files = {
         "empty": (b" \n", "is empty"),
-        "core": (b"\x7fELF" + bytes(range(256)) * 9, "is binary, not a log"),
+        "core": (b"\x7fELF" + bytes(range(256)) * 9, "is binary, or text that must first be saved as UTF-8"),
         "logs.zip": (b"PK\x03\x04 and so on", "is a zip archive; unpack it first"),
         "logs.tgz": (gzip.compress(tarfile.TarInfo("a.log").tobuf()), "is a tar archive; unpack it first"),
         "stub.gz": (b"\x1f\x8b\x08", "is cut short or damaged"),

@@ -2,7 +2,7 @@
 
 from ringwatch.diagnose.ranking import diagnose
 from tests.diagnose.stories import CLOSED, OUT_OF_MEMORY, store_retry
-from tests.diagnose.support import TRACEBACK, TRAINING, causes, joins, sightings
+from tests.diagnose.support import TRACEBACK, TRAINING, causes, joins, matches
 
 NO_NCCL = TRACEBACK + "OSError: libnccl.so: cannot open shared object file\n"
 
@@ -30,7 +30,7 @@ def test_one_process_keeps_all_that_it_printed():
 
 
 def test_in_any_other_file_two_processes_are_two_ranks():
-    log = sightings(joins(50) + OUT_OF_MEMORY + joins(60), "slurm-4711.out")
+    log = matches(joins(50) + OUT_OF_MEMORY + joins(60), "slurm-4711.out")
     assert [each.cause for each in diagnose(log).findings] == ["gpu_out_of_memory"]
 
 

@@ -13,7 +13,7 @@ from tests.diagnose.support import (
     causes,
     findings,
     joins,
-    sightings,
+    matches,
     timeout,
 )
 
@@ -82,7 +82,7 @@ def test_a_probe_gets_a_known_cause_or_none():
 def test_a_launcher_that_names_the_victim_of_a_killed_rank_is_not_followed():
     launcher = "Container rank 0 status failed cmd ['python', 'job.py'] code 1 log log/workerlog.0\n"
     logs = {"launch.log": launcher, "workerlog.0": joins(50) + CLOSED, "workerlog.1": joins(51)}
-    seen = [each for name, text in logs.items() for each in sightings(text, f"log/{name}")]
+    seen = [each for name, text in logs.items() for each in matches(text, f"log/{name}")]
     assert (
         diagnose(seen)
         .findings[-1]

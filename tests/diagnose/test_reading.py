@@ -45,9 +45,7 @@ FORMS = {
     "one JSON string": lambda text: json.dumps({"output": text}).encode(),
     "UTF-8 with a mark": lambda text: text.encode("utf-8-sig"),
     "UTF-16": in_chinese("utf-16"),
-    "UTF-16 LE": lambda text: text.encode("utf-16-le"),
-    "UTF-16 BE": lambda text: text.encode("utf-16-be"),
-    "UTF-32": lambda text: text.encode("utf-32"),
+    "UTF-16 BE": lambda text: f"\ufeff{text}".encode("utf-16-be"),
     "GBK": in_chinese("gbk"),
     "Chinese": in_chinese("utf-8"),
     "blanks for line breaks": lambda text: text.replace("\n", " ").encode(),
@@ -65,7 +63,7 @@ def first_causes(folder, form, logs):
         (folder / name).write_bytes(form(text))
     job = read_job([str(folder)])
     assert not job.problems
-    by_name = {name: [each for each in job.sightings if each.file == str(folder / name)] for name in logs}
+    by_name = {name: [each for each in job.matches if each.file == str(folder / name)] for name in logs}
     return {
         name: next((each.cause for each in diagnose(seen).findings), None) for name, seen in by_name.items()
     }
@@ -86,11 +84,17 @@ def test_public_reports_get_their_cause_in_every_form(tmp_path, form):
     assert first_causes(tmp_path, form, logs) == expected
 
 
-@pytest.mark.parametrize("encoding", ["gbk", "utf-8", "utf-16"])
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-16"])
 def test_chinese_is_quoted_as_written(tmp_path, encoding):
     (tmp_path / "log").write_bytes(f"显存不足 {OUT_OF_MEMORY}".encode(encoding))
-    (finding,) = diagnose(read_job([str(tmp_path)]).sightings).findings
+    (finding,) = diagnose(read_job([str(tmp_path)]).matches).findings
     assert ": 显存不足 torch.OutOfMemoryError" in finding.evidence
+
+
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be", "utf-32"])
+def test_an_encoding_that_is_not_read_is_named_as_the_problem(tmp_path, encoding):
+    (tmp_path / "log").write_bytes(OUT_OF_MEMORY.encode(encoding))
+    assert "saved as UTF-8" in read_job([str(tmp_path)]).problems[f"{tmp_path}/log"]
 
 
 def found(*blocks):
@@ -106,7 +110,7 @@ def test_blocks_may_end_anywhere(size):
 def test_both_finders_agree(tmp_path):
     text = "".join(log for _, log in STORIES.values()).encode()
     (tmp_path / "log").write_bytes(text)
-    assert [(each.line, each.offset, each.excerpt) for each in read_job([str(tmp_path)]).sightings] == found(
+    assert [(each.line, each.offset, each.excerpt) for each in read_job([str(tmp_path)]).matches] == found(
         text
     )
 
@@ -114,16 +118,16 @@ def test_both_finders_agree(tmp_path):
 def test_a_flood_is_sampled_and_hides_nothing(tmp_path):
     retries = store_retry("10:00:00") * 30_000
     (tmp_path / "log").write_text(retries + timeout(1) + retries + COMPLETE + TRAINING * 30_000)
-    sightings = read_job([str(tmp_path)]).sightings
-    assert len(sightings) <= 2 * (FIRST + LAST) + 5
-    (finding,) = diagnose(sightings).findings
+    matches = read_job([str(tmp_path)]).matches
+    assert len(matches) <= 2 * (FIRST + LAST) + 5
+    (finding,) = diagnose(matches).findings
     assert finding.evidence.startswith(f"{tmp_path}/log:30001, rank 1: ")
 
 
 def test_near_misses_hide_nothing(tmp_path):
     noise = "loss scale is low; NVRM: Xid (PCI:0000:1a:00): 13, pid=70\n" * 20_000
     (tmp_path / "log").write_text(noise + "NVRM: Xid (PCI:0000:1a:00): 79, pid=70\n" + noise)
-    assert [each.cause for each in diagnose(read_job([str(tmp_path)]).sightings).findings] == [
+    assert [each.cause for each in diagnose(read_job([str(tmp_path)]).matches).findings] == [
         "gpu_hardware_fault"
     ]
 

@@ -8,7 +8,7 @@ import pytest
 
 from ringwatch.diagnose.match import Marker
 from ringwatch.diagnose.signatures import BY_KEYWORD, SIGNATURES
-from tests.diagnose.support import INFO, WARN, causes, sightings
+from tests.diagnose.support import INFO, WARN, causes, matches
 
 
 def read_messages():
@@ -34,7 +34,7 @@ def test_a_message_names_its_cause(line, expected):
 
 
 def test_every_signature_of_a_cause_has_a_message():
-    matched = {each.signature for line, _ in MESSAGES for each in sightings(line)}
+    matched = {each.signature for line, _ in MESSAGES for each in matches(line)}
     unmatched = [each for each in SIGNATURES if each not in matched and not isinstance(each.meaning, Marker)]
     assert [each.keywords for each in unmatched] == []
 

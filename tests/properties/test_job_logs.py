@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from ringwatch.diagnose.ranking import diagnose
 from ringwatch.diagnose.search import Search, find_plainly
 from tests.diagnose.stories import STORIES
-from tests.diagnose.support import TRAINING, causes, sightings
+from tests.diagnose.support import TRAINING, causes, matches
 
 CHATTER = "loading shard 7 of 64\n"
 stories = st.sampled_from(list(STORIES.values()))
@@ -28,22 +28,22 @@ def test_blocks_may_be_cut_anywhere_also_inside_a_colour(parts, data):
 @given(stories, st.integers(1, 30))
 def test_chatter_before_a_story_changes_only_the_line_numbers(story, lines):
     cause, log = story
-    shifted = [each.line - lines for each in sightings(CHATTER * lines + log)]
-    assert shifted == [each.line for each in sightings(log)]
+    shifted = [each.line - lines for each in matches(CHATTER * lines + log)]
+    assert shifted == [each.line for each in matches(log)]
     assert next(iter(causes(CHATTER * lines + log)), None) == cause
 
 
 @given(logs)
-def test_each_sighting_names_the_line_that_has_its_keyword(parts):
+def test_each_match_names_the_line_that_has_its_keyword(parts):
     lines = "".join(parts).split("\n")
-    for each in sightings("".join(parts)):
+    for each in matches("".join(parts)):
         assert each.excerpt.keyword in lines[each.line - 1]
 
 
 @given(logs, st.data())
 def test_the_order_in_which_files_are_named_changes_no_cause(parts, data):
     assume(sum("[Rank " in part for part in parts) <= 1)  # or one rank would tell two stories
-    files = [sightings(part, f"log/workerlog.{rank}") for rank, part in enumerate(parts)]
+    files = [matches(part, f"log/workerlog.{rank}") for rank, part in enumerate(parts)]
 
     def found(order):
         return {each.cause for each in diagnose([each for file in order for each in file]).findings}

@@ -65,7 +65,7 @@ def diagnose(logs: tuple[str, ...], as_json: bool) -> None:
     if not job.read:
         sys.exit(ExitStatus.BAD_INPUT)
 
-    result = diagnose(job.sightings, nccl_directory=_directory_without_link())
+    result = diagnose(job.matches, nccl_directory=_directory_without_link())
     summary = _summary(result, is_whole=job.is_whole)
     if as_json:
         print_json(result.findings, summary=summary, read=job.read, problems=job.problems)

@@ -1,4 +1,7 @@
-"""NCCL's variables: the environment, and then the nccl.conf files for whatever is still unset."""
+"""Reads NCCL's variables as NCCL does: from the environment, and then from the nccl.conf files.
+
+The agent uses them to probe what jobs use, and `doctor` to find mistakes in them.
+"""
 
 import contextlib
 import functools
@@ -12,20 +15,17 @@ from typing import NamedTuple, Self
 
 from ringwatch.config.settings import Settings
 
-STRAY = re.compile(r"""[\^=\s"';#*]""")  # which NCCL takes for part of a name
-
 Version = tuple[int, ...]
 
-NEWEST = (2, 30, 7)  # stands in for a library that does not load
+NEWEST = (2, 30, 7)  # assumed when the library does not load
 CONF_FILE, FIRST_WITH_CONF_FILE = "NCCL_CONF_FILE", (2, 23)
-HCA, GID_INDEX = "NCCL_IB_HCA", "NCCL_IB_GID_INDEX"
-MAX_DEVICES = 32
 SYSTEM_FILE = Path("/etc/nccl.conf")
 MAX_FILE_BYTES = 1 << 20
+
+HCA, GID_INDEX = "NCCL_IB_HCA", "NCCL_IB_GID_INDEX"
+MAX_DEVICES = 32
+STRAY = re.compile(r"""[\^=\s"';#*]""")  # NCCL reads these as part of a name
 C_NUMBER = re.compile(r"\s*([-+]?)(0[xX][0-9a-fA-F]+|0[0-7]*|[0-9]{1,20})", re.ASCII)
-
-
-# MERGED: The grammar of NCCL_IB_HCA and NCCL_SOCKET_IFNAME: `[^][=]name[:port],...`.
 
 
 class Entry(NamedTuple):
@@ -37,6 +37,8 @@ class Entry(NamedTuple):
 
 
 class NameList(NamedTuple):
+    """The value of NCCL_IB_HCA or NCCL_SOCKET_IFNAME: `[^][=]name[:port],...`."""
+
     entries: tuple[Entry, ...]
     excludes: bool
     exact: bool
@@ -63,14 +65,14 @@ def is_garbled(text: str) -> bool:
 
 
 def tidied(text: str) -> str:
-    """What a list with stray characters was probably meant to be."""
+    """Returns what a list with stray characters was probably meant to be."""
     bare = text.partition("#")[0].strip(" \t\r\"'")
     signs = bare[: len(bare) - len(bare.lstrip("^="))]
     return "".join(sign for sign in "^=" if sign in signs) + ",".join(re.findall(r"[\w.:-]+", bare))
 
 
 def _port(text: str) -> int | None:
-    """As C's atoi reads it. NCCL takes -1 for any port."""
+    """Reads a port number as C's atoi does. To NCCL, -1 means any port."""
     digits = re.match(r"\s*[-+]?\d{1,99}", text, re.ASCII)
     number = int(digits[0]) if digits else 0
     return number if text and number != -1 else None
@@ -87,8 +89,10 @@ class Variable(NamedTuple):
 
 
 class NcclVariables:
+    """The variables that one version of NCCL would see, each with its origin."""
+
     def __init__(self, environment: Mapping[str, str], version: Version) -> None:
-        """This reads files, which may be on a network disk: keep it off the event loop."""
+        """Reads files that may be on a network disk, so call it off the event loop."""
         self.version = version
         self.files: list[Path] = []
         self.wide_files: list[Path] = []  # in UTF-16, of which NCCL reads nothing
@@ -107,7 +111,7 @@ class NcclVariables:
         return self[name].value if name in self else ""
 
     def number(self, name: str, default: int) -> int:
-        """As C's strtoll reads it: `true` is 0, and `010` is 8. NCCL ignores one that overflows."""
+        """Reads a number as C's strtoll does: `true` is 0, and `010` is 8. One that overflows is unset."""
         if not self.text(name):
             return default
         if not (match := C_NUMBER.match(self.text(name))):
@@ -149,7 +153,7 @@ class JobTraffic(NamedTuple):
 
 
 def job_variables(settings: Settings) -> NcclVariables:
-    """The variables that the agent takes jobs to have: `nccl_env`, its own environment, then the files.
+    """Returns the variables that jobs are assumed to have: `nccl_env`, our environment, then the files.
 
     The files are read once, so only the first call can block.
     """
@@ -158,12 +162,12 @@ def job_variables(settings: Settings) -> NcclVariables:
 
 
 def job_traffic(settings: Settings) -> JobTraffic:
-    """The settings win over NCCL's variables. A value that no card would accept counts as unset."""
+    """Takes each value from the settings, or else from NCCL's variables. One out of range is unset."""
     variables = job_variables(settings)
 
-    def chosen(setting: int | None, name: str, most: int) -> int | None:
+    def chosen(setting: int | None, name: str, maximum: int) -> int | None:
         number = variables.number(name, -1) if setting is None else setting
-        return number if 0 <= number <= most else None
+        return number if 0 <= number <= maximum else None
 
     return JobTraffic(
         traffic_class=chosen(settings.traffic_class, "NCCL_IB_TC", 255) or 0,

@@ -1,4 +1,7 @@
-"""Certificates for the listener, and trust in other agents' certificates."""
+"""Tokens and TLS certificates, and reloading them when their files change.
+
+A secret comes from the environment or a file. It never comes from a flag, which any user can read in `ps`.
+"""
 
 import asyncio
 import functools
@@ -17,18 +20,16 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 READ_TIMEOUT = 5
-
 PEER, PROBE, STATUS = "RINGWATCH_TOKEN", "RINGWATCH_PROBE_TOKEN", "RINGWATCH_STATUS_TOKEN"
 MAX_TOKEN_FILE_BYTES = 4096
-
 MAX_PEM_BYTES = 1 << 20  # a system's whole bundle of authorities fits
 
 
-# MERGED: Keeps up with secrets that are replaced on disk, as a mounted Secret's are.
-
-
 class ReloadedFile(Generic[T]):
-    """`read` raises SettingsError. At the start that is fatal; later the last good value stands."""
+    """The value in a file that can be replaced while the agent runs, as a mounted Secret is.
+
+    `read` may raise SettingsError. At the start that is fatal. Later, the last good value is kept.
+    """
 
     def __init__(self, what: str, file: Path | None, read: Callable[[], T]) -> None:
         self._what = what
@@ -65,11 +66,8 @@ def read_secret(what: str, file: Path, max_bytes: int) -> bytes:
     return stripped
 
 
-# MERGED: Secrets come from the environment or a file, never from a flag, which any user could read in `ps`.
-
-
 class Token(ReloadedFile[tuple[bytes, ...]]):
-    """No value, one, or during a rotation two. A file that goes bad never leaves it with none."""
+    """A token. It has no value if unset, and two during a rotation. `value` is the one to sign with."""
 
     def __init__(self, variable: str, file: Path | None) -> None:
         super().__init__("token", file, lambda: read_token(variable, file))
@@ -80,9 +78,9 @@ class Token(ReloadedFile[tuple[bytes, ...]]):
 
 
 class Tokens(NamedTuple):
-    peer: Token  # good for every signed route
-    probe: Token  # good for what people and prologs do, and not for joining rings
-    status: Token  # good for reading alone, since a browser sends it as it is
+    peer: Token  # allows every signed route
+    probe: Token  # allows what people and prologs do, but not joining rings
+    status: Token  # allows only reading, because a browser sends it unsigned
 
 
 def read_tokens(settings: Settings) -> Tokens:
@@ -94,14 +92,14 @@ def read_tokens(settings: Settings) -> Tokens:
 
 
 def read_token(variable: str, file: Path | None) -> tuple[bytes, ...]:
-    """Its values, one to a line."""
+    """Returns the token's values, which are one to a line."""
     content = (
         read_secret("token", file, MAX_TOKEN_FILE_BYTES) if file else os.environb.get(variable.encode(), b"")
     )
     values = tuple(line.strip() for line in content.splitlines() if line.strip())
     if len(values) > 1 and any(value.startswith(b"#") for value in values):
         raise SettingsError(f"{file or variable} must not have a comment, which would count as a token")
-    # Random bytes can have a line break anywhere, and what stands before it would be easy to guess.
+    # Random bytes can have a line break anywhere, and the part before it could be short.
     # The status token has to fit in a header.
     must_be_plain = len(values) > 1 or variable == STATUS
     if len(values) > 2 or (must_be_plain and not all(map(_is_plain, values))):
@@ -117,7 +115,7 @@ def _is_plain(value: bytes) -> bool:
 
 
 class Trust(NamedTuple):
-    """What a caller asks of an agent's certificate."""
+    """What a client requires of an agent's certificate."""
 
     authorities: ReloadedFile[ssl.SSLContext]
     server_name: str | None  # None: the name by which the agent is called
@@ -154,7 +152,7 @@ def read_trust(file: Path, server_name: str | None) -> Trust:
 
 @functools.lru_cache(maxsize=1)
 def _server_context(certificate: Path, key: Path, _contents: tuple[bytes, bytes]) -> ssl.SSLContext:
-    """Python loads these from files only. Their contents just tell the cache when to do so again."""
+    """Loads the files, as `ssl` cannot load bytes. `_contents` only makes the cache miss when they change."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(certificate, key, password="")  # or OpenSSL would ask at the terminal

@@ -1,4 +1,4 @@
-"""Every setting, once. The file's keys, the variables, the flags and docs/settings.md follow from it."""
+"""Declares every setting. The file's keys, the variables, the flags and docs/settings.md come from here."""
 
 import dataclasses
 import socket
@@ -100,7 +100,10 @@ class Settings:
         values.keyed, "LIST", "", "This node's leaf switch or rack: one name for all rails, or RAIL=NAME."
     )
     group: str | None = _option(
-        values.text, "NAME", None, "This node's fabric. Nodes of different groups never ring or compare."
+        values.text,
+        "NAME",
+        None,
+        "This node's fabric. Nodes of different groups never share a ring and are never compared.",
     )
     kubernetes_service: Service = _option(
         values.service,
@@ -127,7 +130,7 @@ class Settings:
         values.path,
         "FILE",
         None,
-        "The kubelet's socket that tells which pods have GPUs. "
+        "The kubelet's socket that lists which pods have GPUs. "
         "If unset, /var/lib/kubelet/pod-resources/kubelet.sock in a pod, or where that exists.",
     )
     node_conditions: bool = _option(
@@ -142,7 +145,7 @@ class Settings:
     probe_timeout: dict[str, float] = _option(
         values.period_by_backend, "TIME", "", "The deadline of each phase of a probe, written like interval."
     )
-    collect_interval: float = _option(values.period, "TIME", "15s", "Time between readings of the sensors.")
+    collect_interval: float = _option(values.period, "TIME", "15s", "Time between readings of the hardware.")
     gpu_idle_time: float = _option(
         values.time_span, "TIME", "5m", "How long all GPUs must have been unused before a probe takes one."
     )
@@ -150,7 +153,10 @@ class Settings:
         values.time_span, "TIME", "1h", "Time between NCCL rings among this node's own GPUs. 0 is never."
     )
     max_workers: int = _option(
-        values.whole_number(12, least=1), "NUMBER", "12", "The most workers that rdma, and tcp, run at once."
+        values.whole_number(12, minimum=1),
+        "NUMBER",
+        "12",
+        "The most workers that rdma, and tcp, run at once.",
     )
     max_probe_bytes: int = _option(
         values.size, "SIZE", "512MiB", "The most that one lane sends in one interval, whoever asks."
@@ -180,7 +186,7 @@ class Settings:
         values.choices("gpu", "kmsg", "pci"),
         "LIST",
         "",
-        "Sensors to leave off: gpu, kmsg, pci. Without gpu, NCCL is off.",
+        "Collectors to turn off: gpu, kmsg, pci. Without gpu, NCCL is off.",
     )
     disable_rules: tuple[tuple[str, str], ...] = _option(
         values.rules, "LIST", "", "Findings to turn off, as CAUSE, or CAUSE=DEVICE with a name or pattern."

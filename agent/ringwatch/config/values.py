@@ -44,7 +44,7 @@ class PeerSource(NamedTuple):
     expand: bool = False
 
 
-KUBERNETES = PeerSource("kubernetes", None)  # stands for the endpoints of `kubernetes_service`
+KUBERNETES = PeerSource("kubernetes", None)  # means the endpoints of `kubernetes_service`
 
 
 class Service(NamedTuple):
@@ -67,7 +67,7 @@ def text(raw: Raw) -> str:
 
 
 def items(raw: Raw) -> tuple[str, ...]:
-    """A list, from the file or separated by commas. A mapping's entries come out as KEY=VALUE."""
+    """Parses a YAML list, or text with commas. A mapping's entries come out as KEY=VALUE."""
     if isinstance(raw, dict):
         return tuple(text(f"{key}={value}") for key, value in raw.items())
     parts = [raw] if isinstance(raw, str) else raw
@@ -122,11 +122,14 @@ def period(raw: Raw) -> float:
     return seconds
 
 
-def whole_number(most: int, least: int = 0) -> Callable[[Raw], int]:
+def whole_number(maximum: int, minimum: int = 0) -> Callable[[Raw], int]:
     def parse(raw: Raw) -> int:
         match = re.fullmatch(r"0x([0-9a-f]{1,8})|(\d{1,9})", text(raw), re.ASCII | re.IGNORECASE)
-        if not match or not least <= (number := int(match[1], 16) if match[1] else int(match[2])) <= most:
-            raise ValueError(f"{text(raw)!r} is not a whole number from {least} to {most}")
+        if (
+            not match
+            or not minimum <= (number := int(match[1], 16) if match[1] else int(match[2])) <= maximum
+        ):
+            raise ValueError(f"{text(raw)!r} is not a whole number from {minimum} to {maximum}")
         return number
 
     return parse
@@ -142,7 +145,7 @@ def size(raw: Raw) -> int:
 
 
 def keyed(raw: Raw, parse_key: Callable[[Raw], str] = text) -> dict[str, str]:
-    """`VALUE` for all, `KEY=VALUE` for one, or a list of both."""
+    """Parses `VALUE` for all, `KEY=VALUE` for one, or a list of both."""
     values: dict[str, str] = {}
     for item in items(raw):
         key, _, value = (part.strip() for part in item.rpartition("="))
@@ -190,7 +193,7 @@ def cause(raw: Raw) -> str:
 
 
 def rules(raw: Raw) -> tuple[tuple[str, str], ...]:
-    """Pairs of a cause and a pattern of devices."""
+    """Parses pairs of a cause and a pattern of devices."""
     entries = (item.partition("=") for item in items(raw))
     return tuple((cause(name), text(device) if equals else EVERY) for name, equals, device in entries)
 
@@ -204,7 +207,7 @@ def version(raw: Raw) -> str:
 def expectations(raw: Raw) -> Expect:
     counts = dict.fromkeys(("gpus", "nvlinks", "pcie_width", "rails"), whole_number(1024))
     versions = dict.fromkeys(("driver", "firmware", "nccl"), version)
-    parsers: dict[str, Callable[[Raw], Any]] = {**counts, "mtu": whole_number(65536, least=68), **versions}
+    parsers: dict[str, Callable[[Raw], Any]] = {**counts, "mtu": whole_number(65536, minimum=68), **versions}
     given = keyed(raw, choice(*parsers))
     if EVERY in given:
         raise ValueError(f"{given[EVERY]!r} is not NAME=VALUE, such as gpus=8")
@@ -212,7 +215,7 @@ def expectations(raw: Raw) -> Expect:
 
 
 def variables(raw: Raw) -> dict[str, str]:
-    """Environment variables. Their values may hold commas, so only `,NAME=` starts a new one."""
+    """Parses environment variables. Their values may hold commas, so only `,NAME=` starts a new one."""
     if isinstance(raw, str):
         raw = re.split(r",\s*(?=[A-Z][A-Z0-9_]*=)", raw) if raw.strip() else []
     entries = [f"{name}={value}" for name, value in raw.items()] if isinstance(raw, dict) else raw
@@ -244,7 +247,7 @@ def peers(raw: Raw) -> tuple[PeerSource, ...]:
             raise ValueError(f"{item!r} is for listening, and not the address of one agent")
         sources.append(PeerSource(host, port, expand=item.startswith("dns:")))
     if KUBERNETES in sources and len(set(sources)) > 1:
-        raise ValueError("kubernetes lists every agent, so it cannot stand beside other peers")
+        raise ValueError("kubernetes lists every agent, so it cannot be listed with other peers")
     return tuple(dict.fromkeys(sources))
 
 
@@ -261,7 +264,7 @@ def label_key(raw: Raw) -> str:
 
 
 def _trimmed(written: str) -> str:
-    """A value that comes from a file by way of the shell brings the file's byte order mark along."""
+    """Strips blanks, and the byte order mark that `$(cat file)` leaves in a value."""
     return written.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 

@@ -1,4 +1,7 @@
-"""Builds the agent's parts and runs them. This is the only file that knows them all."""
+"""Builds every part of the agent, runs them, and gathers their results into one snapshot.
+
+This is the only module that knows all the parts. `Agent._publish` shows how data flows between them.
+"""
 
 import asyncio
 import contextlib
@@ -48,16 +51,12 @@ from ringwatch.server.routes import ClearHandler, Handlers, HoldHandler, ProbeHa
 from ringwatch.state import LAST_SAVE_TIMEOUT, StateKeeper
 from ringwatch.topology.rail_table import RailTable
 
-MAX_DISCOVERY_INTERVAL = 30
-
 log = logging.getLogger(__name__)
 
-FIRST_READINGS_WAIT = 0.7  # a sensor that is slower than this joins a later snapshot
-PUBLISH_PAUSE = 0.2  # gathers a burst of changes, such as all sensors' readings, into one snapshot
+MAX_DISCOVERY_INTERVAL = 30
+FIRST_READINGS_WAIT = 0.7  # a collector that is slower than this joins a later snapshot
+PUBLISH_PAUSE = 0.2  # gathers a burst of changes, such as all collectors' readings, into one snapshot
 KERNEL = "{0.sysname} {0.release} {0.machine}".format(os.uname())
-
-
-# MERGED: The parts that deal with the cluster around the node, as far as the settings call for them.
 
 
 def _may_probe_gpus(settings: Settings) -> bool:
@@ -65,12 +64,17 @@ def _may_probe_gpus(settings: Settings) -> bool:
 
 
 class ClusterParts:
+    """The parts that talk to the cluster: discovery, the job scheduler and node conditions.
+
+    `Agent` owns it. A part that the settings do not need is left out.
+    """
+
     def __init__(
         self,
         settings: Settings,
         *,
         bound: str,
-        remembered: Location | None,
+        saved_place: Location | None,
         known_gpus: Callable[[], GpuReading],
         ask_neighbours: AskNeighbours,
         changed: Callable[[], None],
@@ -81,7 +85,7 @@ class ClusterParts:
         refresh = min(settings.collect_interval, MAX_DISCOVERY_INTERVAL)
         self.discovery: Discovery | KubernetesDiscovery
         if api and settings.has_kubernetes_peers:
-            self.discovery = KubernetesDiscovery(api, settings, bound, refresh, remembered, changed)
+            self.discovery = KubernetesDiscovery(api, settings, bound, refresh, saved_place, changed)
         else:
             place = Location(domains=settings.domain, group=settings.group or "")
             self.discovery = Discovery(settings.peers, settings.listen, bound, refresh, place)
@@ -155,32 +159,34 @@ class ClusterParts:
 
 
 class Agent:
+    """The whole agent but for its HTTP server, which `process` starts with `handlers` and `pages`."""
+
     def __init__(
-        self, settings: Settings, client: AgentClient, state: StateKeeper, memory: SavedState, bound: str
+        self, settings: Settings, client: AgentClient, state: StateKeeper, saved: SavedState, bound: str
     ) -> None:
         self._settings = settings
         self._changed = asyncio.Event()
         self._published = asyncio.Event()
-        self._health = HealthMonitor(settings, memory)
-        self._judged: object = None  # what the health rules last looked at
+        self._health = HealthMonitor(settings, saved)
+        self._rule_inputs: object = None  # as the health rules last saw them
         self._journal = Journal()
         self._stuck_workers = StuckWorkers()
         changed = self._changed.set
         self._state = state
-        self._holds = Holds(memory.holds, time.time, time.monotonic)
+        self._holds = Holds(saved.holds, time.time, time.monotonic)
         loopback = ["lo"] if settings.peers and all(is_loopback(each.host) for each in settings.peers) else []
         self._collector_manager = CollectorManager(settings, [*settings.rails.values(), *loopback], changed)
-        self._collector_manager.kernel_log.restore(memory.gpu_checkpoints)
+        self._collector_manager.kernel_log.restore(saved.gpu_checkpoints)
         self._cluster = ClusterParts(
             settings,
             bound=bound,
-            remembered=memory.place,
+            saved_place=saved.place,
             known_gpus=self._collector_manager.known_gpus,
             ask_neighbours=self._ask_neighbours,
             changed=changed,
         )
         self._discovery = self._cluster.discovery
-        self._rails = RailTable(settings, memory.nics, memory.layouts)
+        self._rails = RailTable(settings, saved.nics, saved.layouts)
         self._probe_manager = ProbeManager(
             settings,
             self._rails,
@@ -188,7 +194,7 @@ class Agent:
             self._collector_manager.read_gpu_use,
             self._cluster.owners_collector.read,
             changed,
-            memory.local_ring,
+            saved.local_ring,
             self._cluster.scheduler,
         )
         self.rings = RingService(
@@ -198,7 +204,7 @@ class Agent:
             probers=self._probe_manager.probers,
             health=LinkHealth(self._health, settings, self._commit),
             assess=self._assess,
-            remembered=memory.lanes,
+            remembered=saved.lanes,
             max_bytes=settings.max_probe_bytes,
             wall=time.time,
             rng=random.Random(),
@@ -208,12 +214,12 @@ class Agent:
         self._fitness = FitnessKeeper(
             self.rings.ask_sample, self.rings.ask_neighbours, 4 * settings.collect_interval, changed
         )
-        keepers = self._health.clear, self._rails.clear, self.rings.clear, self._clear_local_ring
+        clearers = self._health.clear, self._rails.clear, self.rings.clear, self._clear_local_ring
         self.handlers = Handlers(
             rings=self.rings,
             probes=ProbeHandler(self.rings.preflight),
             holds=HoldHandler(self._holds, self._probe_manager, self._collector_manager, self._commit, state),
-            clearing=ClearHandler(keepers, self._findings, self._commit),
+            clearing=ClearHandler(clearers, self._findings, self._commit),
         )
         self.pages = SnapshotCache(
             max_age=STALE_INTERVALS * max(settings.collect_interval, 1),
@@ -241,7 +247,7 @@ class Agent:
                 ):
                     tasks.create_task(job)
         finally:
-            await self._state.save(self._memory(), LAST_SAVE_TIMEOUT)
+            await self._state.save(self._saved_state(), LAST_SAVE_TIMEOUT)
 
     def members(self) -> Collection[Member]:
         return self._discovery.members.values()
@@ -253,11 +259,13 @@ class Agent:
         self._probe_manager.local_ring.clear(finding.cause, finding.device)
 
     async def _assess(self) -> Fitness:
+        """Judges from fresh data whether this node can take a job, for `ringwatch probe`."""
         await self._publish()
         return await self._fitness.ask_now()
 
     async def _commit(self) -> None:
-        self._judged = None
+        """Publishes and saves at once, so that the reply to a request can rely on its effect."""
+        self._rule_inputs = None
         await self._publish()
         await self._save()
 
@@ -269,11 +277,11 @@ class Agent:
 
     async def _save(self) -> None:
         error = self._state.error
-        await self._state.save(self._memory())
+        await self._state.save(self._saved_state())
         if self._state.error != error:
             self._changed.set()
 
-    def _memory(self) -> SavedState:
+    def _saved_state(self) -> SavedState:
         return SavedState(
             nics=self._rails.nics,
             layouts=self._rails.layouts,
@@ -300,13 +308,14 @@ class Agent:
             await asyncio.sleep(PUBLISH_PAUSE)
 
     async def _publish(self) -> None:
+        """Passes the readings to the rails and the rules, and the new snapshot to the server."""
         if not self._holds.stop_readings:
             self._collector_manager.resume_gpus()
         readings = self._collector_manager.readings()
         self._probe_manager.allocations.observe(self._cluster.owners)
         peers_met = self.rings.peers_met()
         self._update_rails(readings, peers_met)
-        self._judge(readings)
+        self._run_rules(readings)
         findings, config, place = self._findings(), self.rings.config, self.rings.place
         self._journal.note(findings)
         snapshot = Snapshot(
@@ -350,12 +359,12 @@ class Agent:
         self.rings.describe_node(self._probe_manager.config(readings), self._rails.leaves())
         self.rings.lanes_changed()
 
-    def _judge(self, readings: Readings) -> None:
+    def _run_rules(self, readings: Readings) -> None:
         collectors = self._collector_manager.statuses()
-        # The rules are most of a snapshot's cost, and the end of a ring gives them nothing new.
-        if (facts := (readings, collectors, self.rings.config)) == self._judged:
+        # The rules are most of a snapshot's cost. Skip them when only a ring result has changed.
+        if (inputs := (readings, collectors, self.rings.config)) == self._rule_inputs:
             return
-        self._judged = facts
+        self._rule_inputs = inputs
         self._health.look(
             readings,
             collectors=collectors,

@@ -1,4 +1,4 @@
-"""Log lines on standard error, for people or for machines."""
+"""Writes log lines, as text or JSON, to standard error."""
 
 import json
 import logging
@@ -7,19 +7,17 @@ import threading
 from collections import deque
 from datetime import UTC, datetime
 
-MAX_WAITING_LINES = 1000
-PATIENCE = 0.05  # seconds for which a caller waits for its line, so that a crash seldom loses one
-EXIT_PATIENCE = 0.2
-
-
 STDERR = 2
-
-
-# MERGED: Writes log lines on a thread, so that a reader or a disk that stalls cannot stop the agent.
+MAX_WAITING_LINES = 1000
+WRITE_WAIT = 0.05  # a caller waits this long for its line to be written, so that a crash seldom loses one
+FLUSH_WAIT = 0.2
 
 
 class LogWriter(logging.Handler):
-    """Lines that cannot be written are counted, and the count is logged once the log works again."""
+    """Writes log lines on a thread, so that a stalled pipe or disk cannot stop the agent.
+
+    It counts the lines that it cannot write, and logs the count once writing works again.
+    """
 
     def __init__(self, descriptor: int) -> None:
         super().__init__()
@@ -43,11 +41,11 @@ class LogWriter(logging.Handler):
             self._waiting.append(line)
             self._changed.notify_all()
             if len(self._waiting) == 1:
-                self._changed.wait_for(lambda: not self._waiting, PATIENCE)
+                self._changed.wait_for(lambda: not self._waiting, WRITE_WAIT)
 
     def flush(self) -> None:
         with self._changed:
-            self._changed.wait_for(lambda: not self._waiting, EXIT_PATIENCE)
+            self._changed.wait_for(lambda: not self._waiting, FLUSH_WAIT)
 
     def _line(self, record: logging.LogRecord) -> bytes:
         return f"{self.format(record)}\n".encode(errors="backslashreplace")
@@ -57,15 +55,15 @@ class LogWriter(logging.Handler):
             with self._changed:
                 self._changed.wait_for(lambda: self._waiting)
                 line, lost = self._waiting[0], self._lost
-            is_told = lost > 0 and self._write(self._line(_loss_report(lost)))
+            is_reported = lost > 0 and self._write(self._line(_loss_report(lost)))
             is_written = self._write(line)
             with self._changed:
-                self._lost += (0 if is_written else 1) - (lost if is_told else 0)
+                self._lost += (0 if is_written else 1) - (lost if is_reported else 0)
                 self._waiting.popleft()
                 self._changed.notify_all()
 
     def _write(self, line: bytes) -> bool:
-        """Not through sys.stderr, whose lock would hang the exit if this thread were stuck with it."""
+        """Writes past sys.stderr: if this thread got stuck holding its lock, the exit would hang."""
         rest = b"\n" + line if self._is_mid_line else line
         try:
             while rest:
@@ -92,7 +90,7 @@ def configure(form: str, level: str) -> None:
 
 
 def _fill_standard_descriptors() -> None:
-    """The number of one that is closed would go to the next socket, and log lines with it."""
+    """Opens /dev/null on any closed descriptor from 0 to 2, or a socket could get it, and the log too."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:
         pass
     os.close(descriptor)

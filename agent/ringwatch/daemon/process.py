@@ -1,8 +1,4 @@
-"""Gives free memory back to the system.
-
-asyncio allocates 256 KiB for each read and keeps a few bytes of it. That leaves ever more holes in the heap,
-and glibc by itself releases only what is free at the heap's end.
-"""
+"""The agent's process: it binds the listener, loads the saved state and runs until a signal."""
 
 import asyncio
 import contextlib
@@ -24,16 +20,12 @@ from ringwatch.state import StateInUseError, StateKeeper
 
 log = logging.getLogger(__name__)
 
-MAX_REREAD_INTERVAL = 5
-
+MAX_SECRET_RELOAD_INTERVAL = 5
 TRIM_INTERVAL = 30
 
 
-# MERGED: The agent's process: its listener, its secrets and its signals.
-
-
 def run(settings: Settings, tokens: Tokens, tls: Tls | None) -> None:
-    """Run until SIGTERM or SIGINT. Raises SettingsError if the agent cannot start with these settings."""
+    """Runs the agent until SIGTERM or SIGINT. Raises SettingsError if it cannot start."""
     remote = [source.host for source in settings.peers if not is_loopback(source.host)]
     if remote and tokens.peer.value is None:
         raise SettingsError(
@@ -42,7 +34,7 @@ def run(settings: Settings, tokens: Tokens, tls: Tls | None) -> None:
         )
     access = StatusAccess(settings.status_access, tokens)
     with listening(settings.listen, on_loopback=settings.listen_on_loopback) as listeners:
-        # By address, since Debian gives a machine's own name a loopback one.
+        # Check the bound address, not the name: Debian resolves a machine's own name to loopback.
         if remote and is_loopback(bound := listeners[0].getsockname()[0]):
             raise SettingsError(
                 f"the peer {remote[0]} cannot reach an agent that listens on {bound}: "
@@ -61,17 +53,18 @@ async def _serve(
         client = AgentClient(transport, lambda: tokens.peer.current)
         state = StateKeeper(settings.state_dir, settings.node, settings.sysfs)
         try:
-            memory = await state.load()
+            saved = await state.load()
         except StateInUseError as error:
             raise SettingsError(f"{error}: give each agent its own") from None
-        agent = Agent(settings, client, state, memory, bound=listeners[0].getsockname()[0])
+        agent = Agent(settings, client, state, saved, bound=listeners[0].getsockname()[0])
         status = StatusRoutes(access, agent.pages.snapshot, agent.members, agent.rings.node_names)
         secrets = (*tokens, tls.identity, tls.trust.authorities) if tls else tokens
+        reload_interval = min(settings.collect_interval, MAX_SECRET_RELOAD_INTERVAL)
         jobs = (
             serve(listeners, tls, agent.pages, status, signed_routes(agent.handlers, tokens)),
             agent.run(),
             keep_trimming(),
-            *(each.follow(min(settings.collect_interval, MAX_REREAD_INTERVAL)) for each in secrets),
+            *(each.follow(reload_interval) for each in secrets),
         )
         url = f"{'https' if tls else 'http'}://{settings.listen}"
         log.info("ringwatch %s on %s listens at %s", __version__, settings.node, url)
@@ -84,6 +77,11 @@ async def _serve(
 
 
 async def keep_trimming() -> None:
+    """Returns free heap memory to the system.
+
+    asyncio allocates 256 KiB for each read and keeps a few bytes of it, which leaves holes in the heap.
+    By itself, glibc releases only what is free at the heap's end.
+    """
     trim = getattr(ctypes.CDLL(None), "malloc_trim", None)  # musl has none
     while trim:
         await asyncio.sleep(TRIM_INTERVAL)

@@ -27,7 +27,7 @@ _SIGNALS: dict[int | None, str] = {
     signal.SIGTERM: "Signal 15 means that something outside stopped the job.",
     signal.SIGHUP: "Signal 1 means that the job's terminal closed.",
 }
-# The catalogue words these for the agent.
+# The catalogue's texts for these causes are about the agent, and these are about a job.
 MEANINGS = {
     NCCL_LIBRARY_MISSING.name: "The job cannot load NCCL.",
     SOCKET_FALLBACK.name: "NCCL does not use RDMA. TCP, where it is allowed, is many times slower.",
@@ -45,14 +45,14 @@ _FIXES = {
 
 
 class AdviceContext(NamedTuple):
-    sightings: Sequence[LogMatch]  # those of the cause
+    matches: Sequence[LogMatch]  # those of the cause
     seen: LogMatches
     nccl_directory: str  # where this machine has libnccl.so.2 and no libnccl.so
 
 
-def fix_for(cause: Cause, case: AdviceContext) -> str:
-    specific = _ADVISERS[cause](case) if cause in _ADVISERS else ()
-    own = next((each.signature.fix for each in case.sightings if each.signature.fix), "")
+def fix_for(cause: Cause, context: AdviceContext) -> str:
+    specific = _ADVISERS[cause](context) if cause in _ADVISERS else ()
+    own = next((each.signature.fix for each in context.matches if each.signature.fix), "")
     return " ".join([*specific, own or _FIXES.get(cause, cause.fix)])
 
 
@@ -60,31 +60,31 @@ def _listed(items: Iterable[object]) -> str:
     return first_few(list(dict.fromkeys(map(str, items))), MAX_NAMED)
 
 
-def _peers(sightings: Sequence[LogMatch]) -> list[str]:
-    """As host:port."""
+def _peers(matches: Sequence[LogMatch]) -> list[str]:
+    """Returns the peers that the matches name, as host:port."""
     lists = (
         re.sub(r"^\((.*), ?(\d+)\)$|^(.*)<(\d+)>$", r"\1\3:\2\4", each.details.get("peer", ""))
-        for each in sightings
+        for each in matches
     )
     return [peer for each in lists for peer in re.findall(r"[^\s,'\"]+", each)]
 
 
-def _refused(case: AdviceContext) -> Iterator[str]:
+def _refused(context: AdviceContext) -> Iterator[str]:
     # Paddle's list of endpoints shrinks as they come up.
-    last = [each for each in case.sightings if "peer" in each.details][-1:]
+    last = [each for each in context.matches if "peer" in each.details][-1:]
     if not (peers := _peers(last)):
         return
     yield f"Nothing listened on {_listed(peers)}."
-    endpoints = case.seen.detail("endpoints", Marker.ENDPOINTS).split(",")
+    endpoints = context.seen.detail("endpoints", Marker.ENDPOINTS).split(",")
     host = peers[0].rpartition(":")[0]
     if last[0].signature is PADDLE_STORE_RETRY:
-        yield f"That is rank 0's store: read {_workerlog(0, case)} on {host}."
+        yield f"That is rank 0's store: read {_workerlog(0, context)} on {host}."
     elif peers[0] in endpoints:
         neighbours = [each for each in endpoints if each.startswith(f"{host}:")]
-        log = _workerlog(neighbours.index(peers[0]), case)
+        log = _workerlog(neighbours.index(peers[0]), context)
         yield f"That is rank {endpoints.index(peers[0])}: read {log} on {host}."
     elif "reason" in last[0].excerpt.keyword or "endpoints" in last[0].excerpt.keyword:
-        yield from _log_to_read(case) or [f"Read the `workerlog.N` of that endpoint's rank on {host}."]
+        yield from _log_to_read(context) or [f"Read the `workerlog.N` of that endpoint's rank on {host}."]
     if LOOPBACK.match(peers[0]):
         yield "No other node can reach a loopback address."
 
@@ -93,63 +93,67 @@ def _is_workerlog(file: str) -> bool:
     return PurePath(file).name.startswith("workerlog.")
 
 
-def _workerlog(number: int | str, case: AdviceContext) -> str:
+def _workerlog(number: int | str, context: AdviceContext) -> str:
     name = f"workerlog.{number}"
-    file = case.sightings[0].file
+    file = context.matches[0].file
     return f"`{PurePath(file).with_name(name) if _is_workerlog(file) else name}`"
 
 
-def _log_to_read(case: AdviceContext) -> list[str]:
-    if log := case.seen.detail("log", job.SILENT_EXIT):
-        return _past_the_victim(log, case) or [f"Read `{log}`."]
-    for each in case.seen.of(job.SILENT_EXIT):
+def _log_to_read(context: AdviceContext) -> list[str]:
+    if log := context.seen.detail("log", job.SILENT_EXIT):
+        return _past_the_victim(log, context) or [f"Read `{log}`."]
+    for each in context.seen.of(job.SILENT_EXIT):
         if rank := each.details.get("failed_rank"):
             if "code" in each.details:
                 return [f"Local rank {rank} ended first."]
-            return [f"Rank {rank} ended first: read {_workerlog(rank, case)} (numbered from 0 on each node)."]
+            return [
+                f"Rank {rank} ended first: read {_workerlog(rank, context)} (numbered from 0 on each node)."
+            ]
     return []
 
 
-def _past_the_victim(log: str, case: AdviceContext) -> list[str]:
-    """Of the ranks that have ended, Paddle's launcher names the lowest, and not the first."""
-    victims = {each.file for each in case.seen.of(job.PEER_DIED)}
+def _past_the_victim(log: str, context: AdviceContext) -> list[str]:
+    """Points past the log that Paddle's launcher names: it names the lowest dead rank, not the first."""
+    victims = {each.file for each in context.seen.of(job.PEER_DIED)}
     if not any(PurePath(file).name == PurePath(log).name for file in victims):
         return []
-    others = [f"`{each.file}`" for each in case.seen if each.file not in victims and _is_workerlog(each.file)]
+    others = [
+        f"`{each.file}`" for each in context.seen if each.file not in victims and _is_workerlog(each.file)
+    ]
     advice = [f"The launcher names `{log}`, but that rank only lost a peer."]
     return [*advice, f"Read {_listed(others)}."] if others else advice
 
 
-def _exited(case: AdviceContext) -> Iterator[str]:
-    yield from _log_to_read(case)
-    signals = {signal_of(each.details) for each in case.sightings}
+def _exited(context: AdviceContext) -> Iterator[str]:
+    yield from _log_to_read(context)
+    signals = {signal_of(each.details) for each in context.matches}
     yield from [hint for number, hint in _SIGNALS.items() if number in signals][:1]
 
 
 def _naming_peers(sentence: str) -> Callable[[AdviceContext], Iterable[str]]:
-    return lambda case: [sentence.format(_listed(peers))] if (peers := _peers(case.sightings)) else []
+    return lambda context: [sentence.format(_listed(peers))] if (peers := _peers(context.matches)) else []
 
 
-def _timed_out(case: AdviceContext) -> Iterator[str]:
-    ranks = {int(each.origin.rank) for each in case.sightings if each.origin.rank}
+def _timed_out(context: AdviceContext) -> Iterator[str]:
+    ranks = {int(each.origin.rank) for each in context.matches if each.origin.rank}
     if len(ranks) > 1 and (absent := [rank for rank in range(max(ranks)) if rank not in ranks]):
         yield f"These logs have no timeout from rank {_listed(absent)}."
-    numbered = [each for each in case.sightings if "sequence" in each.details and each.origin.rank]
+    numbered = [each for each in context.matches if "sequence" in each.details and each.origin.rank]
     if len({each.details["sequence"] for each in numbered}) > 1:
         lowest = min(numbered, key=lambda each: int(each.details["sequence"]))
         yield f"Rank {lowest.origin.rank} is furthest behind, at SeqNum {lowest.details['sequence']}."
 
 
-def _link_to_make(case: AdviceContext) -> Iterator[str]:
-    if not any(re.search(r"libnccl\.so(?!\.\d)|nccl2", each.excerpt.quote()) for each in case.sightings):
+def _link_to_make(context: AdviceContext) -> Iterator[str]:
+    if not any(re.search(r"libnccl\.so(?!\.\d)|nccl2", each.excerpt.quote()) for each in context.matches):
         return
-    directory = case.nccl_directory or SYSTEM_LIBRARIES
-    where = "On this machine it is in" if case.nccl_directory else "A system package puts it in"
+    directory = context.nccl_directory or SYSTEM_LIBRARIES
+    where = "On this machine it is in" if context.nccl_directory else "A system package puts it in"
     yield f"The job opens `libnccl.so`, and often only `libnccl.so.2` is there. {where} {directory}:"
     link = shlex.quote(f"{directory}/libnccl.so")
     yield f"`ln -s libnccl.so.2 {link}`."
-    if not case.nccl_directory:
-        packages = case.seen.detail("packages", Marker.PADDLE_PATH) or "site"
+    if not context.nccl_directory:
+        packages = context.seen.detail("packages", Marker.PADDLE_PATH) or "site"
         yield f"NVIDIA's wheel puts it in {packages}-packages/nvidia/nccl/lib; then make the link there."
     yield "Otherwise:"
 

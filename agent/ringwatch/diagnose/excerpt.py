@@ -1,4 +1,4 @@
-"""The text around a keyword, and who printed it when."""
+"""The text around a keyword, cleaned of colours and escapes, and the host, rank and time in its prefixes."""
 
 import re
 from typing import NamedTuple
@@ -13,9 +13,6 @@ _ESCAPED = {"n": "\n", "r": "\n", "t": " "}
 _BLANKS = re.compile(r"[^\S\n]+")
 # Paddle's launcher follows a failure with the whole environment, tokens included.
 _ENVIRONMENT = re.compile(r"env \{.*")
-
-
-# MERGED: The text around a keyword, without what collectors, terminals and encodings did to it.
 
 
 class Excerpt(NamedTuple):
@@ -39,27 +36,16 @@ class Excerpt(NamedTuple):
 
 
 def _plain(raw: bytes) -> str:
-    text = _decoded(raw)
+    text = raw.decode(errors="replace")  # the cut may have split a character
     if "\\" in text:
         text = _ESCAPE.sub(_unescaped, text)
     return _BLANKS.sub(" ", _ESCAPED_COLOUR.sub("", text))
 
 
-def _decoded(raw: bytes) -> str:
-    if raw.isascii():
-        return raw.decode()
-    # The cut may have split a character, so the test is which encoding fits better.
-    readings = (raw.decode(encoding, "replace") for encoding in ("utf-8", "gb18030"))
-    return min(readings, key=lambda text: text.strip("\ufffd").count("\ufffd"))
-
-
 def _unescaped(escape: re.Match[str]) -> str:
-    """As JSON and Python's `repr` write them."""
+    """Decodes one escape of JSON or of Python's `repr`."""
     code = escape[1]
     return chr(int(code[1:], 16)) if code[0] == "u" else _ESCAPED.get(code, code)
-
-
-# MERGED: Who printed a message, and when, as far as the prefixes before it say.
 
 
 def _patterns(*patterns: str) -> tuple[re.Pattern[str], ...]:
@@ -89,6 +75,8 @@ _TIME = re.compile(r"(?:\d{4}-(\d\d)-|\b[IWEF](\d\d?))(\d\d)[ T](\d\d):(\d\d):(\
 
 
 class Origin(NamedTuple):
+    """Who printed a message, and when. A field is empty if no prefix gives it."""
+
     host: str
     process: str
     rank: str
@@ -102,7 +90,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(prefixes: str) -> Origin:
-    """The last prefix of a kind counts: it is the innermost, and this line's if line breaks were lost."""
+    """Reads the last prefix of each kind: it is the innermost, and this line's if line breaks were lost."""
 
     def last(patterns: tuple[re.Pattern[str], ...]) -> str:
         return next((found[-1] for pattern in patterns if (found := pattern.findall(prefixes))), "")

@@ -1,10 +1,10 @@
-"""Turns paths into blocks of text in which ASCII is ASCII, whatever the compression and the encoding."""
+"""Lists log files, and reads each as blocks of UTF-8, whatever its compression."""
 
 import bz2
-import codecs
 import contextlib
 import gzip
 import io
+import itertools
 import lzma
 import os
 import re
@@ -15,9 +15,13 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import BinaryIO, cast
 
+import webencodings
+
+from ringwatch.model.text import natural_key
+
 STANDARD_INPUT = "-"
 BLOCK, SAMPLE = 1 << 20, 4096
-MAX_CONTROL_BYTES = 0.03  # random bytes have a tenth
+MAX_CONTROL_BYTES = 0.03  # of a sample; random bytes have 0.1
 
 _COMPRESSIONS: dict[bytes, Callable[[BinaryIO], io.BufferedIOBase]] = {
     b"\x1f\x8b": gzip.open,
@@ -29,24 +33,18 @@ _ARCHIVES = {
     rb"\x28\xb5\x2f\xfd": "compressed with zstd",
     rb"(?s).{256}\0ustar": "a tar archive",
 }
-_BYTE_ORDER_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-}
-_CONTROL_BYTE = re.compile(rb"[\x01-\x06\x0e-\x1a\x1c-\x1f]")
+_CONTROL_BYTE = re.compile(rb"[\x01-\x06\x0e-\x1a\x1c-\x1f]|\x00+")  # a hole counts once
 
 
 class UnreadableError(Exception):
-    """The message is for the user, after the file's name."""
+    """A file cannot be searched. The message is printed after the file's name."""
 
 
 def files_in(path: str) -> list[str]:
-    """The path itself, or what a directory holds at any depth, with `workerlog.2` before `workerlog.10`."""
+    """Lists a directory's files at any depth, `workerlog.2` before `workerlog.10`. A file lists itself."""
     if path == STANDARD_INPUT or not stat.S_ISDIR(_mode(path)):
         return [path]
-    # What is not entered is listed too, so that reading it tells the user why.
+    # A directory that is not entered is listed too, so that reading it reports the reason.
     found: list[str] = []
     errors: list[OSError] = []
     for folder, folders, names in os.walk(path, onerror=errors.append):
@@ -56,11 +54,11 @@ def files_in(path: str) -> list[str]:
         # Opening a pipe that nobody writes to would wait for ever.
         found += [str(file) for name in names if stat.S_ISREG(_mode(file := Path(folder, name)))]
     found += [error.filename for error in errors]
-    return sorted(found, key=lambda name: re.sub(r"\d+", lambda number: number[0].zfill(20), name))
+    return sorted(found, key=natural_key)
 
 
 def _mode(path: str | Path, *, follow: bool = True) -> int:
-    """What cannot be examined counts as a file."""
+    """Returns a path's mode. A path that cannot be examined counts as a file."""
     try:
         return Path(path).stat(follow_symlinks=follow).st_mode
     except OSError:
@@ -68,6 +66,8 @@ def _mode(path: str | Path, *, follow: bool = True) -> int:
 
 
 class LogFile:
+    """One log, which `job_logs` reads through `blocks`."""
+
     def __init__(self, path: str) -> None:
         self._path = path
         name = os.fsencode(path).decode(errors="replace").replace("\n", r"\n")
@@ -82,15 +82,15 @@ class LogFile:
             raise UnreadableError(self.damage or "is empty")
         if kind := next((kind for magic, kind in _ARCHIVES.items() if re.match(magic, first)), None):
             raise UnreadableError(f"is {kind}; unpack it first")
-        recode = _recoder(first)
-        first = recode(first)
-        sample = first.strip(b"\0")[:SAMPLE].replace(b"\0", b"")
+        texts, _ = webencodings.iter_decode(itertools.chain([first], raw), webencodings.UTF8)
+        first = next(texts, "").encode()
+        sample = first.strip(b"\0")[:SAMPLE]
         if len(_CONTROL_BYTE.findall(sample)) > max(MAX_CONTROL_BYTES * len(sample), 1):
-            raise UnreadableError("is binary, not a log")
+            raise UnreadableError("is binary, or text that must first be saved as UTF-8")
         if not sample.strip():
             raise UnreadableError("is empty")
         yield first
-        yield from map(recode, raw)
+        yield from map(str.encode, texts)
 
     def _decompressed(self) -> Iterator[bytes]:
         pending = bytearray()
@@ -124,16 +124,3 @@ class LogFile:
                 raise UnreadableError("is closed")
             return contextlib.nullcontext(cast("io.BufferedReader", sys.stdin.buffer))
         return Path(self._path).open("rb")
-
-
-def _recoder(first: bytes) -> Callable[[bytes], bytes]:
-    """UTF-8, GBK and their like are searched as they are. Only wide encodings need decoding."""
-    encoding = next((name for mark, name in _BYTE_ORDER_MARKS.items() if first.startswith(mark)), None)
-    sample = first[:SAMPLE]
-    even, odd = sample[::2].count(0), sample[1::2].count(0)
-    if not encoding and max(even, odd) > max(len(sample) // 8, 8 * min(even, odd)):
-        encoding = "utf-16-be" if even > odd else "utf-16-le"
-    if not encoding:
-        return lambda block: block
-    decoder = codecs.getincrementaldecoder(encoding)("replace")
-    return lambda block: decoder.decode(block).encode()

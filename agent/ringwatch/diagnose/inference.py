@@ -1,4 +1,8 @@
-"""Causes that no single line names."""
+"""Turns matches into symptoms.
+
+`outstanding` drops what the job recovered from. `symptoms_in` then gives each remaining match its cause,
+and adds the causes that no single line names.
+"""
 
 import itertools
 import re
@@ -47,58 +51,56 @@ _RDMA_INTERFACE = re.compile(r"\[\d+\](?:ib|rdma|roce)")
 _POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
 
 
-# MERGED: A sighting that counts, with the cause that it counts for.
+class Symptom(NamedTuple):
+    """A match that counts as evidence, with its cause."""
 
-
-class CausedMatch(NamedTuple):
     cause: Cause
     tier: Tier
-    sighting: LogMatch
+    match: LogMatch
     support: tuple[LogMatch, ...] = ()  # other lines that the conclusion rests on
     severity: Severity = Severity.CRITICAL
 
 
-def symptom(cause: Cause, sighting: LogMatch, *support: LogMatch, tier: Tier | None = None) -> CausedMatch:
-    return CausedMatch(cause, tier or _TIERS.get(cause, Tier.LOCAL), sighting, support)
+def symptom(cause: Cause, match: LogMatch, *support: LogMatch, tier: Tier | None = None) -> Symptom:
+    return Symptom(cause, tier or _TIERS.get(cause, Tier.LOCAL), match, support)
 
 
-# MERGED: Leaves out what a job got over: earlier attempts, retries that ended well, ports that came back.
+def outstanding(matches: Sequence[LogMatch]) -> LogMatches:
+    """Drops earlier launches and attempts, retries that ended well, and ports that came back."""
+    seen = _last_attempts(last_launch(matches))
+    return LogMatches(each for each in seen if not _recovered(each, seen))
 
 
-def outstanding(sightings: Sequence[LogMatch]) -> LogMatches:
-    seen = _last_attempts(last_launch(sightings))
-    return LogMatches(each for each in seen if not _got_over(each, seen))
-
-
-def _last_attempts(sightings: Sequence[LogMatch]) -> LogMatches:
-    """An attempt that has shown nothing yet does not replace the one before it."""
+def _last_attempts(matches: Sequence[LogMatch]) -> LogMatches:
+    """Keeps each file's last attempt, or the one before it if the last has shown nothing yet."""
     restarts: dict[str, int] = {}
     starts: dict[str, int] = {}
-    for each in sightings:
+    for each in matches:
         meaning = each.signature.meaning
         if meaning is Marker.RESTART:
             restarts[each.file] = each.offset
         elif isinstance(meaning, Cause) or meaning in _OUTCOMES:
             starts[each.file] = restarts.get(each.file, 0)
-    return LogMatches(each for each in sightings if each.offset >= starts.get(each.file, 0))
+    return LogMatches(each for each in matches if each.offset >= starts.get(each.file, 0))
 
 
-def _got_over(sighting: LogMatch, seen: LogMatches) -> bool:
-    if sighting.signature.meaning in (Marker.TRACEBACK, Marker.EXCEPTION):
-        return _is_ignored(sighting, seen)
-    if _RAISED.search(sighting.excerpt.before):
+def _recovered(match: LogMatch, seen: LogMatches) -> bool:
+    if match.signature.meaning in (Marker.TRACEBACK, Marker.EXCEPTION):
+        return _is_ignored(match, seen)
+    if _RAISED.search(match.excerpt.before):
         return False  # whatever follows is another rank's, or was buffered
-    if _ONE_ADDRESS.search(sighting.excerpt.before):
-        return bool(seen.after(sighting, Marker.CONNECTED, Marker.PROGRESS))
-    match sighting.signature.until:
+    if _ONE_ADDRESS.search(match.excerpt.before):
+        return bool(seen.after(match, Marker.CONNECTED, Marker.PROGRESS))
+    recovery = match.signature.until
+    match recovery:
         case Marker.CONNECTED:
-            return _connected(sighting, seen)
+            return _connected(match, seen)
         case Marker.PORT_UP:
-            return _port_did_no_harm(sighting, seen)
+            return _port_did_no_harm(match, seen)
         case Marker.RAN:
-            return bool(seen.after(sighting, Marker.RAN, Marker.CONNECTED, Marker.PROGRESS))
+            return bool(seen.after(match, Marker.RAN, Marker.CONNECTED, Marker.PROGRESS))
         case Marker.PROGRESS:
-            return bool(seen.after(sighting, Marker.PROGRESS))
+            return bool(seen.after(match, Marker.PROGRESS))
     return False
 
 
@@ -135,7 +137,7 @@ def _port_did_no_harm(event: LogMatch, seen: LogMatches) -> bool:
     return bool(is_back or seen.after(event, Marker.PROGRESS)) and not any(trouble)
 
 
-def symptoms_in(seen: LogMatches) -> list[CausedMatch]:
+def symptoms_in(seen: LogMatches) -> list[Symptom]:
     rules = (
         _stated,
         _crashes,
@@ -148,7 +150,7 @@ def symptoms_in(seen: LogMatches) -> list[CausedMatch]:
     return [each for rule in rules for each in rule(seen)]
 
 
-def _stated(seen: LogMatches) -> Iterator[CausedMatch]:
+def _stated(seen: LogMatches) -> Iterator[Symptom]:
     unanswered = _slow_retries(seen)
     for each in seen:
         signature = each.signature
@@ -163,7 +165,7 @@ def _stated(seen: LogMatches) -> Iterator[CausedMatch]:
 
 
 def _slow_retries(seen: LogMatches) -> set[str]:
-    """The peers whose connections time out. Paddle words that like a refusal."""
+    """Returns the peers whose connections time out. Paddle logs a timeout as it does a refusal."""
     times = defaultdict(list)
     for each in seen.of(job.BOOTSTRAP_REFUSED):
         if each.signature is PADDLE_STORE_RETRY and each.origin.time is not None:
@@ -175,12 +177,12 @@ def _slow_retries(seen: LogMatches) -> set[str]:
 
 
 def _names_own_host(closed: LogMatch) -> bool:
-    """Then the rank's own proxy thread failed first."""
+    """Whether the closed peer is the rank's own host, which means that its proxy thread failed first."""
     host = closed.origin.host
     return bool(host and re.match(rf"{re.escape(host)}(?:[.<]|-\D)", closed.details.get("peer", "")))
 
 
-def _crashes(seen: LogMatches) -> Iterator[CausedMatch]:
+def _crashes(seen: LogMatches) -> Iterator[Symptom]:
     for crash in seen.of(Marker.SEGFAULT, Marker.BUS_ERROR):
         got_going = seen.before(crash, Marker.CONNECTED, Marker.PROGRESS)
         signs = seen.near(crash, STACK_BYTES, Marker.INIT_FRAME)
@@ -194,8 +196,8 @@ def _crashes(seen: LogMatches) -> Iterator[CausedMatch]:
             yield symptom(job.SHM_EXHAUSTED if is_bus_error else job.INIT_CRASH, crash, signs[0])
 
 
-def _signals_in_setup(seen: LogMatches) -> Iterator[CausedMatch]:
-    """A rank without a handler dies unheard, and only its launcher names the signal."""
+def _signals_in_setup(seen: LogMatches) -> Iterator[Symptom]:
+    """Finds crashes that only the launcher reports: a rank without a signal handler prints nothing."""
     if seen.of(Marker.CONNECTED, Marker.PROGRESS, Marker.STACK):
         return
     for each in seen.of(job.SILENT_EXIT):
@@ -204,7 +206,7 @@ def _signals_in_setup(seen: LogMatches) -> Iterator[CausedMatch]:
             yield symptom(cause, each, started[-1], tier=Tier.AFTERMATH)
 
 
-def _different_collectives(seen: LogMatches) -> Iterator[CausedMatch]:
+def _different_collectives(seen: LogMatches) -> Iterator[Symptom]:
     firsts: dict[str, LogMatch] = {}
     for each in seen.of(job.COLLECTIVE_TIMEOUT):
         sequence, operation = each.details.get("sequence"), each.details.get("operation")
@@ -221,8 +223,8 @@ def _group_rank(timeout: LogMatch) -> list[str]:
     return re.findall(r"Rank (\d+)\]", timeout.excerpt.before)[-1:]
 
 
-def _different_versions(seen: LogMatches) -> Iterator[CausedMatch]:
-    """Before 2.23 NCCL did not check, and failed obscurely."""
+def _different_versions(seen: LogMatches) -> Iterator[Symptom]:
+    """Finds mixed NCCL versions. Before 2.23, NCCL did not check them, and failed with vague errors."""
     banners = {each.details["version"]: each for each in seen.of(Marker.NCCL_VERSION)}
     if len(banners) < 2:
         return
@@ -232,12 +234,12 @@ def _different_versions(seen: LogMatches) -> Iterator[CausedMatch]:
         yield symptom(job.NCCL_VERSION_MISMATCH, *banners.values(), tier=Tier.AMBIGUOUS)
 
 
-def _lost_store(seen: LogMatches) -> Iterator[CausedMatch]:
+def _lost_store(seen: LogMatches) -> Iterator[Symptom]:
     for each in seen.of(Marker.STORE_LOST)[:1]:
         yield symptom(job.PEER_DIED, each, tier=Tier.AFTERMATH)._replace(severity=Severity.INFO)
 
 
-def _sockets(seen: LogMatches) -> Iterator[CausedMatch]:
+def _sockets(seen: LogMatches) -> Iterator[Symptom]:
     uses = seen.of(Marker.SOCKET_CHANNEL, Marker.USES_SOCKETS)
     counts = {int(each.details["nodes"]) for each in seen.of(Marker.NODE_COUNT)}
     chose_sockets = [each for each in uses if "interfaces" not in each.details]
@@ -274,41 +276,37 @@ _WORKER_LOG = re.compile(r"(?P<directory>.*/|)workerlog\.\d+(?:\.\w+)?")
 _JOINING = ("Retry to connect to ", "Successfully connected to ", "init nccl context nranks")
 
 
-# MERGED: Paddle's launcher appends to `workerlog.N`, so a directory holds every launch ever made in it.
-
-
-def last_launch(sightings: Sequence[LogMatch]) -> list[LogMatch]:
-    joins = _last_joins(sightings)
-    starts = _starts(sightings, joins)
+def last_launch(matches: Sequence[LogMatch]) -> list[LogMatch]:
+    """Drops earlier launches. Paddle's launcher appends to `workerlog.N`, so a directory holds them all."""
+    joins = _last_joins(matches)
+    starts = _starts(matches, joins)
     unused = {file for file, join in joins.items() if _was_left_out(join, joins)}
-    return [each for each in sightings if each.file not in unused and each.offset >= starts.get(each.file, 0)]
+    return [each for each in matches if each.file not in unused and each.offset >= starts.get(each.file, 0)]
 
 
-def _last_joins(sightings: Sequence[LogMatch]) -> dict[str, LogMatch]:
-    """For each worker's log, where its last process began to join."""
+def _last_joins(matches: Sequence[LogMatch]) -> dict[str, LogMatch]:
+    """Finds where the last process in each worker's log began to join the job."""
     joins: dict[str, LogMatch] = {}
-    for each in filter(_is_join, sightings):
+    for each in filter(_is_join, matches):
         if each.file not in joins or joins[each.file].origin.process != each.origin.process:
             joins[each.file] = each
     return joins
 
 
-def _starts(sightings: Sequence[LogMatch], joins: dict[str, LogMatch]) -> dict[str, int]:
-    """What stands before a join is the same process's, unless another has joined or raised there."""
+def _starts(matches: Sequence[LogMatch], joins: dict[str, LogMatch]) -> dict[str, int]:
+    """Finds where each last launch starts: at its join, if an earlier process joined or raised there."""
     return {
         each.file: join.offset
-        for each in sightings
+        for each in matches
         if (join := joins.get(each.file))
         and join.follows(each)
         and (_is_join(each) or each.signature.meaning is Marker.TRACEBACK)
     }
 
 
-def _is_join(sighting: LogMatch) -> bool:
+def _is_join(match: LogMatch) -> bool:
     return bool(
-        sighting.excerpt.keyword in _JOINING
-        and _WORKER_LOG.fullmatch(sighting.file)
-        and sighting.origin.process
+        match.excerpt.keyword in _JOINING and _WORKER_LOG.fullmatch(match.file) and match.origin.process
     )
 
 

@@ -1,4 +1,4 @@
-"""Reads all the logs of a job. Only the command imports this, for the automaton's sake."""
+"""Searches all the logs of a job. The agent does not import this, as its automaton takes much memory."""
 
 import re
 from collections.abc import Sequence
@@ -14,7 +14,7 @@ _ATTEMPT = re.compile(r"(.*/|)attempt_(\d+)/")  # torchrun's --log-dir
 
 
 class JobLogs(NamedTuple):
-    sightings: list[LogMatch]
+    matches: list[LogMatch]
     read: list[str]
     problems: dict[str, str]  # by file
     is_whole: bool  # nothing was lost to a permission or to damage, so a failure cannot hide there
@@ -29,7 +29,7 @@ def read_job(paths: Sequence[str]) -> JobLogs:
         log = LogFile(path)
         search = Search(log.name, automaton.find_matches_as_indexes, among=len(distinct))
         try:
-            logs.sightings.extend(search.run(log.blocks()))
+            logs.matches.extend(search.run(log.blocks()))
         except UnreadableError as error:
             logs.problems[log.name] = str(error)
         else:

@@ -1,4 +1,4 @@
-"""A signature, seen at one place in a log."""
+"""Signatures, which describe the messages of programs, and their matches in a job's logs."""
 
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
@@ -14,11 +14,8 @@ from ringwatch.model.findings import Cause
 PEER = r"(?P<peer>\([^\s,()]+, ?\d+\)|[^\s,()'\"]*[\w>])"
 
 
-# MERGED: The form in which a program's message is described.
-
-
 class Tier(IntEnum):
-    """How near a symptom is to the root. Ranks interleave, so the order of lines says less than this."""
+    """How near a symptom is to the root cause. It counts before the order of lines, as ranks interleave."""
 
     LOCAL = auto()  # wrong on one node, whatever its peers do
     SETUP = auto()
@@ -34,7 +31,7 @@ class Tier(IntEnum):
 
 
 class Marker(Enum):
-    """What a message tells when it names no cause."""
+    """The meaning of a message that names no cause."""
 
     NOISE = auto()  # a common near miss, which is cheaper to find than to rule out
     NCCL_STARTED = auto()
@@ -71,21 +68,21 @@ class Marker(Enum):
 
 
 class Signature(Struct, frozen=True, eq=False):
-    """A message is found by a literal keyword, and confirmed by the text on either side.
+    """One message of a program. A literal keyword finds it, and the text on either side confirms it.
 
-    No pattern may count on the start or the end of a line, which prefixes and pastes take away.
-    Blanks are single by then, and named groups become the sighting's details.
+    Patterns must not rely on the start or the end of a line, which prefixes and pastes destroy.
+    They see each run of blanks as one blank. Their named groups become the match's `details`.
     """
 
     meaning: Cause | Marker
-    # Each belongs to one signature. Of two that overlap, the earlier or longer wins.
+    # A keyword belongs to one signature. Of two that overlap, the earlier or longer wins.
     keywords: tuple[str, ...]
     before: str = ""  # must end where the keyword starts
     after: str = ""  # must start where the keyword ends
     unless_before: str = ""
     tier: Tier | None = None  # if not the cause's usual one
-    until: Marker | None = None  # a program can get over this, and then prints that
-    fix: str = ""  # if the message tells more than its cause does
+    until: Marker | None = None  # a later message with this marker shows that the program recovered
+    fix: str = ""  # replaces the cause's general fix
     per_rank: bool = False  # it matters which ranks print it, so many are kept
 
 
@@ -105,6 +102,8 @@ def message(
 
 @dataclass(frozen=True, eq=False)
 class LogMatch:
+    """A signature, found at one place in a log."""
+
     signature: Signature
     file: str
     line: int
@@ -132,10 +131,10 @@ class LogMatch:
 
 
 class LogMatches:
-    """All that was seen in a job's logs, in their order, and indexed for the questions that rules ask."""
+    """All matches in a job's logs, in order, and indexed by meaning and file."""
 
-    def __init__(self, sightings: Iterable[LogMatch]) -> None:
-        self._all = list(sightings)
+    def __init__(self, matches: Iterable[LogMatch]) -> None:
+        self._all = list(matches)
         self._index: dict[tuple[Cause | Marker, str | None], list[LogMatch]] = {}
         for each in self._all:
             for file in (each.file, None):
@@ -145,17 +144,17 @@ class LogMatches:
         return iter(self._all)
 
     def of(self, *meanings: Cause | Marker, file: str | None = None) -> list[LogMatch]:
-        """Those of the first meaning come first."""
+        """Returns the matches with these meanings, in the order of the meanings."""
         return [each for meaning in meanings for each in self._index.get((meaning, file), ())]
 
-    def after(self, sighting: LogMatch, *meanings: Cause | Marker) -> list[LogMatch]:
-        return [each for each in self.of(*meanings, file=sighting.file) if each.follows(sighting)]
+    def after(self, match: LogMatch, *meanings: Cause | Marker) -> list[LogMatch]:
+        return [each for each in self.of(*meanings, file=match.file) if each.follows(match)]
 
-    def before(self, sighting: LogMatch, *meanings: Cause | Marker) -> list[LogMatch]:
-        return [each for each in self.of(*meanings, file=sighting.file) if sighting.follows(each)]
+    def before(self, match: LogMatch, *meanings: Cause | Marker) -> list[LogMatch]:
+        return [each for each in self.of(*meanings, file=match.file) if match.follows(each)]
 
-    def near(self, sighting: LogMatch, distance: int, *meanings: Cause | Marker) -> list[LogMatch]:
-        return [each for each in self.of(*meanings, file=sighting.file) if each.is_near(sighting, distance)]
+    def near(self, match: LogMatch, distance: int, *meanings: Cause | Marker) -> list[LogMatch]:
+        return [each for each in self.of(*meanings, file=match.file) if each.is_near(match, distance)]
 
     def detail(self, name: str, *meanings: Cause | Marker) -> str:
         return next((each.details[name] for each in self.of(*meanings) if name in each.details), "")

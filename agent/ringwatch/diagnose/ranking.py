@@ -1,4 +1,4 @@
-"""From sightings to findings. Pure."""
+"""Puts the root cause above its consequences, and makes a finding of each cause."""
 
 import signal
 from collections.abc import Iterator, Sequence
@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ringwatch.diagnose.advice import AdviceContext, fix_for
 from ringwatch.diagnose.excerpt import origin_of
-from ringwatch.diagnose.inference import CausedMatch, outstanding, symptom, symptoms_in
+from ringwatch.diagnose.inference import Symptom, outstanding, symptom, symptoms_in
 from ringwatch.diagnose.match import LogMatch, LogMatches, Marker, Tier
 from ringwatch.diagnose.search import Search, find_plainly
 from ringwatch.diagnose.signatures.exits import signal_of
@@ -26,10 +26,8 @@ _UNEXPLAINED = (
     Marker.BUS_ERROR,
 )
 _OVERCOME_BY: dict[Cause | Marker, tuple[Marker, ...]] = {
-    Marker.EXCEPTION: (
-        Marker.PROGRESS,
-        Marker.CONNECTED,
-    ),  # without a traceback, it may be quoted in a warning
+    # Without a traceback, an exception may only be quoted in a warning.
+    Marker.EXCEPTION: (Marker.PROGRESS, Marker.CONNECTED),
     Marker.SEGFAULT: (),
     Marker.BUS_ERROR: (),
 }
@@ -37,18 +35,15 @@ _OVERCOME_BY: dict[Cause | Marker, tuple[Marker, ...]] = {
 MAX_QUOTED = 3
 
 
-# MERGED: Puts the root cause above its consequences.
-
-
-def ranked(symptoms: Sequence[CausedMatch], seen: LogMatches) -> list[CausedMatch]:
+def ranked(symptoms: Sequence[Symptom], seen: LogMatches) -> list[Symptom]:
     symptoms = [_demoted(each, seen) for each in symptoms]
     symptoms = _with_unrecognised(symptoms, seen)
-    # Within a file the order of lines holds. Between files only clocks can tell.
-    symptoms.sort(key=lambda each: each.sighting.offset)
+    # Within a file the order of lines holds. Between files, the timestamps decide.
+    symptoms.sort(key=lambda each: each.match.offset)
     began: dict[tuple[Tier, str], float] = {}
     for each in symptoms:
-        time = each.sighting.origin.time
-        began.setdefault((each.tier, each.sighting.file), float("inf") if time is None else time)
+        time = each.match.origin.time
+        began.setdefault((each.tier, each.match.file), float("inf") if time is None else time)
     files = {file: number for number, file in enumerate(dict.fromkeys(each.file for each in seen))}
     severities = list(Severity)
     return sorted(
@@ -56,24 +51,24 @@ def ranked(symptoms: Sequence[CausedMatch], seen: LogMatches) -> list[CausedMatc
         key=lambda each: (
             severities.index(each.severity),
             each.tier,
-            began[each.tier, each.sighting.file],
-            files[each.sighting.file],
+            began[each.tier, each.match.file],
+            files[each.match.file],
         ),
     )
 
 
-def _demoted(found: CausedMatch, seen: LogMatches) -> CausedMatch:
-    """What follows a timeout in the same process comes from its abort."""
-    timeouts = seen.before(found.sighting, job.COLLECTIVE_TIMEOUT) if found.cause in _CAN_BE_FALLOUT else []
+def _demoted(found: Symptom, seen: LogMatches) -> Symptom:
+    """Demotes an error that follows a timeout in the same process: the timeout's abort caused it."""
+    timeouts = seen.before(found.match, job.COLLECTIVE_TIMEOUT) if found.cause in _CAN_BE_FALLOUT else []
     if not timeouts:
         return found
     # Where line breaks were lost, the prefixes before a timeout's words are its own.
-    origin = origin_of(found.sighting.excerpt.before.rpartition(timeouts[-1].excerpt.keyword)[2])
+    origin = origin_of(found.match.excerpt.before.rpartition(timeouts[-1].excerpt.keyword)[2])
     is_fallout = any(each.origin.same_process(origin) for each in timeouts)
     return found._replace(tier=Tier.TEARDOWN) if is_fallout else found
 
 
-def _with_unrecognised(symptoms: list[CausedMatch], seen: LogMatches) -> list[CausedMatch]:
+def _with_unrecognised(symptoms: list[Symptom], seen: LogMatches) -> list[Symptom]:
     """Adds the failure that fits no cause, unless a known one accounts for it."""
     failures = [each for each in symptoms if each.severity is Severity.CRITICAL]
     # Once a rank has given a reason, the exit is not silent.
@@ -96,9 +91,9 @@ def _with_unrecognised(symptoms: list[CausedMatch], seen: LogMatches) -> list[Ca
     return symptoms
 
 
-def _own_exceptions(failures: Sequence[CausedMatch], seen: LogMatches) -> Iterator[LogMatch]:
-    """Exceptions of the application's own that ended a rank."""
-    known = [each.sighting for each in failures if each.cause is not job.SILENT_EXIT]
+def _own_exceptions(failures: Sequence[Symptom], seen: LogMatches) -> Iterator[LogMatch]:
+    """Yields the application's own exceptions that ended a rank."""
+    known = [each.match for each in failures if each.cause is not job.SILENT_EXIT]
     first_known = {each.file: each for each in sorted(known, key=lambda each: -each.offset)}
     raised = [each for each in seen.of(Marker.EXCEPTION) if seen.before(each, Marker.TRACEBACK)]
     for exception in raised + seen.of(Marker.KERNEL_FAULT):
@@ -119,10 +114,10 @@ class Diagnosis(NamedTuple):
     healthy: LogMatch | None  # the last sign that the job got going, if nothing failed
 
 
-def diagnose(sightings: Sequence[LogMatch], *, nccl_directory: str = "") -> Diagnosis:
-    seen = outstanding(sightings)
+def diagnose(matches: Sequence[LogMatch], *, nccl_directory: str = "") -> Diagnosis:
+    seen = outstanding(matches)
     symptoms = ranked(symptoms_in(seen), seen)
-    by_cause: dict[Cause, list[CausedMatch]] = {}
+    by_cause: dict[Cause, list[Symptom]] = {}
     for each in symptoms:
         by_cause.setdefault(each.cause, []).append(each)
     findings = [_finding(group, seen, nccl_directory) for group in by_cause.values()]
@@ -132,28 +127,28 @@ def diagnose(sightings: Sequence[LogMatch], *, nccl_directory: str = "") -> Diag
 
 
 def root_cause(text: str) -> Finding | None:
-    """What ended the run that wrote a short log, such as a probe's."""
+    """Returns what ended the run that wrote a short log, such as a probe's."""
     findings = diagnose(Search("log", find_plainly).run([text.encode(errors="replace")])).findings
     fatal = (each for each in findings if each.severity is Severity.CRITICAL)
     return next((each for each in fatal if each.cause != UNRECOGNISED_FAILURE.name), None)
 
 
-def _finding(symptoms: Sequence[CausedMatch], seen: LogMatches, nccl_directory: str) -> Finding:
+def _finding(symptoms: Sequence[Symptom], seen: LogMatches, nccl_directory: str) -> Finding:
     first = symptoms[0]
-    sightings = [each.sighting for each in symptoms]
+    matches = [each.match for each in symptoms]
     return first.cause.found(
-        _evidence(first, sightings),
-        first.sighting.details.get("device", ""),
+        _evidence(first, matches),
+        first.match.details.get("device", ""),
         severity=first.severity,
         component=Component.JOB if first.cause.component is Component.RING else None,
-        fix=fix_for(first.cause, AdviceContext(sightings, seen, nccl_directory)),
+        fix=fix_for(first.cause, AdviceContext(matches, seen, nccl_directory)),
     )
 
 
-def _evidence(first: CausedMatch, sightings: Sequence[LogMatch]) -> str:
-    """The first line, those that it rests on, and then others that differ in words or in place."""
+def _evidence(first: Symptom, matches: Sequence[LogMatch]) -> str:
+    """Quotes the first line, the lines that support it, and then others with another keyword or place."""
     distinct: dict[tuple[str, str, str], LogMatch] = {}
-    for each in sightings:
+    for each in matches:
         distinct.setdefault((each.excerpt.keyword, each.file, each.origin.host), each)
-    quotes = list(dict.fromkeys(map(str, [first.sighting, *first.support, *distinct.values()])))
+    quotes = list(dict.fromkeys(map(str, [first.match, *first.support, *distinct.values()])))
     return "\n".join(quotes[:MAX_QUOTED])

@@ -1,15 +1,11 @@
-"""Finds signatures in a stream of blocks, in time that is linear and memory that is not a matter of size."""
+"""Finds signatures in a stream of blocks, in linear time and bounded memory."""
 
 import itertools
 import re
 from collections import Counter, defaultdict, deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 
-from ringwatch.diagnose.excerpt import (
-    COLOUR,
-    REACH,
-    Excerpt,
-)
+from ringwatch.diagnose.excerpt import COLOUR, REACH, Excerpt
 from ringwatch.diagnose.match import LogMatch, Marker, Signature
 from ringwatch.diagnose.signatures import BY_KEYWORD
 
@@ -27,22 +23,20 @@ _SPELLINGS = {
 KEYWORDS = tuple(_SPELLINGS)
 _SIGNATURES = tuple(_SPELLINGS.values())
 
-# A log may repeat a message millions of times. Its first sightings are kept, and after those
+# A log may repeat a message millions of times. Its first matches are kept, and after those
 # the last of each block. The numbers are for a whole job, and are shared among its files.
-FIRST, FIRST_PER_RANK, FEWEST, LAST = 64, 4096, 4, 4
-MAX_MISSES, MARKS_TRIED = 1024, 16
+FIRST, FIRST_PER_RANK, MIN_FIRST, LAST = 64, 4096, 4, 4
+MAX_MISSES, MARKERS_TRIED = 1024, 16
 _MARGIN = REACH + max(map(len, KEYWORDS))
 _COLOUR = re.compile(b"\x1b" + COLOUR)
 
 Hit = tuple[int, int, int]  # an index into KEYWORDS, a start and an end
 Finder = Callable[[bytes], Sequence[Hit]]  # gives the leftmost longest matches, in order
-
-
 _Confirmed = tuple[Excerpt, dict[str, str]]
 
 
 def find_plainly(text: bytes) -> list[Hit]:
-    """A finder for a few kilobytes, which spares the daemon an automaton's memory."""
+    """Finds the keywords in a short text. The agent uses this, since the automaton takes much memory."""
     hits = []
     for index, keyword in enumerate(KEYWORDS):
         start = -1
@@ -56,7 +50,7 @@ def find_plainly(text: bytes) -> list[Hit]:
 
 
 class Search:
-    """The search of one file, which is one of `among`."""
+    """Searches one file. `among` is the job's number of files, which share the limits on kept matches."""
 
     def __init__(self, file: str, finder: Finder, *, among: int = 1) -> None:
         self._file = file
@@ -74,23 +68,23 @@ class Search:
             for (index, position, _), first, confirmed in sorted(self._select(text, start, end), key=_place):
                 self._line += text.count(b"\n", counted, position)
                 counted = position
-                sighting = LogMatch(_SIGNATURES[index], self._file, self._line, offset + position, *confirmed)
-                (self._first if first else self._last[index]).append(sighting)
+                match = LogMatch(_SIGNATURES[index], self._file, self._line, offset + position, *confirmed)
+                (self._first if first else self._last[index]).append(match)
             self._line += text.count(b"\n", counted, end)
         return sorted(itertools.chain(self._first, *self._last.values()), key=lambda each: each.offset)
 
     def _select(self, text: bytes, start: int, end: int) -> Iterator[tuple[Hit, bool, _Confirmed]]:
-        """The hits that are kept, each with whether it is among its keyword's first."""
+        """Yields the hits to keep, each with whether it is among its keyword's first."""
         by_keyword = defaultdict(list)
         for hit in self._finder(text):
             by_keyword[hit[0]].append(hit)
         for index, hits in by_keyword.items():
             signature = _SIGNATURES[index]
-            # A mark's keyword can be on every line and never match. A cause is worth any wait.
+            # A marker's keyword can be on every line and never be confirmed. Causes are always tried.
             if isinstance(signature.meaning, Marker) and self._missed[index] > MAX_MISSES // self._among:
-                del hits[:-MARKS_TRIED]
+                del hits[:-MARKERS_TRIED]
             waiting = deque(hits)
-            room = max((FIRST_PER_RANK if signature.per_rank else FIRST) // self._among, FEWEST)
+            room = max((FIRST_PER_RANK if signature.per_rank else FIRST) // self._among, MIN_FIRST)
             while waiting:
                 first = self._taken[index] < room
                 hit = waiting.popleft() if first else waiting.pop()
@@ -110,14 +104,14 @@ def _place(selected: tuple[Hit, bool, _Confirmed]) -> int:
 
 
 def _overlapping(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, int, int, int]]:
-    """Texts, each with its offset and the span that is its own. Around that span is context."""
+    """Yields overlapping texts, each with its offset and the span to search. The rest is context."""
     text, offset, start = b"", 0, 0
     for block in blocks:
         text += block
         if b"\x1b" in text:
             text = _COLOUR.sub(b"", text)
         if b"\xa0" in text:  # one byte is the quickest to look for
-            text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # as a copy from a web page has
+            text = text.replace("\N{NO-BREAK SPACE}".encode(), b" ")  # from a web page
         if (end := len(text) - _MARGIN) > max(start, _MARGIN):
             yield text, offset, start, end
             text, offset, start = text[end - _MARGIN :], offset + end - _MARGIN, _MARGIN

@@ -11,7 +11,7 @@ from ringwatch.model.kernel import (
     xid_gravity,
 )
 
-CONTAINED_MEMORY_ERROR = 94  # the node gets over it, and the job does not
+CONTAINED_MEMORY_ERROR = 94  # the node recovers, but the job does not
 _GRAVE_XIDS = {code for code in XID_MEANINGS if xid_gravity(code) is Gravity.FATAL}
 _ENDS_A_JOB = "|".join(map(str, sorted(_GRAVE_XIDS - {RECOVERY_ACTION_CHANGED} | {CONTAINED_MEMORY_ERROR})))
 _NVLINK_5 = "|".join(map(str, NVLINK_5_ERRORS))

@@ -3,7 +3,7 @@
 from ringwatch.diagnose.match import PEER, Marker, Tier, message
 from ringwatch.model.catalogue.job import COLLECTIVE_MISMATCH, COLLECTIVE_TIMEOUT, DUPLICATE_GPU, PEER_DIED
 
-# What stands before the reason when a program of a job loses a connection.
+# The text before the reason when a program of a job loses a connection.
 _TALKING = (
     "(?:"
     rf"(?:Call to (?:recv|send|write)(?: from| to)?|Read error|writev?|read) ?{PEER}?(?: failed)? ?:"

@@ -8,7 +8,7 @@ from ringwatch.model.catalogue.job import (
     PORT_IN_USE,
 )
 
-# What stands before the reason when a program of a job fails to connect. Logs are full of other
+# The text before the reason when a program of a job fails to connect. Logs are full of other
 # programs' refused connections, to metrics servers and the like.
 _DIALLED = (
     "(?:"
