@@ -12,11 +12,11 @@ T = TypeVar("T")
 
 
 class NoThreadError(OSError):
-    """Python raises RuntimeError, which callers that expect the system to fail would not catch."""
+    """No thread could be started. It replaces Python's RuntimeError, since callers catch OSError."""
 
 
 def is_shortage(error: Exception) -> bool:
-    """Whether a call failed for want of a descriptor, which says nothing of what it tried to open."""
+    """Return whether a call failed for lack of file descriptors, which says nothing about the file."""
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
@@ -26,7 +26,10 @@ class _Call(NamedTuple):
 
 
 class ThreadRunner:
-    """Gives each call a daemon thread: a pool's threads are joined at exit, so a stuck one would hang it."""
+    """Runs blocking calls for coroutines, each on a new daemon thread.
+
+    A pool would not do: its threads are joined at exit, so a stuck one would hang the process.
+    """
 
     def __init__(self) -> None:
         self._running: dict[str, _Call] = {}
@@ -34,8 +37,8 @@ class ThreadRunner:
     async def run(self, key: str, function: Callable[[], T], timeout: float) -> T:
         """Return or raise what `function` does, or raise TimeoutError, or NoThreadError.
 
-        Calls with one key take turns. While one is past its deadline the others fail at once,
-        so whatever is stuck costs one thread and one wait, however often it is asked.
+        Calls with the same key run one at a time. While one is past its deadline, the others fail at once.
+        So a stuck device costs one thread and one timeout, however often it is read.
         """
         loop = asyncio.get_running_loop()
         call = _Call(deadline=loop.time() + timeout, returned=asyncio.Event())

@@ -6,17 +6,27 @@ import struct
 import pytest
 
 from ringwatch.collectors import ethtool
-from ringwatch.collectors.links import attribute, attributes
 from ringwatch.model.network import HealthReporter, Qos
+
+
+def attribute(kind, value):
+    return struct.pack("HH", 4 + len(value), kind) + value + bytes(-len(value) % 4)
+
+
+def decoded(message_class, payload):
+    message = message_class(struct.pack("I12x", 16 + len(payload)) + payload)
+    message.decode()
+    return message
 
 
 def ieee_answer(*parts):
     """As dcbnl_ieee_fill lays it out."""
-    return (
+    return decoded(
+        ethtool.DcbMessage,
         bytes([0, 21, 0, 0])
         + attribute(1, b"eth0\0")
         + attribute(13, b"".join(parts))
-        + attribute(14, b"\x09")
+        + attribute(14, b"\x09"),
     )
 
 
@@ -43,7 +53,7 @@ def test_a_reporter_is_picked_out():
     reporter = b"".join(attribute(*each) for each in fields.items())
     answer = attribute(1, b"pci\0") + attribute(2, b"0000:18:00.0\0") + attribute(114, reporter)
     expected = HealthReporter(pci_address="0000:18:00.0", name="fw_fatal", healthy=False, errors=3)
-    assert ethtool.parse_reporter(attributes(answer)) == expected
+    assert ethtool.parse_reporter(decoded(ethtool.DevlinkMessage, bytes(4) + answer)) == expected
 
 
 def test_the_kernel_names_a_family():

@@ -3,16 +3,21 @@ from pathlib import Path
 
 import pytest
 
-from ringwatch.collectors.links import watch_links
+from ringwatch.collectors.links import ALL_LINKS, watch_links
 from tests.labs.own_namespace import event_flood, own_namespace
 
 pytestmark = pytest.mark.lab
+
+ETH0, SWITCH0 = 50, 51
 
 
 @pytest.fixture
 def ip():
     with own_namespace() as ip:
-        ip("link add eth0 up type veth peer name switch0", "link set switch0 up")
+        ip(
+            f"link add eth0 index {ETH0} up type veth peer name switch0 index {SWITCH0}",
+            "link set switch0 up",
+        )
         yield ip
 
 
@@ -27,25 +32,25 @@ async def changes(ip):
         await watcher
 
 
-async def names_up_to(last, changes):
-    names = []
+async def indexes_up_to(last, changes):
+    indexes = []
     async with asyncio.timeout(30):
-        while last not in names:
-            names.append(await changes.get())
-    return names
+        while last not in indexes:
+            indexes.append(await changes.get())
+    return indexes
 
 
 @pytest.mark.parametrize("command", ["link set switch0 down", "link delete eth0", "link set eth0 mtu 1400"])
-async def test_a_change_is_reported_by_name(ip, changes, command):
+async def test_a_change_is_reported_by_index(ip, changes, command):
     ip(command)
-    assert set(await names_up_to("eth0", changes)) <= {"eth0", "switch0"}
+    assert set(await indexes_up_to(ETH0, changes)) <= {ETH0, SWITCH0}
 
 
 async def test_a_flood_is_reported_as_a_loss_and_watching_goes_on(ip, changes):
     ip(*event_flood("switch0"))  # The loop stands still meanwhile, so the queue overflows.
-    assert await changes.get() == ""
+    assert await changes.get() == ALL_LINKS
     ip("link set eth0 mtu 1400")
-    assert set(await names_up_to("eth0", changes)) <= {"eth0", "switch0"}
+    assert set(await indexes_up_to(ETH0, changes)) <= {ETH0, SWITCH0}
 
 
 async def test_cancelling_closes_the_socket(ip):

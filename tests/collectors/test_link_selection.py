@@ -2,7 +2,7 @@
 
 import pytest
 
-from ringwatch.collectors.links import LinkMessage
+from ringwatch.collectors.links import LinkSummary
 from ringwatch.collectors.netdev import LinkSelection
 
 
@@ -14,34 +14,34 @@ def chosen(*links, addresses=(), include=(), exclude=()):
 
 @pytest.mark.parametrize("kind", ["", "ipoib", "bond", "vlan"])
 def test_the_nodes_own_links_need_no_address(kind):
-    assert chosen(LinkMessage(1, "net0", kind)) == ["net0"]
-    assert chosen(LinkMessage(1, "net0", kind), exclude=["net*"]) == []
+    assert chosen(LinkSummary(1, "net0", kind)) == ["net0"]
+    assert chosen(LinkSummary(1, "net0", kind), exclude=["net*"]) == []
 
 
 @pytest.mark.parametrize("kind", ["loopback", "bridge", "dummy", "vxlan", "ipip", "ifb", "tun", "wireguard"])
 def test_plumbing_is_left_out_despite_an_address_unless_included(kind):
-    assert chosen(LinkMessage(1, "net0", kind), addresses=["10.0.0.1/24"]) == []
-    assert chosen(LinkMessage(1, "net0", kind), include=["net*"], exclude=["*"]) == ["net0"]
+    assert chosen(LinkSummary(1, "net0", kind), addresses=["10.0.0.1/24"]) == []
+    assert chosen(LinkSummary(1, "net0", kind), include=["net*"], exclude=["*"]) == ["net0"]
 
 
 def test_a_bridge_is_kept_for_a_card_or_bond_among_its_members():
     assert chosen(
-        LinkMessage(1, "br-ex", "bridge"),
-        LinkMessage(2, "bond0", "bond", master=1),
-        LinkMessage(3, "member", "veth", master=2),
-        LinkMessage(4, "veth1", "veth", master=1),
-        LinkMessage(5, "cni0", "bridge"),
-        LinkMessage(6, "veth2", "veth", master=5),
+        LinkSummary(1, "br-ex", "bridge"),
+        LinkSummary(2, "bond0", "bond", master=1),
+        LinkSummary(3, "member", "veth", master=2),
+        LinkSummary(4, "veth1", "veth", master=1),
+        LinkSummary(5, "cni0", "bridge"),
+        LinkSummary(6, "veth2", "veth", master=5),
     ) == ["br-ex", "bond0", "member"]
 
 
 @pytest.mark.parametrize("kind", ["veth", "macvlan", "ipvlan"])
 def test_a_container_keeps_a_link_with_an_address(kind):
-    assert chosen(LinkMessage(1, "eth0", kind)) == []
-    assert chosen(LinkMessage(1, "eth0", kind), addresses=["10.0.0.1/32"]) == ["eth0"]
+    assert chosen(LinkSummary(1, "eth0", kind)) == []
+    assert chosen(LinkSummary(1, "eth0", kind), addresses=["10.0.0.1/32"]) == ["eth0"]
 
 
 @pytest.mark.parametrize("names", [["veth1a2b"], ["cilium_host"], ["pod1", "pod2"]])
 def test_the_pods_gateway_address_is_not_a_links_own(names):
-    links = [LinkMessage(index, name, "veth") for index, name in enumerate(names, start=1)]
+    links = [LinkSummary(index, name, "veth") for index, name in enumerate(names, start=1)]
     assert chosen(*links, addresses=["10.244.0.1/32"]) == []

@@ -1,4 +1,4 @@
-"""The interface sensor against the real kernel."""
+"""The interface collector against the real kernel."""
 
 import asyncio
 import json
@@ -9,6 +9,7 @@ import sys
 import threading
 
 import pytest
+from pyroute2.netlink.rtnl import RTM_GETADDR, RTM_GETLINK
 
 from ringwatch.collectors import links, netdev
 from ringwatch.collectors.netdev import NetdevCollector
@@ -33,21 +34,21 @@ def ip():
 
 
 @pytest.fixture
-async def make_sensor(ip, tmp_path):
+async def make_collector(ip, tmp_path):
     collectors = []
 
-    def make_sensor(**patterns):
+    def make_collector(**patterns):
         collectors.append(NetdevCollector(tmp_path, 30, **patterns))
         return collectors[-1]
 
-    yield make_sensor
+    yield make_collector
     for collector in collectors:
         await collector.close()
 
 
 @pytest.fixture
-def collector(make_sensor):
-    return make_sensor()
+def collector(make_collector):
+    return make_collector()
 
 
 async def read(collector):
@@ -75,8 +76,8 @@ async def test_a_containers_only_link(ip, collector):
     assert eth0.addresses == ("10.0.0.1/24", "10.1.0.1/32", "fd00::1/64")
 
 
-async def test_traffic_is_counted_in_its_direction(ip, make_sensor):
-    collector = make_sensor(include=["switch0"])
+async def test_traffic_is_counted_in_its_direction(ip, make_collector):
+    collector = make_collector(include=["switch0"])
     ip("neighbour add 10.0.0.2 lladdr 02:00:00:00:00:02 dev eth0")
     await read_once_up(collector, "eth0")
     with socket.socket(type=socket.SOCK_DGRAM) as sender:
@@ -99,8 +100,8 @@ async def test_a_lost_carrier_is_down_and_a_flap_counts_two(ip, collector):
     )
 
 
-async def test_a_link_that_has_been_in_a_pod_arrives_anew(ip, make_sensor):
-    collector = make_sensor(include=["eth0"])
+async def test_a_link_that_has_been_in_a_pod_arrives_anew(ip, make_collector):
+    collector = make_collector(include=["eth0"])
     assert (await read(collector))["eth0"].arrived == 0
     pod = Host(1)
     with pod.holder:
@@ -112,7 +113,7 @@ async def test_a_link_that_has_been_in_a_pod_arrives_anew(ip, make_sensor):
 
 
 async def test_a_virtual_function_is_left_out_unless_it_is_used_or_asked_for(
-    ip, make_sensor, tmp_path, monkeypatch
+    ip, make_collector, tmp_path, monkeypatch
 ):
     for module, kinds in ((netdev, "NODE_KINDS"), (netdev, "CARD_KINDS")):
         monkeypatch.setattr(module, kinds, {"veth"})  # the only card that a test can make
@@ -124,10 +125,10 @@ async def test_a_virtual_function_is_left_out_unless_it_is_used_or_asked_for(
     async def functions(collector):
         return {name for name, each in (await read(collector)).items() if each.virtual_function}
 
-    collector = make_sensor()
+    collector = make_collector()
     assert await functions(collector) == set()
-    assert await functions(make_sensor(include=["vf1"])) == {"vf1"}
-    assert await functions(make_sensor(virtual_functions=True)) == {"vf0", "vf1"}
+    assert await functions(make_collector(include=["vf1"])) == {"vf1"}
+    assert await functions(make_collector(virtual_functions=True)) == {"vf0", "vf1"}
     ip("address add 10.3.0.1/24 dev vf0")
     assert await functions(collector) == {"vf0"}
 
@@ -146,9 +147,9 @@ async def test_container_plumbing_is_left_out(ip, collector):
     assert set(await read(collector)) == {"eth0"}
 
 
-async def test_include_wins_and_loopback_is_up(ip, make_sensor):
+async def test_include_wins_and_loopback_is_up(ip, make_collector):
     ip("link set lo up")
-    interfaces = await read(make_sensor(include=["l?"], exclude=["*"]))
+    interfaces = await read(make_collector(include=["l?"], exclude=["*"]))
     assert [(i.name, i.kind, i.up, i.addresses[0]) for i in interfaces.values()] == [
         ("lo", "loopback", True, "127.0.0.1/8")
     ]
@@ -202,24 +203,25 @@ async def test_pods_cost_no_requests_once_classified(ip, collector, monkeypatch)
     await read(collector)
     requests, request = [], links.request
     monkeypatch.setattr(
-        links, "request", lambda *arguments: requests.append(arguments) or request(*arguments)
+        links, "request", lambda *args, **options: requests.append(args) or request(*args, **options)
     )
-    ip("link delete veth0", "link add veth50 type veth peer name pod50")
+    ip("link delete veth0", "link add veth50 index 900 type veth peer name pod50")
+    ip("address add 10.9.0.1/32 dev veth50")
     assert set(await read(collector)) == {"eth0"}
-    assert [(kind, flags) for kind, flags, _ in requests] == [(links.RTM_GETLINK, 0)]
+    assert [(kind, each["index"]) for each, kind in requests] == [(RTM_GETADDR, 900), (RTM_GETLINK, 50)]
 
 
 def test_it_needs_no_root(ip):
     program = """
 import asyncio, os, pathlib, sys
-from ringwatch.sensors.netdev import NetdevSensor
+from ringwatch.collectors.netdev import NetdevCollector
 async def main():
-    sensor = NetdevSensor(pathlib.Path("/nonexistent"), 30)
-    await sensor.read()  # loads the remaining modules, which another user may not be allowed to read
-    await sensor.close()
+    collector = NetdevCollector(pathlib.Path("/nonexistent"), 30)
+    await collector.read()  # loads the remaining modules, which another user may not be allowed to read
+    await collector.close()
     os.setuid(65534)
-    print(*[interface.name for interface in (await sensor.read()).interfaces])
-    await sensor.close()
+    print(*[interface.name for interface in (await collector.read()).interfaces])
+    await collector.close()
 asyncio.run(main())
 """
     assert subprocess.check_output([sys.executable, "-c", program], text=True) == "eth0\n"

@@ -10,7 +10,7 @@ import pytest
 from ringwatch.collectors.base import MAX_BLOCKED, CollectorError
 from ringwatch.collectors.rdma import RdmaCollector
 from ringwatch.collectors.rdma_device import SHORT_WALKS, UNREAD_COUNTERS
-from ringwatch.collectors.sysfs import FAILURES_BEFORE_RESTING, READINGS_PER_RETRY
+from ringwatch.collectors.sysfs import FAILURES_BEFORE_BACKOFF, READINGS_PER_RETRY
 from ringwatch.config.nccl import JobTraffic
 from ringwatch.model.network import RdmaPort, RdmaReading
 from tests.labs import support, sysfs
@@ -140,7 +140,7 @@ async def test_a_counter_that_keeps_failing_is_seldom_asked_but_comes_back(tree,
     tree.set_counter("mlx5_0", "symbol_error", "N/A (no PMA)")
     for _ in range(READINGS_PER_RETRY):
         reading = await collector.read()
-    assert reading.read_errors["mlx5_0"] == FAILURES_BEFORE_RESTING
+    assert reading.read_errors["mlx5_0"] == FAILURES_BEFORE_BACKOFF
     tree.set_counter("mlx5_0", "symbol_error", 4)
     assert (await read_port(collector, "mlx5_0")).counters["symbol_error"] == 4
 
@@ -200,7 +200,7 @@ def wait_for_threads(before, count):
 async def test_a_read_that_blocks_costs_its_value_and_one_thread_until_it_returns(tree, block):
     collector, threads_before = RdmaCollector(tree.root, BRIEF), set(threading.enumerate())
     release = block(tree.port("mlx5_0") / "counters/link_downed")
-    for _ in range(FAILURES_BEFORE_RESTING + 1):
+    for _ in range(FAILURES_BEFORE_BACKOFF + 1):
         reading = await collector.read()
         assert (devices(reading), reading.stalled) == (["mlx5_0", "mlx5_1"], ())
         assert set(reading.ports[0].counters) == COUNTERS - {"link_downed"}

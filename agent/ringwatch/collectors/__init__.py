@@ -1,1 +1,1 @@
-"""Sensors read the machine and return readings. They judge nothing."""
+"""Collectors read the machine and return readings. They judge nothing."""

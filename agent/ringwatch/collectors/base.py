@@ -1,4 +1,4 @@
-"""Tells a link that has yet to come up, as after a driver reload or a stay in a pod, from one that failed."""
+"""What collectors share: their interface, the loop that runs each, and a guard against reads that hang."""
 
 import asyncio
 import contextlib
@@ -12,57 +12,47 @@ from typing import Generic, Protocol, TypeVar
 from ringwatch.blocking import ThreadRunner, is_shortage
 from ringwatch.model.snapshot import CollectorStatus
 
-Reading_co = TypeVar("Reading_co", covariant=True)
-
-
 log = logging.getLogger(__name__)
-
+Reading_co = TypeVar("Reading_co", covariant=True)
 Reading = TypeVar("Reading")
-
-STALE_INTERVALS = 3
-MIN_PAUSE = 0.1  # between readings, however often they are asked for
-
 T = TypeVar("T")
-
-# Each blocked call holds a thread, and a slot in the card's command queue that a job may need.
-MAX_BLOCKED = 3
-GRACE_SHARE = 0.25  # of a sensor's timeout, which then leaves time to go round a blocked call
-
-TRAINING_SECONDS = 300  # for the cable, and then the subnet manager or LACP
-
-
-# MERGED: What every sensor has in common.
 
 
 class CollectorError(Exception):
-    """A sensor has no reading. The message is for the operator."""
+    """A collector has no reading. The message is for the operator."""
 
 
 class CollectorHungError(CollectorError):
-    """What a sensor reads gave no answer in time."""
+    """The driver or device did not answer in time."""
 
 
 def raise_if_shortage(error: Exception) -> None:
-    """A reading with holes where the agent lacked descriptors must not pass for the state of the node."""
+    """Fail the reading if the agent is out of file descriptors, or healthy hardware would look absent."""
     if isinstance(error, OSError) and is_shortage(error):
         raise CollectorError(f"cannot open a file: {error.strerror}") from error
 
 
 class Collector(Protocol[Reading_co]):
     async def read(self) -> Reading_co:
-        """Return a fresh reading or raise SensorError, within the sensor's own deadline.
+        """Return a fresh reading or raise CollectorError, within the collector's own deadline.
 
         Never blocks the event loop. Hardware that the node lacks gives an empty reading.
         """
 
     async def close(self) -> None:
-        """Let go of every handle within a second. A later read opens them again."""
+        """Close every handle within a second. A later read opens them again."""
 
 
-# MERGED: Reads one sensor on a clock of its own, so that a sensor that hangs delays no other.
+STALE_INTERVALS = 3  # A reading is dropped when it is this many intervals old.
+MIN_PAUSE = 0.1  # between readings, however often they are asked for
 
 
 class CollectorLoop(Generic[Reading]):
+    """Runs one collector at an interval, and keeps its latest reading.
+
+    Each collector has its own loop, so one that hangs delays no other.
+    """
+
     def __init__(
         self, name: str, collector: Collector[Reading], interval: float, changed: Callable[[], None]
     ) -> None:
@@ -82,18 +72,18 @@ class CollectorLoop(Generic[Reading]):
 
     @property
     def reading(self) -> Reading | None:
-        """The latest reading, unless the sensor has failed since or is overdue."""
+        """The latest reading, unless the collector has failed since or is overdue."""
         return self.last_good if time.monotonic() < self._fresh_until and not self.paused else None
 
     def status(self) -> CollectorStatus | None:
-        """None while paused, which is neither a success nor a failure."""
+        """Return None while paused, which is neither a success nor a failure."""
         if self.paused:
             return None
         success = self.reading is not None
         return CollectorStatus(
             name=self.name,
             success=success,
-            error="" if success else self._error or "waiting for the sensor to answer",
+            error="" if success else self._error or "waiting for the collector to answer",
             hung=self._hung,
             duration_seconds=self._duration,
             last_success=self._last_success,
@@ -103,7 +93,7 @@ class CollectorLoop(Generic[Reading]):
         self._wanted.set()
 
     async def pause(self) -> None:
-        """Let go of the device, and leave it alone until `resume`."""
+        """Close the device, and leave it alone until `resume`."""
         self.paused, self._hung, self._fresh_until = True, False, 0
         await self._collector.close()
 
@@ -127,7 +117,7 @@ class CollectorLoop(Generic[Reading]):
             await self._collector.close()
 
     def _until_next_beat(self) -> float:
-        """Collectors keep the same beat, so that one snapshot takes in all of their readings."""
+        """Align all loops to the same instants, so that one snapshot takes in all of their readings."""
         return -asyncio.get_running_loop().time() % self._interval
 
     async def _collect(self) -> None:
@@ -136,7 +126,7 @@ class CollectorLoop(Generic[Reading]):
             self.last_good = await self._collector.read()
         except CollectorError as error:
             self._fail(str(error), hung=isinstance(error, CollectorHungError))
-        except Exception as error:  # noqa: BLE001 - a bug in one sensor must not end the others
+        except Exception as error:  # noqa: BLE001 - a bug in one collector must not end the others
             self._fail(f"internal error: {error!r}", error)
         else:
             if self._error:
@@ -156,7 +146,9 @@ class CollectorLoop(Generic[Reading]):
         self._fresh_until = 0
 
 
-# MERGED: Keeps one call that waits for firmware from costing the rest of a reading.
+# Each blocked call holds a thread, and a slot in the card's command queue that a job may need.
+MAX_BLOCKED = 3
+GRACE_SHARE = 0.25  # of a collector's timeout; the rest is left to repeat the job without the blocked call
 
 
 class BlockedError(OSError):
@@ -168,7 +160,10 @@ class _SupersededError(Exception):
 
 
 class HungReadGuard:
-    """Runs a job of many calls on a thread. When one blocks, a new thread does the job without it."""
+    """Keeps one read that waits for firmware from costing a collector the rest of its reading.
+
+    It runs a job of many calls on a thread. When a call blocks, a new thread repeats the job without it.
+    """
 
     def __init__(self, name: str, grace_period: float) -> None:
         self._name = name
@@ -179,7 +174,7 @@ class HungReadGuard:
 
     @property
     def blocked(self) -> tuple[str, ...]:
-        """The calls that have outlasted the patience, oldest first."""
+        """The calls that have outlasted the grace period, oldest first."""
         latest = time.monotonic() - self._grace_period
         return tuple(name for name, start in self._pending.copy().items() if start <= latest)
 
@@ -187,7 +182,7 @@ class HungReadGuard:
         return name in self._pending
 
     def call(self, name: str, function: Callable[[str], T]) -> T:
-        """For the job to make each call that may block. Raises BlockedError if it is blocked already."""
+        """Make one of the job's calls that may block. Raises BlockedError if it is blocked already."""
         if name in self._pending:
             raise BlockedError(name)
         self._pending[name] = time.monotonic()
@@ -199,7 +194,7 @@ class HungReadGuard:
                 raise _SupersededError
 
     async def run(self, job: Callable[[], T], deadline: float) -> T:
-        """Raises TimeoutError at the deadline, which is in the loop's time, or if too many calls block."""
+        """Run the job. Raises TimeoutError at `deadline`, in the loop's time, or if too many calls block."""
         while len(avoided := self.blocked) < MAX_BLOCKED:
             key = " without ".join([self._name, *avoided])
             timeout = deadline - asyncio.get_running_loop().time()
@@ -218,14 +213,24 @@ class HungReadGuard:
         return job()
 
 
+TRAINING_SECONDS = 300  # for the cable, and then the subnet manager or LACP
+
+
 class Training:
-    """Of one link, from when it appears. One that was there before the agent gets no time."""
+    """The time that a new link gets to come up, as after a driver reload or its return from a pod.
+
+    The netdev and RDMA collectors keep one for each link. A link that was there before the agent gets no
+    time.
+    """
 
     def __init__(self, *, is_new: bool) -> None:
         self._ends = time.monotonic() + TRAINING_SECONDS if is_new else None
 
     def goes_on(self, *, up: bool, enabled: bool = True) -> bool:
-        """Its time runs from when it is switched on, and is over once it has been up."""
+        """Return whether the link may still be training.
+
+        The time runs from switch-on until it is first up.
+        """
         if up or self._ends is None:
             self._ends = None
             return False

@@ -1,4 +1,10 @@
-"""Reads what `devlink health` says of a card's firmware. mlx5 reports a new syndrome nowhere else."""
+"""Asks a NIC's driver for what `ethtool -S`, `dcb` and `devlink health` show.
+
+The calls need no privilege. Any of them may wait for firmware.
+"""
+
+# pyroute2 has no type annotations, and its message classes are subclassed here.
+# mypy: allow-subclassing-any
 
 import contextlib
 import ctypes
@@ -8,10 +14,11 @@ import mmap
 import os
 import socket
 import struct
-import sys
 from collections.abc import Iterable
 
-from ringwatch.collectors.links import attribute, attributes, each_attribute, request, text
+from pyroute2.netlink import CTRL_CMD_GETFAMILY, GENL_ID_CTRL, NETLINK_GENERIC, ctrlmsg, genlmsg, nla, nlmsg
+
+from ringwatch.collectors.netlink import Message, build, request, text
 from ringwatch.model.network import PRIORITIES, HealthReporter, Qos
 
 # From linux/sockios.h and linux/ethtool.h.
@@ -28,50 +35,31 @@ VALUE = struct.Struct("=Q")
 # Only the pages that the kernel writes to cost memory.
 REPLY_BYTES = 16 << 20
 
-# From linux/rtnetlink.h and linux/dcbnl.h.
-RTM_GETDCB, DCB_CMD_IEEE_GET = 78, 21
-ATTR_IFNAME, ATTR_IEEE = 1, 13
-ATTR_IEEE_PFC, ATTR_IEEE_APP_TABLE = 2, 3
-SELECTOR_DSCP = 5
-HEADER = struct.Struct("=BB2x")  # family, command
-PFC = struct.Struct("=xB")  # a bit for each priority that has it on
-APP = struct.Struct("=BBH")  # selector, priority, and the DSCP or whatever else the selector names
-
-# From linux/genetlink.h and linux/devlink.h.
-NETLINK_GENERIC, GENL_ID_CTRL = 16, 16
-CTRL_CMD_GETFAMILY, CTRL_ATTR_FAMILY_ID, CTRL_ATTR_FAMILY_NAME = 3, 1, 2
-CMD_HEALTH_REPORTER_GET = 52
-ATTR_BUS_NAME, ATTR_DEV_NAME = 1, 2
-ATTR_REPORTER, ATTR_REPORTER_NAME, ATTR_REPORTER_STATE, ATTR_REPORTER_ERRORS = 114, 115, 116, 117
-STATE_HEALTHY = b"\0"
-
-REPORTERS = ("fw", "fw_fatal")
-
-
-# MERGED: A driver's statistics, as `ethtool -S` shows them. The calls need no privilege, and may wait for firmware.
-# MERGED:
-# MERGED: pyroute2 has them too, but sizes its buffer by an earlier count. Most kernels write as many values as
-# MERGED: the driver has at that moment, so more queues or a newly enabled PFC would overrun its heap.
-
 
 def read_statistics(interface: str, wanted: frozenset[str]) -> dict[str, int]:
-    """Empty if the driver's set changed meanwhile. Raises OSError if it has none, or the link is gone."""
+    """Read the wanted statistics. Return none if the driver's set of them changed during the call.
+
+    Raises OSError if the driver has none, or the link is gone.
+
+    pyroute2 has this ioctl too, but sizes its buffer by an earlier count. Most kernels write as many values
+    as the driver has at that moment, so more queues or a newly enabled PFC would overrun that buffer.
+    """
     with (
         socket.socket(type=socket.SOCK_DGRAM) as kernel,
         mmap.mmap(-1, REPLY_BYTES, mmap.MAP_PRIVATE) as reply,
     ):
-        request = REQUEST.pack(os.fsencode(interface), ctypes.addressof(ctypes.c_char.from_buffer(reply)))
+        ifreq = REQUEST.pack(os.fsencode(interface), ctypes.addressof(ctypes.c_char.from_buffer(reply)))
 
         # The names are fetched each time: moving PFC to another priority changes them, but not their count.
         NAMES_HEADER.pack_into(reply, 0, ETHTOOL_GSTRINGS, ETH_SS_STATS, 0)
-        fcntl.ioctl(kernel, SIOCETHTOOL, request)
+        fcntl.ioctl(kernel, SIOCETHTOOL, ifreq)
         *_, count = NAMES_HEADER.unpack_from(reply)
         positions = _positions(reply[NAMES_HEADER.size : NAMES_HEADER.size + count * NAME_BYTES], wanted)
         if not positions:
-            return {}  # It is asking for the values that costs the firmware work.
+            return {}  # Only the request for the values makes the firmware work.
 
         VALUES_HEADER.pack_into(reply, 0, ETHTOOL_GSTATS, count)
-        fcntl.ioctl(kernel, SIOCETHTOOL, request)
+        fcntl.ioctl(kernel, SIOCETHTOOL, ifreq)
         if VALUES_HEADER.unpack_from(reply)[1] != count:
             return {}
         return {
@@ -87,58 +75,97 @@ def _positions(names: bytes, wanted: frozenset[str]) -> dict[str, int]:
     return {name: position for position, name in enumerate(decoded) if name in wanted}
 
 
-# MERGED: Reads a card's PFC and trust settings, as `dcb pfc show` and `dcb app show` give them.
+# From linux/rtnetlink.h and linux/dcbnl.h.
+RTM_GETDCB, DCB_CMD_IEEE_GET, SELECTOR_DSCP = 78, 21, 5
+
+
+class DcbMessage(nlmsg):
+    fields = (("family", "B"), ("cmd", "B"), ("pad", "H"))
+    nla_map = ((1, "IFNAME", "asciiz"), (13, "IEEE", "Ieee"))
+
+    class Ieee(nla):
+        nla_map = ((2, "PFC", "Pfc"), (3, "APP_TABLE", "AppTable"))
+
+        class Pfc(nla):
+            fields = (("capacity", "B"), ("enabled", "B"))  # `enabled` has a bit for each priority
+
+        class AppTable(nla):
+            nla_map = ((1, "APP", "App"),)
+
+            class App(nla):
+                fields = (("selector", "B"), ("priority", "B"), ("protocol", "H"))
 
 
 def read_qos(interface: str) -> Qos | None:
-    """This waits for firmware. Raises OSError if the driver has no such settings."""
-    question = attribute(ATTR_IFNAME, interface.encode() + b"\0")
-    (answer,) = request(RTM_GETDCB, 0, HEADER.pack(socket.AF_UNSPEC, DCB_CMD_IEEE_GET) + question)
-    return parse_qos(answer.payload)
+    """Read the PFC and trust settings, as `dcb pfc` and `dcb app` do. Raises OSError without DCB."""
+    (reply,) = request(build(DcbMessage, cmd=DCB_CMD_IEEE_GET, IFNAME=interface), RTM_GETDCB)
+    return parse_qos(reply)
 
 
-def parse_qos(payload: bytes) -> Qos | None:
-    """None if the firmware did not tell, for which the kernel just leaves PFC out."""
-    ieee = attributes(attributes(payload[HEADER.size :]).get(ATTR_IEEE, b""))
-    if ATTR_IEEE_PFC not in ieee:
+def parse_qos(reply: Message) -> Qos | None:
+    """Return None if the firmware did not answer. The kernel then just leaves PFC out."""
+    if (enabled := reply.get(("ieee", "pfc", "enabled"))) is None:
         return None
-    (enabled,) = PFC.unpack_from(ieee[ATTR_IEEE_PFC])
-    apps = (APP.unpack_from(value) for _, value in each_attribute(ieee.get(ATTR_IEEE_APP_TABLE, b"")))
+    table = reply.get(("ieee", "app_table"))
+    apps = (app for app in (table.get_attrs("APP") if table else ()) if app["selector"] == SELECTOR_DSCP)
     return Qos(
         pfc=tuple(priority for priority in PRIORITIES if enabled >> priority & 1),
-        dscp_priorities={dscp: priority for selector, priority, dscp in apps if selector == SELECTOR_DSCP},
+        dscp_priorities={app["protocol"]: app["priority"] for app in apps},
     )
 
 
+# From linux/devlink.h.
+CMD_HEALTH_REPORTER_GET, STATE_HEALTHY = 52, 0
+REPORTERS = ("fw", "fw_fatal")  # mlx5 reports a new firmware syndrome nowhere else.
+
+
+class DevlinkMessage(genlmsg):
+    nla_map = (
+        (1, "BUS", "asciiz"),
+        (2, "DEVICE", "asciiz"),
+        (114, "REPORTER", "Reporter"),
+        (115, "NAME", "asciiz"),
+    )
+
+    class Reporter(nla):
+        nla_map = ((115, "NAME", "asciiz"), (116, "STATE", "uint8"), (117, "ERRORS", "uint64"))
+
+
 def read_reporters(pci_addresses: Iterable[str]) -> tuple[HealthReporter, ...]:
-    """This waits while a card is being reset or flashed. Raises OSError if the kernel has no devlink."""
+    """Read the firmware's health reporters, as `devlink health` does.
+
+    This blocks while a NIC is being reset or flashed. Raises OSError if the kernel has no devlink.
+    """
     family = family_id("devlink")
     found = []
     # One by one: a dump would also go through every virtual function.
     for address in pci_addresses:
         for name in REPORTERS:
-            names = {ATTR_BUS_NAME: "pci", ATTR_DEV_NAME: address, ATTR_REPORTER_NAME: name}
             with contextlib.suppress(OSError):  # Not every driver has these.
-                found.append(parse_reporter(_ask(family, CMD_HEALTH_REPORTER_GET, names)))
+                reply = _ask(
+                    family, DevlinkMessage, CMD_HEALTH_REPORTER_GET, BUS="pci", DEVICE=address, NAME=name
+                )
+                found.append(parse_reporter(reply))
     return tuple(found)
 
 
 def family_id(name: str) -> int:
-    answer = _ask(GENL_ID_CTRL, CTRL_CMD_GETFAMILY, {CTRL_ATTR_FAMILY_NAME: name})
-    return int.from_bytes(answer[CTRL_ATTR_FAMILY_ID], sys.byteorder)
+    reply = _ask(GENL_ID_CTRL, ctrlmsg, CTRL_CMD_GETFAMILY, CTRL_ATTR_FAMILY_NAME=name)
+    return int(reply.get("CTRL_ATTR_FAMILY_ID"))
 
 
-def parse_reporter(answer: dict[int, bytes]) -> HealthReporter:
-    reporter = attributes(answer[ATTR_REPORTER])
+def parse_reporter(reply: Message) -> HealthReporter:
+    reporter = reply.get("reporter")
     return HealthReporter(
-        pci_address=text(answer[ATTR_DEV_NAME]),
-        name=text(reporter[ATTR_REPORTER_NAME]),
-        healthy=reporter[ATTR_REPORTER_STATE] == STATE_HEALTHY,
-        errors=int.from_bytes(reporter[ATTR_REPORTER_ERRORS], sys.byteorder),
+        pci_address=text(reply.get("device")),
+        name=text(reporter.get("name")),
+        healthy=reporter.get("state") == STATE_HEALTHY,
+        errors=reporter.get("errors"),
     )
 
 
-def _ask(family: int, command: int, names: dict[int, str]) -> dict[int, bytes]:
-    question = b"".join(attribute(kind, name.encode() + b"\0") for kind, name in names.items())
-    (answer,) = request(family, 0, HEADER.pack(command, 1) + question, NETLINK_GENERIC)
-    return attributes(answer.payload[HEADER.size :])
+def _ask(family: int, message_class: type, command: int, **attributes: str) -> Message:
+    (reply,) = request(
+        build(message_class, cmd=command, version=1, **attributes), family, protocol=NETLINK_GENERIC
+    )
+    return reply

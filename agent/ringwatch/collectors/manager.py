@@ -1,4 +1,4 @@
-"""All of a node's sensors, each with its collector."""
+"""Builds and runs all of the node's collectors."""
 
 import asyncio
 import logging
@@ -8,7 +8,7 @@ from typing import Any
 from ringwatch.collectors.base import CollectorError, CollectorLoop
 from ringwatch.collectors.gpu import GpuCollector
 from ringwatch.collectors.kmsg import KmsgCollector
-from ringwatch.collectors.links import watch_links
+from ringwatch.collectors.links import ALL_LINKS, watch_links
 from ringwatch.collectors.netdev import NetdevCollector
 from ringwatch.collectors.pci import PciCollector
 from ringwatch.collectors.rdma import RdmaCollector
@@ -23,6 +23,8 @@ MIN_TIMEOUT, MAX_TIMEOUT = 2, 10
 
 
 class CollectorManager:
+    """Runs each collector in a loop of its own. The agent and `doctor` take the latest readings from it."""
+
     def __init__(
         self, settings: Settings, also_interfaces: Sequence[str], changed: Callable[[], None]
     ) -> None:
@@ -59,7 +61,7 @@ class CollectorManager:
                 log.warning("no link events, so a port that drops is seen at the next reading: %s", error)
 
     async def read_gpu_use(self) -> dict[str, GpuUse]:
-        """A fresh look, between collections. It must not open the driver again behind a hold's back."""
+        """Read the GPUs' use now, between collections. During a hold it fails, to keep the driver closed."""
         if self._gpu.paused:
             raise CollectorError("a hold keeps the driver closed")
         return await self._gpu_collector.read_use()
@@ -71,7 +73,7 @@ class CollectorManager:
         self._gpu.resume()
 
     async def first_readings(self) -> None:
-        """Return once every sensor has answered or failed."""
+        """Return once every collector has answered or failed."""
         for collector in self._collectors:
             await collector.tried.wait()
 
@@ -91,12 +93,12 @@ class CollectorManager:
         return tuple(filter(None, (collector.status() for collector in self._collectors)))
 
     def unkillable_workers(self) -> dict[int, str]:
-        """The workers that SIGKILL has not ended yet."""
+        """Return the workers that SIGKILL has not ended yet, by pid."""
         pid = self._gpu_collector.stuck_pid
         return {pid: "NVML"} if pid else {}
 
-    def _link_changed(self, name: str) -> None:
+    def _link_changed(self, index: int) -> None:
         reading = self._netdev.last_good
-        if not name or (reading and any(interface.name == name for interface in reading.interfaces)):
+        if index == ALL_LINKS or (reading and any(each.index == index for each in reading.interfaces)):
             self._netdev.read_soon()
             self._rdma.read_soon()

@@ -1,34 +1,27 @@
-"""The interface sensor. It asks only for the links that it reports, however many pods there are."""
+"""The netdev collector: the node's own network interfaces, with their counters and their drivers' statistics.
+
+It asks the kernel only for the links that it reports, one by one, however many pods there are.
+"""
 
 import asyncio
 import contextlib
 import fnmatch
 import re
 import socket
-import struct
-import sys
 from collections import Counter
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import NamedTuple
 
 from msgspec.structs import replace
+from pyroute2.arp import ARPHRD_ETHER
+from pyroute2.netlink.rtnl.ifinfmsg import IFF_LOWER_UP, IFF_RUNNING, IFF_UP
 
 from ringwatch.blocking import ThreadRunner
 from ringwatch.collectors.base import GRACE_SHARE, CollectorError, HungReadGuard
 from ringwatch.collectors.ethtool import read_qos, read_statistics
-from ringwatch.collectors.links import (
-    IFLA_LINKINFO,
-    LINK_HEADER,
-    LinkMessage,
-    LinkTable,
-    Message,
-    attributes,
-    get_link,
-    peek_link,
-    text,
-)
+from ringwatch.collectors.links import LinkSummary, LinkTable, get_link, summarize
+from ringwatch.collectors.netlink import Message, text
 from ringwatch.collectors.rdma_layout import REPRESENTOR
 from ringwatch.collectors.sysfs import is_virtual_function, pci_address
 from ringwatch.model.network import ALLOWED, BondState, Interface, NetdevReading, Qos
@@ -36,34 +29,17 @@ from ringwatch.model.network import ALLOWED, BondState, Interface, NetdevReading
 CARD_KINDS = frozenset({"", "ipoib"})
 BOND_KINDS = frozenset({"bond", "team"})
 NODE_KINDS = CARD_KINDS | BOND_KINDS | {"vlan"}
-# These are a pod's link on a host, but the only network of a node that is itself a container.
+# On a host these are pods' links. On a node that is itself a container, they are its only network.
 CONTAINER_KINDS = frozenset({"veth", "netkit", "macvlan", "ipvlan"})
-# Network plugins put the pods' gateway address on these, as a single host.
+# Network plugins give these links the pods' gateway address, with a single-host prefix.
 GATEWAY_NAMES = re.compile("veth|gke|cilium_")
-
-# From linux/if_link.h, linux/if_bonding.h, linux/if_arp.h and linux/if.h.
-IFLA_MTU, IFLA_LINK, IFLA_STATS64, IFLA_CARRIER_CHANGES = 4, 5, 23, 35
-IFLA_LINK_NETNSID, IFLA_PHYS_PORT_NAME, IFLA_CARRIER_DOWN_COUNT = 37, 38, 48
-IFLA_INFO_DATA, IFLA_INFO_SLAVE_DATA = 2, 5
-IFLA_BOND_MODE, IFLA_BOND_SLAVE_STATE, IFLA_BOND_SLAVE_MII_STATUS = 1, 1, 2
-BOND_MODE_8023AD, BOND_LINK_UP, BOND_STATE_ACTIVE = 4, 0, 0
-ARPHRD_ETHER = 1
-IFF_UP = 0x1
-# With IFF_RUNNING and IFF_LOWER_UP. Running includes the state UNKNOWN, in which loopback stays;
-# it can trail the carrier, which is the last flag, by a second.
-CARRIES_TRAFFIC = IFF_UP | 0x40 | 0x10000
 
 STACKED_KINDS = frozenset({"vlan", "ipoib", "macvlan", "ipvlan"})
 
-STATISTICS = struct.Struct("=16x6Q32xQ16xQ")  # those fields of rtnl_link_stats64 that `_Statistics` names
-
-READINGS_PER_QOS = 20  # It seldom changes, and reading it takes many firmware commands.
-
-
-# MERGED: Decides which links are the node's own network, and which are plumbing for its containers.
-
 
 class LinkSelection:
+    """Decides for the netdev collector which links are the node's own, and which only serve containers."""
+
     def __init__(
         self, include: Sequence[str], exclude: Sequence[str], *, virtual_functions: bool = False
     ) -> None:
@@ -73,14 +49,14 @@ class LinkSelection:
         self._once_addressed: set[str] = set()
 
     def choose(
-        self, links: Mapping[int, LinkMessage], global_addresses: Callable[[int], Sequence[str]]
-    ) -> list[LinkMessage]:
-        # A link that loses its address is broken, which is no time to stop reporting it.
+        self, links: Mapping[int, LinkSummary], global_addresses: Callable[[int], Sequence[str]]
+    ) -> list[LinkSummary]:
+        # A link that loses its address is broken, so it must stay in the report.
         self._once_addressed &= {link.name for link in links.values()}
         self._once_addressed |= _with_own_address(links, global_addresses)
         masters_of_node_links = {link.master for link in links.values() if link.kind in NODE_KINDS}
 
-        def belongs_to_node(link: LinkMessage) -> bool:
+        def belongs_to_node(link: LinkSummary) -> bool:
             master = links.get(link.master)
             return (
                 link.kind in NODE_KINDS
@@ -96,7 +72,7 @@ class LinkSelection:
         ]
 
     def spares(self, interfaces: Sequence[Interface]) -> set[int]:
-        """The indexes of the virtual functions that only wait for a pod. A host can have hundreds."""
+        """Return the indexes of the virtual functions that wait for a pod. A host can have hundreds."""
         parents = {each.parent for each in interfaces}
         return {
             each.index
@@ -108,7 +84,7 @@ class LinkSelection:
 
 
 def _with_own_address(
-    links: Mapping[int, LinkMessage], global_addresses: Callable[[int], Sequence[str]]
+    links: Mapping[int, LinkSummary], global_addresses: Callable[[int], Sequence[str]]
 ) -> set[str]:
     held = [
         (link, address)
@@ -120,98 +96,87 @@ def _with_own_address(
     return {link.name for link, address in held if holders[address] == 1 and not _is_gateway(link, address)}
 
 
-def _is_gateway(link: LinkMessage, address: str) -> bool:
+def _is_gateway(link: LinkSummary, address: str) -> bool:
     return address.endswith("/128" if ":" in address else "/32") and bool(GATEWAY_NAMES.match(link.name))
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], object]:
-    """One expression for all the patterns, since each pod's link is tried whenever one comes or goes."""
+    """Compile all patterns into one expression: every link is matched again when a pod comes or goes."""
     return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match
 
 
-# MERGED: Turns the kernel's description of one link into an Interface.
+BOND_MODE_8023AD, BOND_LINK_UP, BOND_STATE_ACTIVE = 4, 0, 0  # from linux/if_bonding.h
+# IFF_RUNNING includes the state UNKNOWN, in which loopback stays. It can trail the carrier, IFF_LOWER_UP,
+# by a second.
+CARRIES_TRAFFIC = IFF_UP | IFF_RUNNING | IFF_LOWER_UP
 
 
-class _Statistics(NamedTuple):
-    rx_bytes: int
-    tx_bytes: int
-    rx_errors: int
-    tx_errors: int
-    rx_dropped: int
-    tx_dropped: int
-    rx_crc_errors: int
-    rx_missed_errors: int
+def _interface(link: Message, table: LinkTable, others: Mapping[int, Message], class_net: Path) -> Interface:
+    """Convert the kernel's description of a link. `others` are the reported links, by index."""
+    index, name, kind, master_index = summarize(link)
+    master, arrival, counters = table.links.get(master_index), table.arrivals.get(index), link.get("stats64")
+    up, enabled = link["flags"] & CARRIES_TRAFFIC == CARRIES_TRAFFIC, bool(link["flags"] & IFF_UP)
+    is_member = master is not None and master.kind == "bond"
+    # Read sysfs for NICs only: with the host's /sys mounted, a container's eth0 would get the host's address.
+    is_card, folder = kind in CARD_KINDS, f"{class_net}/{name}"
+    return Interface(
+        name=name,
+        index=index,
+        up=up,
+        enabled=enabled,
+        mtu_bytes=link.get("mtu", 0),
+        kind=kind,
+        master=master.name if master else "",
+        bond_state=_bond_state(link, others.get(master_index), up=up) if is_member else None,
+        parent=_parent(link, table) if kind in STACKED_KINDS else "",
+        pci_address=pci_address(folder) if is_card else "",
+        virtual_function=is_card and (is_virtual_function(folder) or _is_representor(link)),
+        arrived=arrival.time if arrival else 0,
+        training=arrival is not None and arrival.training.goes_on(up=up, enabled=enabled),
+        addresses=table.addresses(index),
+        receive_bytes=counters["rx_bytes"],
+        transmit_bytes=counters["tx_bytes"],
+        receive_errors=counters["rx_errors"],
+        transmit_errors=counters["tx_errors"],
+        receive_drops=counters["rx_dropped"] + counters["rx_missed_errors"],  # as in /proc/net/dev
+        transmit_drops=counters["tx_dropped"],
+        carrier_changes=link.get("carrier_changes"),
+        carrier_drops=link.get("carrier_down_count"),
+        crc_errors=counters["rx_crc_errors"] if is_card and _is_ethernet(link) else None,
+    )
 
 
-class LinkDetails:
-    def __init__(self, message: Message) -> None:
-        self.link = peek_link(message)
-        hardware, _, flags = LINK_HEADER.unpack_from(message.payload)
-        self.is_ethernet: bool = hardware == ARPHRD_ETHER
-        self._enabled = bool(flags & IFF_UP)
-        self._up: bool = flags & CARRIES_TRAFFIC == CARRIES_TRAFFIC
-        self._attributes = attributes(message.payload[LINK_HEADER.size :])
+def _is_ethernet(link: Message) -> bool:
+    return bool(link["ifi_type"] == ARPHRD_ETHER)
 
-    def interface(self, table: LinkTable, others: Mapping[int, "LinkDetails"], class_net: Path) -> Interface:
-        link, master = self.link, table.links.get(self.link.master)
-        is_member = master is not None and master.kind == "bond"
-        counted = _Statistics(*STATISTICS.unpack_from(self._attributes[IFLA_STATS64]))
-        # Cards only: with the host's /sys mounted, a container's eth0 would borrow the host's address.
-        is_card, folder = link.kind in CARD_KINDS, f"{class_net}/{link.name}"
-        arrival = table.arrivals.get(link.number)
-        return Interface(
-            name=link.name,
-            index=link.number,
-            up=self._up,
-            enabled=self._enabled,
-            mtu_bytes=self._number(IFLA_MTU) or 0,
-            kind=link.kind,
-            master=master.name if master else "",
-            bond_state=self._bond_state(others.get(link.master)) if is_member else None,
-            parent=self._parent(table),
-            pci_address=pci_address(folder) if is_card else "",
-            virtual_function=is_card and (is_virtual_function(folder) or self._is_representor()),
-            arrived=arrival.time if arrival else 0,
-            training=arrival is not None and arrival.training.goes_on(up=self._up, enabled=self._enabled),
-            addresses=table.addresses(link.number),
-            receive_bytes=counted.rx_bytes,
-            transmit_bytes=counted.tx_bytes,
-            receive_errors=counted.rx_errors,
-            transmit_errors=counted.tx_errors,
-            receive_drops=counted.rx_dropped + counted.rx_missed_errors,  # the same sum as in /proc/net/dev
-            transmit_drops=counted.tx_dropped,
-            carrier_changes=self._number(IFLA_CARRIER_CHANGES),
-            carrier_drops=self._number(IFLA_CARRIER_DOWN_COUNT),
-            crc_errors=counted.rx_crc_errors if is_card and self.is_ethernet else None,
-        )
 
-    def _parent(self, table: LinkTable) -> str:
-        if self.link.kind not in STACKED_KINDS or IFLA_LINK_NETNSID in self._attributes:
-            return ""  # An index of another namespace means nothing here.
-        parent = table.links.get(self._number(IFLA_LINK) or 0)
-        return parent.name if parent and parent.number != self.link.number else ""
+def _is_representor(link: Message) -> bool:
+    return bool(REPRESENTOR.fullmatch(text(link.get("phys_port_name"))))
 
-    def _is_representor(self) -> bool:
-        return bool(REPRESENTOR.fullmatch(text(self._attributes.get(IFLA_PHYS_PORT_NAME, b""))))
 
-    def _bond_state(self, bond: "LinkDetails | None") -> BondState:
-        as_member = IFLA_LINKINFO, IFLA_INFO_SLAVE_DATA
-        # The carrier counts too, since a bond without `miimon` never notices its loss.
-        if not self._up or self._number(*as_member, IFLA_BOND_SLAVE_MII_STATUS) != BOND_LINK_UP:
-            return "down"
-        if self._number(*as_member, IFLA_BOND_SLAVE_STATE) == BOND_STATE_ACTIVE:
-            return "active"
-        mode = bond._number(IFLA_LINKINFO, IFLA_INFO_DATA, IFLA_BOND_MODE) if bond else None
-        return "unaggregated" if mode == BOND_MODE_8023AD else "standby"
+def _parent(link: Message, table: LinkTable) -> str:
+    if link.get("link_netnsid") is not None:
+        return ""  # The parent's index belongs to another namespace.
+    parent = table.links.get(link.get("link", 0))
+    return parent.name if parent and parent.number != link["index"] else ""
 
-    def _number(self, attribute: int, *nested: int) -> int | None:
-        value = self._attributes.get(attribute, b"")
-        for inner in nested:
-            value = attributes(value).get(inner, b"")
-        return int.from_bytes(value, sys.byteorder) if value else None
+
+def _bond_state(member: Message, bond: Message | None, *, up: bool) -> BondState:
+    # The carrier counts too, since a bond without `miimon` never notices its loss.
+    if not up or member.get(("linkinfo", "slave_data", "ifla_bond_slave_mii_status")) != BOND_LINK_UP:
+        return "down"
+    if member.get(("linkinfo", "slave_data", "ifla_bond_slave_state")) == BOND_STATE_ACTIVE:
+        return "active"
+    mode = bond.get(("linkinfo", "data", "ifla_bond_mode")) if bond else None
+    return "unaggregated" if mode == BOND_MODE_8023AD else "standby"
+
+
+READINGS_PER_QOS = 20  # QoS seldom changes, and reading it takes many firmware commands.
 
 
 class NetdevCollector:
+    """Reads the interfaces on one thread, and then asks their drivers on another, which may hang."""
+
     def __init__(
         self,
         sysfs: Path,
@@ -227,16 +192,16 @@ class NetdevCollector:
         self._guard = HungReadGuard("read drivers' statistics", timeout * GRACE_SHARE)
         self._selection = LinkSelection(include, exclude, virtual_functions=virtual_functions)
         self._table: LinkTable | None = None
-        self._chosen: list[LinkMessage] = []
+        self._chosen: list[LinkSummary] = []
         self._qos: dict[int, Qos | None] = {}  # by index
-        self._qos_due: dict[int, int] = {}  # in how many readings
+        self._qos_due: dict[int, int] = {}  # by index: the readings until the next QoS request
 
     async def read(self) -> NetdevReading:
         deadline = asyncio.get_running_loop().time() + self._timeout
         interfaces, to_ask = await self._read_links()
         statistics: dict[int, dict[str, int]] = {}
         self._qos = {each.index: self._qos.get(each.index) for each in to_ask}
-        # A port may be set up only as it comes up.
+        # Read QoS again when a port comes up, since a script may configure it only then.
         self._qos_due = {each.index: self._qos_due.get(each.index, 0) - 1 for each in to_ask if each.up}
         with contextlib.suppress(TimeoutError):
             await self._guard.run(partial(self._ask_drivers, to_ask, statistics), deadline)
@@ -245,7 +210,7 @@ class NetdevCollector:
                 replace(each, ethtool=statistics.get(each.index, {}), qos=self._qos.get(each.index))
                 for each in interfaces
             ),
-            # The oldest alone: it may hold the kernel's network lock, and the others then wait for that.
+            # Name only the oldest: it may hold the kernel's network lock, which blocks the others.
             stalled=next(iter(self._guard.blocked), ""),
         )
 
@@ -269,23 +234,22 @@ class NetdevCollector:
             raise CollectorError(f"cannot read interfaces through netlink: {error.strerror}") from error
 
     def _ask_kernel(self, table: LinkTable) -> tuple[list[Interface], list[Interface]]:
-        """The interfaces, and those of them whose drivers are worth asking for more."""
+        """Return all reported interfaces, and those whose drivers have statistics worth reading."""
         if table.refresh():
             global_addresses = partial(table.addresses, global_only=True)
             self._chosen = sorted(self._selection.choose(table.links, global_addresses))
-        messages = filter(None, (get_link(link.number) for link in self._chosen))
-        details = {each.link.number: each for each in map(LinkDetails, messages)}
-        interfaces = [each.interface(table, details, self._folder) for each in details.values()]
+        links = {each.number: link for each in self._chosen if (link := get_link(each.number))}
+        interfaces = [_interface(link, table, links, self._folder) for link in links.values()]
         if spares := self._selection.spares(interfaces):
             self._chosen = [link for link in self._chosen if link.number not in spares]
             interfaces = [each for each in interfaces if each.index not in spares]
         # InfiniBand has its counters in sysfs, and a virtual function has none of the physical port's.
         return interfaces, [
-            each for each in interfaces if details[each.index].is_ethernet and not each.virtual_function
+            each for each in interfaces if _is_ethernet(links[each.index]) and not each.virtual_function
         ]
 
     def _ask_drivers(self, interfaces: list[Interface], statistics: dict[int, dict[str, int]]) -> None:
-        """Fills in `statistics` as it goes, so that what came before a timeout is kept."""
+        """Fill in `statistics` one by one, so that a timeout keeps what was read before it."""
         for interface in interfaces:
             with contextlib.suppress(OSError):  # Many drivers have none, and the link may be gone by now.
                 values = self._guard.call(interface.name, partial(read_statistics, wanted=ALLOWED))

@@ -1,4 +1,4 @@
-"""The RDMA port sensor: chooses the devices to read, and keeps a stuck one from costing the others."""
+"""The RDMA collector: chooses the devices to read, and keeps a stuck one from delaying the others."""
 
 import asyncio
 import logging
@@ -22,10 +22,12 @@ log = logging.getLogger(__name__)
 
 T = TypeVar("T")
 
-TAKING_TURNS_SHARE = 0.25  # of the timeout; the last device to start still has the rest
+STAGGER_SHARE = 0.25  # Reads start within this share of the timeout, so the last has the rest.
 
 
 class RdmaCollector:
+    """Keeps a DeviceReader for each device in /sys/class/infiniband, and reads each on its own thread."""
+
     def __init__(
         self,
         sysfs: Path,
@@ -48,7 +50,7 @@ class RdmaCollector:
     async def read(self) -> RdmaReading:
         deadline = asyncio.get_running_loop().time() + self._timeout
         try:
-            self._readers, skipped = await self._offload("list RDMA devices", self._list_devices, deadline)
+            self._readers, skipped = await self._on_thread("list RDMA devices", self._list_devices, deadline)
         except TimeoutError:
             raise CollectorError(f"{self._folder} could not be listed within {self._timeout:g} s") from None
         except OSError as error:
@@ -104,7 +106,7 @@ class RdmaCollector:
             )
 
     def _list_devices(self) -> tuple[dict[str, DeviceReader], dict[str, SkipReason]]:
-        """Sort the devices by their names and links alone, which asks nothing of the firmware."""
+        """Choose the devices to read by their names and symlinks alone, which needs no firmware."""
         readers: dict[str, DeviceReader] = {}
         skipped: dict[str, SkipReason] = {}
         entries = os.scandir(self._folder) if self._folder.exists() else ()
@@ -133,13 +135,13 @@ class RdmaCollector:
     async def _read_in_turn(
         self, readers: list[DeviceReader], deadline: float
     ) -> list[list[RdmaPort] | None]:
-        """Start each read when the last is done or slow. All at once, they would fight for the GIL."""
+        """Start each read when the previous one is done or slow. All at once would contend for the GIL."""
         reads = []
         try:
             async with asyncio.TaskGroup() as group:
                 for reader in readers:
                     reads.append(group.create_task(self._read_device(reader, deadline)))
-                    await asyncio.wait(reads[-1:], timeout=self._timeout * TAKING_TURNS_SHARE / len(readers))
+                    await asyncio.wait(reads[-1:], timeout=self._timeout * STAGGER_SHARE / len(readers))
         except ExceptionGroup as errors:
             if isinstance(first := errors.exceptions[0], CollectorError | NoThreadError):
                 raise CollectorError(str(first)) from first
@@ -147,11 +149,11 @@ class RdmaCollector:
         return [read.result() for read in reads]
 
     async def _read_device(self, reader: DeviceReader, deadline: float) -> list[RdmaPort] | None:
-        """The device's ports, or None if it did not answer in time."""
+        """Return the device's ports, or None if it did not answer in time."""
         try:
             for function in self._functions_of_card(reader):
                 if function.vpd is None:
-                    await self._offload(f"read the VPD of {function.name}", function.read_vpd, deadline)
+                    await self._on_thread(f"read the VPD of {function.name}", function.read_vpd, deadline)
             if self._is_management(reader):
                 return []
             return await reader.read(deadline)
@@ -159,7 +161,7 @@ class RdmaCollector:
             return None
 
     def _functions_of_card(self, reader: DeviceReader) -> list[DeviceReader]:
-        """The devices whose PCI addresses differ from this one's in the function alone, and itself."""
+        """Return the devices on all PCI functions of this device's card, itself included."""
         card = reader.pci_address.partition(".")[0]
         return [other for other in self._readers.values() if card and other.pci_address.startswith(card)]
 
@@ -167,5 +169,5 @@ class RdmaCollector:
         # Only some functions of the card carry the mark.
         return any(function.vpd and function.vpd.management for function in self._functions_of_card(reader))
 
-    async def _offload(self, key: str, function: Callable[[], T], deadline: float) -> T:
+    async def _on_thread(self, key: str, function: Callable[[], T], deadline: float) -> T:
         return await self._threads.run(key, function, deadline - asyncio.get_running_loop().time())

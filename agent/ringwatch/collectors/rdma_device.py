@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringwatch.collectors.base import HungReadGuard, Training, raise_if_shortage
-from ringwatch.collectors.links import decode_address, dump_addresses, peek_address
+from ringwatch.collectors.links import ipv4_addresses
 from ringwatch.collectors.rdma_layout import REPRESENTOR, Uplinks, Vpd, parse_vpd
 from ringwatch.collectors.sysfs import FileReader, is_virtual_function, link_name
 from ringwatch.config.nccl import JobTraffic
@@ -24,31 +24,6 @@ IPV6_ADDRESSES = Path("/proc/net/if_inet6")
 SPARE_SLOTS = 6
 SHORT_WALKS = 20
 
-STATE = re.compile(r"(?:\d+: )?(<unknown>|[A-Z][A-Za-z_ ]+[A-Za-z])(?: \(\))?")  # 4: ACTIVE
-RATE = re.compile(r"(\d{1,6}(?:\.\d+)?) Gb/sec")  # 400 Gb/sec (4X NDR)
-FORCED_CLASS = re.compile(r"Global tclass=(\d{1,3})")
-PARTITION_BITS = 0x7FFF  # the top bit of a P_Key only tells full members from limited ones
-
-# ACTIVE_DEFER is an active link in the moment of retraining.
-UP_BY_STATE = {
-    "NOP": False,
-    "DOWN": False,
-    "INIT": False,
-    "ARMED": False,
-    "ACTIVE": True,
-    "ACTIVE_DEFER": True,
-}
-# Each counter may be a firmware command, so those that only break the traffic down are left alone.
-UNREAD_COUNTERS = frozenset({
-    "lifespan",  # It lies among the counters, but is a setting.
-    "multicast_rcv_packets", "multicast_xmit_packets", "unicast_rcv_packets", "unicast_xmit_packets",
-    "roce_slow_restart_cnps", "roce_slow_restart_trans",
-    "rx_atomic_requests", "rx_dct_connect", "rx_read_requests", "rx_write_requests",
-})  # fmt: skip
-
-
-# MERGED: Finds the host's own entries in a RoCE port's GID table, which also lists the addresses of pods.
-
 
 class GidSummary(NamedTuple):
     gids: tuple[Gid, ...] = ()  # best first
@@ -59,6 +34,11 @@ class GidSummary(NamedTuple):
 
 
 class GidTable:
+    """Finds the host's own GIDs in a RoCE port's table, which also lists pods' addresses.
+
+    The DeviceReader keeps one for each port. It remembers the slots in use, and which GIDs are the host's.
+    """
+
     def __init__(self, port_folder: str, class_net: str, files: FileReader, traffic: JobTraffic) -> None:
         self._folder = port_folder
         self._class_net = class_net
@@ -66,7 +46,7 @@ class GidTable:
         self._traffic = traffic
         self._short_walk_slots = 0
         self._short_walks_left = 0
-        # The kernel removes a GID with its address, so whose it is needs asking only once.
+        # The kernel removes a GID with its address, so each GID's owner is looked up only once.
         self._on_host: dict[Gid, bool] = {}
 
     def read(self) -> GidSummary:
@@ -81,7 +61,8 @@ class GidTable:
         self._short_walk_slots = max((gid.index for gid in found), default=0) + SPARE_SLOTS
         known = self._on_host
         if not any(known.get(gid) for gid in found if not gid.is_link_local):
-            # The default GID stays as its address comes and goes. That matters only if probes need it.
+            # The default GID stays while its address comes and goes. Look it up again when it is the only one
+            # that probes could use.
             known = {gid: is_own for gid, is_own in known.items() if not gid.is_link_local}
         self._on_host = {gid: known[gid] if gid in known else self._is_on_host(gid) for gid in found}
 
@@ -103,7 +84,7 @@ class GidTable:
         }
 
     def _rank(self, gid: Gid) -> tuple[int, ...]:
-        """As NCCL chooses."""
+        """Order the GIDs as NCCL does."""
         jobs = self._traffic
         return (
             gid.index != jobs.gid_index,
@@ -117,20 +98,23 @@ class GidTable:
         return self._files.text(f"{self._folder}/gid_attrs/{name}/{slot}")
 
     def _is_on_host(self, gid: Gid) -> bool:
-        """The table gives only the interface's name, and a pod's `eth0` is not the host's."""
+        """Check that the GID is the host's.
+
+        The table names only an interface, and pods have an `eth0` too.
+        """
         if gid.netdev not in self._files.names(self._class_net):
             return False
         try:
             index = socket.if_nametoindex(gid.netdev)
             if index == self._files.value(f"{self._class_net}/{gid.netdev}/ifindex", int):
                 # With IPv6 off the default GID is still listed, but it cannot find a neighbour.
-                return gid.address in (_ipv6_addresses if ":" in gid.address else _ipv4_addresses)(index)
+                return gid.address in (_ipv6_addresses if ":" in gid.address else ipv4_addresses)(index)
         except OSError as error:
             raise_if_shortage(error)
-        return True  # A container with the host's /sys, but not its network, has only the name to go by.
+        return True  # In a container with the host's /sys but its own network, the name must do.
 
     def _default_netdev(self, found: set[Gid]) -> str:
-        """The first GID is made from the MAC address of the port's interface, wherever that is."""
+        """Return the first GID's interface, if the host has it. That GID is made from its MAC address."""
         first = min(found, key=lambda gid: gid.index, default=None)
         if first is None or not first.is_link_local:
             return ""
@@ -138,8 +122,8 @@ class GidTable:
         return first.netdev if mac and IPv6Address(first.address).packed.hex().endswith(mac[-6:]) else ""
 
 
-def parse_subnet_prefix(gid: str) -> str:
-    """The upper half of an InfiniBand GID, spelled as the kernel does. Empty for an empty slot."""
+def _parse_subnet_prefix(gid: str) -> str:
+    """Return the upper half of an InfiniBand GID, as the kernel spells it, or "" for an empty slot."""
     groups = gid.split(":")
     if [len(group) for group in groups] != [4] * 8:
         raise ValueError(f"{gid} is not a GID")
@@ -147,23 +131,15 @@ def parse_subnet_prefix(gid: str) -> str:
 
 
 def _parse_address(text: str) -> str:
-    """Empty for an empty slot, and for 169.254.0.0/16, which hosts give themselves when DHCP fails."""
+    """Return a GID's IP address, or "" for an empty slot and for 169.254.0.0/16, a sign of failed DHCP."""
     if text == EMPTY_SLOT:
         return ""
     gid = IPv6Address(text)
     return "" if gid.ipv4_mapped and gid.ipv4_mapped.is_link_local else str(gid.ipv4_mapped or gid)
 
 
-def _ipv4_addresses(index: int) -> set[str]:
-    return {
-        decode_address(message).partition("/")[0]
-        for message in dump_addresses(socket.AF_INET)
-        if peek_address(message)[1] == index
-    }
-
-
 def _ipv6_addresses(index: int) -> set[str]:
-    """Unlike netlink, this file does not wait for the kernel's network lock."""
+    """Read a link's addresses from /proc, which unlike netlink does not wait for the network lock."""
     try:
         rows = map(str.split, IPV6_ADDRESSES.read_text(errors="replace").splitlines())
     except FileNotFoundError:  # The kernel has IPv6 off.
@@ -171,7 +147,31 @@ def _ipv6_addresses(index: int) -> set[str]:
     return {str(IPv6Address(int(row[0], 16))) for row in rows if int(row[1], 16) == index}
 
 
+STATE = re.compile(r"(?:\d+: )?(<unknown>|[A-Z][A-Za-z_ ]+[A-Za-z])(?: \(\))?")  # 4: ACTIVE
+RATE = re.compile(r"(\d{1,6}(?:\.\d+)?) Gb/sec")  # 400 Gb/sec (4X NDR)
+FORCED_CLASS = re.compile(r"Global tclass=(\d{1,3})")
+PARTITION_BITS = 0x7FFF  # The top bit of a P_Key only marks full membership.
+# ACTIVE_DEFER is an active link in the moment of retraining.
+UP_BY_STATE = {
+    "NOP": False,
+    "DOWN": False,
+    "INIT": False,
+    "ARMED": False,
+    "ACTIVE": True,
+    "ACTIVE_DEFER": True,
+}
+# Each counter may cost a firmware command, so those that only break traffic down by type are skipped.
+UNREAD_COUNTERS = frozenset({
+    "lifespan",  # a setting, although its file is among the counters
+    "multicast_rcv_packets", "multicast_xmit_packets", "unicast_rcv_packets", "unicast_xmit_packets",
+    "roce_slow_restart_cnps", "roce_slow_restart_trans",
+    "rx_atomic_requests", "rx_dct_connect", "rx_read_requests", "rx_write_requests",
+})  # fmt: skip
+
+
 class DeviceReader:
+    """Reads one device's ports from sysfs. The RDMA collector keeps it for as long as the device exists."""
+
     def __init__(
         self,
         name: str,
@@ -206,17 +206,18 @@ class DeviceReader:
         return tuple(path.removeprefix(f"{self._folder}/") for path in self._guard.blocked)
 
     async def read(self, deadline: float) -> list[RdmaPort]:
-        """Raises TimeoutError if the device as a whole does not answer."""
+        """Read all cabled ports. Raises TimeoutError if the device as a whole does not answer."""
         return await self._guard.run(self._read_ports, deadline)
 
     def read_vpd(self) -> None:
-        if self.vpd is not None:  # A sibling asked first.
+        if self.vpd is not None:  # Another function of the card has had it read.
             return
         try:
             self.vpd = parse_vpd(Path(self._folder, "device/vpd").read_bytes())
         except OSError as error:
             raise_if_shortage(error)
-            # Many cards have none, and only root may read it. One that has just vanished is asked again.
+            # Many cards have no VPD, and only root may read it. If the device has just vanished, try again
+            # later.
             self.vpd = Vpd() if Path(self._folder).exists() else None
 
     def _read_ports(self) -> list[RdmaPort]:
@@ -226,7 +227,7 @@ class DeviceReader:
         return [self._read_port(number, cabled, uplinks.get(number)) for number in cabled]
 
     def _is_switchdev(self, numbers: list[int]) -> bool:
-        """In that mode mlx5 has a port for each function that the card can have, and no table of GIDs."""
+        """Detect switchdev mode, in which mlx5 has a port for each possible function, and no GID table."""
         if len(numbers) < 2 or link_name(f"{self._folder}/device/driver") != "mlx5_core":
             return False
         first = f"{self._folder}/ports/{numbers[0]}"
@@ -235,7 +236,7 @@ class DeviceReader:
         )
 
     def _read_port(self, number: int, cabled: list[int], uplink: str | None) -> RdmaPort:
-        """`uplink` is the port's interface if the device is in switchdev mode."""
+        """Read one port. `uplink` is its interface if the device is in switchdev mode."""
         files, folder = self._files, f"{self._folder}/ports/{number}"
         link_layer = files.text(f"{folder}/link_layer")
         state = files.value(f"{folder}/state", _parse_port_state) or ""
@@ -244,7 +245,7 @@ class DeviceReader:
         else:
             gids = self._gid_table(folder).read() if link_layer == "Ethernet" else GidSummary()
             netdev = gids.netdev or self._own_netdev(number, link_layer, only_port=len(cabled) == 1)
-        prefix = files.value(f"{folder}/gids/0", parse_subnet_prefix) if link_layer == "InfiniBand" else ""
+        prefix = files.value(f"{folder}/gids/0", _parse_subnet_prefix) if link_layer == "InfiniBand" else ""
         # The device's own counters go to its first port alone, so that sums stay right.
         device_counters = self._counters(f"{self._folder}/hw_counters") if number == cabled[0] else {}
         pci_id = self._pci_id()
@@ -282,7 +283,7 @@ class DeviceReader:
         return self._gid_tables.setdefault(port_folder, table)
 
     def _traffic_class(self, port: int) -> int:
-        """NVIDIA's own driver can force one class on all of a port's traffic."""
+        """Return the jobs' traffic class, unless NVIDIA's own driver forces one on the whole port."""
         forced = FORCED_CLASS.match(self._files.text(f"{self._folder}/tc/{port}/traffic_class"))
         return int(forced[1]) if forced else self._traffic.traffic_class
 
@@ -308,7 +309,7 @@ class DeviceReader:
         return ""
 
     def _own_netdev(self, port: int, link_layer: str, *, only_port: bool) -> str:
-        """The port's interface on the same PCI function."""
+        """Find the port's interface on the same PCI function."""
         folder = f"{self._folder}/device/net"
         # Shortest first: an IPoIB partition (ib0.8001) lies beside its parent, and extends its name.
         names = sorted(self._files.names(folder), key=len)

@@ -1,42 +1,34 @@
-"""What a card's vital product data (VPD) says. It takes the card long to give, and never changes."""
+"""Finds out which RDMA devices and ports have a cable, and reads a card's vital product data (VPD).
+
+Sub-devices, switchdev representors and NVSwitch management cards look like fabric ports, but are not.
+"""
+
+# pyroute2 has no type annotations, and its message classes are subclassed here.
+# mypy: allow-subclassing-any
 
 import re
-import struct
 from collections.abc import Iterator
 from pathlib import Path
 from typing import NamedTuple
 
+from pyroute2.netlink import nlmsg
+
 from ringwatch.collectors.base import raise_if_shortage
-from ringwatch.collectors.links import NLM_F_DUMP, attribute, attributes, request, text
+from ringwatch.collectors.netlink import Message, build, request, text
 from ringwatch.collectors.sysfs import FileReader
 
 # An interface's `phys_port_name`, as net/devlink/port.c spells it.
 UPLINK = re.compile(r"p\d+(s\d+)?")
 REPRESENTOR = re.compile(r"(c\d+)?pf\d+([vs]f\d+)?")
 
-# From rdma/rdma_netlink.h.
-NETLINK_RDMA = 20
-NLDEV_GET, NLDEV_PORT_GET = 5 << 10 | 1, 5 << 10 | 5
-ATTR_DEV_INDEX, ATTR_DEV_NAME, ATTR_PORT_INDEX, ATTR_NDEV_NAME = 1, 2, 3, 51
-NUMBER = struct.Struct("=I")
-
 READINGS_PER_SEARCH = 20  # a search costs a firmware command for each port, and there can be hundreds
-
-# HGX B200 and B300 manage their NVSwitches through a ConnectX card with this mark. It is not on the
-# fabric, and reading its counters fills the kernel log.
-MANAGEMENT_MARK = b"SMDL=SW_MNG"
-LARGE_RESOURCE, READ_ONLY_RESOURCE = 0x80, 0x90
-HEADER_BYTES = 3  # a resource has a tag and two bytes of length; a field has two letters and one
-
-
-# MERGED: Tells the RDMA devices and ports that have a cable from those that only look as if they had.
 
 
 def is_sub_device(class_device: str) -> bool:
-    """Whether it is an SMI device, through which a subnet manager reaches the planes of another's port.
+    """Return whether this is an SMI device, through which a subnet manager reaches another device's planes.
 
-    It shares that device's PCI function and has no verbs. Until ib_uverbs is loaded neither has, but
-    it has a port for each plane.
+    It shares that device's PCI function and has no verbs. Until ib_uverbs is loaded neither has verbs, but
+    the SMI device has more ports: one for each plane.
     """
     files, function = FileReader(), f"{class_device}/device"
     name = class_device.rpartition("/")[2]
@@ -51,7 +43,10 @@ def is_sub_device(class_device: str) -> bool:
 
 
 class Uplinks:
-    """The cabled ports of an mlx5 device in switchdev mode. Its other ports represent functions."""
+    """Finds and caches the cabled ports of an mlx5 device in switchdev mode, for its DeviceReader.
+
+    The device's other ports represent virtual functions.
+    """
 
     def __init__(self, class_device: str, class_net: str, files: FileReader) -> None:
         self._folder = class_device
@@ -61,7 +56,7 @@ class Uplinks:
         self._readings_left = 0
 
     def read(self, ports: int) -> dict[int, str]:
-        """Each uplink's interface by port number. `ports` is how many the device has in all."""
+        """Return each uplink's interface by port number. `ports` is the device's number of ports."""
         is_renamed = not all(Path(self._class_net, name).exists() for name in self._found.values())
         if is_renamed or not self._readings_left:
             self._found = self._from_netlink() or self._from_sysfs(ports)
@@ -70,7 +65,7 @@ class Uplinks:
         return self._found
 
     def _from_netlink(self) -> dict[int, str]:
-        """Empty in a container that has the host's /sys but not its network."""
+        """Ask RDMA netlink, which knows nothing in a container with the host's /sys but its own network."""
         try:
             netdevs = netdevs_by_port(self._folder.rpartition("/")[2])
         except OSError as error:
@@ -79,16 +74,16 @@ class Uplinks:
         return {port: name for port, name in netdevs.items() if self._is_uplink(f"{self._class_net}/{name}")}
 
     def _from_sysfs(self, ports: int) -> dict[int, str]:
-        """Each function's ports end with its uplink. This takes all functions to have equally many."""
+        """Infer the port numbers: each function's last port is its uplink, and all have equally many."""
         uplinks = list(self._uplink_folders())
         if not uplinks:
             return {ports: ""}
-        if Path(uplinks[0], "bonding_slave").exists():  # The first function's uplink stands for all.
+        if Path(uplinks[0], "bonding_slave").exists():  # A bond has one uplink port, the first function's.
             return {(ports + len(uplinks) - 1) // len(uplinks): uplinks[0].name}
         return {ports // len(uplinks) * place: each.name for place, each in enumerate(uplinks, start=1)}
 
     def _uplink_folders(self) -> Iterator[Path]:
-        """On this device's function, and on those of the card that have given their ports to it."""
+        """Yield the uplinks of this PCI function, and of the card's functions that have no RDMA device."""
         own = Path(self._folder, "device").resolve()
         card = own.name.partition(".")[0]
         for function in (own.with_name(name) for name in self._files.names(str(own.parent))):
@@ -101,29 +96,46 @@ class Uplinks:
         return bool(UPLINK.fullmatch(self._files.text(f"{interface_folder}/phys_port_name")))
 
 
+# From rdma/rdma_netlink.h.
+NETLINK_RDMA = 20
+NLDEV_GET, NLDEV_PORT_GET = 5 << 10 | 1, 5 << 10 | 5
+
+
+class _RdmaMessage(nlmsg):
+    nla_map = ((1, "INDEX", "uint32"), (2, "NAME", "asciiz"), (3, "PORT", "uint32"), (51, "NETDEV", "asciiz"))
+
+
 def netdevs_by_port(device: str) -> dict[int, str]:
-    """As `rdma link show` gives them. A port whose interface is in another namespace is left out."""
-    netdevs = {}
-    for each in _dump(NLDEV_GET, b""):
-        if text(each[ATTR_DEV_NAME]) == device:
-            for port in _dump(NLDEV_PORT_GET, attribute(ATTR_DEV_INDEX, each[ATTR_DEV_INDEX])):
-                if ATTR_NDEV_NAME in port:
-                    netdevs[NUMBER.unpack(port[ATTR_PORT_INDEX])[0]] = text(port[ATTR_NDEV_NAME])
-    return netdevs
+    """Return each port's interface, as `rdma link show` does. One in another namespace is left out."""
+    return {
+        port.get("port"): text(port.get("netdev"))
+        for each in _dump(NLDEV_GET)
+        if text(each.get("name")) == device
+        for port in _dump(NLDEV_PORT_GET, INDEX=each.get("index"))
+        if port.get("netdev")
+    }
 
 
-def _dump(command: int, payload: bytes) -> list[dict[int, bytes]]:
-    answers = request(command, NLM_F_DUMP, payload, NETLINK_RDMA)
-    return [attributes(each.payload) for each in answers]
+def _dump(command: int, **attributes: int) -> list[Message]:
+    return list(request(build(_RdmaMessage, **attributes), command, protocol=NETLINK_RDMA, dump=True))
+
+
+# HGX B200 and B300 manage their NVSwitches through a ConnectX card with this mark. It is not on the
+# fabric, and reading its counters fills the kernel log.
+MANAGEMENT_MARK = b"SMDL=SW_MNG"
+LARGE_RESOURCE, READ_ONLY_RESOURCE = 0x80, 0x90
+HEADER_BYTES = 3  # a resource has a tag and two bytes of length; a field has two letters and one
 
 
 class Vpd(NamedTuple):
+    """A card's vital product data. It is slow to read and never changes, so it is read once."""
+
     serial: str = ""
     management: bool = False
 
 
 def parse_vpd(data: bytes) -> Vpd:
-    """What is torn or missing stays empty."""
+    """Parse the `vpd` file. A field that is cut off or missing stays empty."""
     serial = dict(_fields(_read_only_resource(data))).get(b"SN", b"").decode(errors="replace").strip(" \0")
     return Vpd(serial if serial.isascii() and serial.isprintable() else "", MANAGEMENT_MARK in data)
 

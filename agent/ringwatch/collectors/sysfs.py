@@ -19,25 +19,25 @@ PAGE_BYTES = 4096  # The kernel prints an attribute into one page.
 NUMBER = re.compile(r"0|[1-9][0-9]*")
 PCI_ADDRESS = re.compile(r"[0-9a-f]{4,}:[0-9a-f]{2}:[0-9a-f]{2}\.[0-7]")
 
-# A file that keeps failing is seldom asked: on mlx5 each failure can add a line to the kernel log.
-FAILURES_BEFORE_RESTING = 5
+# A file that keeps failing is seldom read: on mlx5 each failure can add a line to the kernel log.
+FAILURES_BEFORE_BACKOFF = 5
 READINGS_PER_RETRY = 20
 
 
 class FileReader:
-    """Turns what cannot be read into None, and counts it. A file that does not exist is no error.
+    """Reads sysfs files for a collector. A failed read gives None and is counted; a missing file is no error.
 
-    For want of a descriptor it raises SensorError, since healthy hardware would look absent.
+    Raises CollectorError when the agent is out of file descriptors, since healthy hardware would look absent.
     """
 
     def __init__(self, guard: HungReadGuard | None = None) -> None:
         self.errors = 0
         self._guard = guard
         self._read: Callable[[str], str] = partial(guard.call, function=_read) if guard else _read
-        self._readings_lost: dict[str, int] = {}
+        self._failures: dict[str, int] = {}
 
     def value(self, path: str, parse: Callable[[str], T]) -> T | None:
-        """The file's parsed text. `parse` rejects it by raising ValueError."""
+        """Read and parse a file. `parse` rejects the text by raising ValueError."""
         try:
             return parse(self._read(path))
         except FileNotFoundError:
@@ -51,14 +51,14 @@ class FileReader:
         return self.value(path, str) or ""
 
     def counter(self, path: str) -> int | None:
-        """The file's number. One that keeps failing is only tried now and then."""
+        """Read an unsigned number. A file that keeps failing is only tried now and then."""
         if self._guard and self._guard.is_pending(path):
             return None  # It has not failed, so it is asked again as soon as it answers.
-        lost = self._readings_lost.pop(path, 0)
-        resting = lost >= FAILURES_BEFORE_RESTING and lost % READINGS_PER_RETRY != 0
-        value = None if resting else self.value(path, _unsigned)
+        failures = self._failures.pop(path, 0)
+        backing_off = failures >= FAILURES_BEFORE_BACKOFF and failures % READINGS_PER_RETRY != 0
+        value = None if backing_off else self.value(path, _unsigned)
         if value is None:
-            self._readings_lost[path] = lost + 1
+            self._failures[path] = failures + 1
         return value
 
     def names(self, folder: str) -> list[str]:
@@ -72,12 +72,12 @@ class FileReader:
             return []
 
     def numbered(self, folder: str) -> list[int]:
-        """The entries of a folder of ports or slots, in order."""
+        """List a folder of numbered ports or slots, in order."""
         return sorted(int(name) for name in self.names(folder) if NUMBER.fullmatch(name))
 
 
 def link_name(path: str) -> str:
-    """The last part of a link's target, or empty if there is no link."""
+    """Return the last part of a symlink's target, or "" if there is no symlink."""
     try:
         return os.readlink(path).rpartition("/")[2]
     except OSError:
@@ -85,7 +85,7 @@ def link_name(path: str) -> str:
 
 
 def pci_address(class_device: str) -> str:
-    """The PCI function behind an entry of /sys/class, or empty for a software device."""
+    """Return the PCI function behind an entry of /sys/class, or "" for a software device."""
     link = f"{class_device}/device"
     parent = link_name(link)
     if not parent or PCI_ADDRESS.fullmatch(parent):
@@ -96,7 +96,10 @@ def pci_address(class_device: str) -> str:
 
 
 def is_virtual_function(class_device: str) -> bool:
-    """Or a subfunction, of this host's cards. A guest's has no such mark, and is that node's only card."""
+    """Return whether this is a virtual function or subfunction of one of this host's cards.
+
+    In a virtual machine it has no such mark, and counts as the node's own card.
+    """
     return any(os.path.lexists(f"{class_device}/device/{mark}") for mark in ("physfn", "sfnum"))
 
 
