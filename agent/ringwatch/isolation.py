@@ -1,4 +1,7 @@
-"""Runs code that can hang or crash in a process of its own, under deadlines."""
+"""Runs code that can hang or crash in a worker process, under deadlines.
+
+It also distinguishes a worker that hangs in a driver from one that gets no CPU time.
+"""
 
 import asyncio
 import contextlib
@@ -29,10 +32,6 @@ STDERR_TAIL_BYTES = 4096
 STDIN, STDOUT = 0, 1
 
 
-SAMPLES = 10  # in one deadline
-FOR_WANT_OF_CPU = "for want of CPU time"
-
-
 class WorkerError(Exception):
     """A worker could not start, died, broke the protocol or was late. The message is for the operator."""
 
@@ -42,12 +41,12 @@ class WorkerTimeoutError(WorkerError):
 
 
 def command(script: str, *, python: str | None = None, site_packages: bool = False) -> list[str]:
-    """The command line of a script in `workers/`. Leaving out site-packages shortens its start."""
+    """Return the command line of a script in `workers/`. Without site-packages it starts faster."""
     return [python or sys.executable, *([] if site_packages else ["-S"]), str(WORKERS / f"{script}.py")]
 
 
 def environment(pinned: Mapping[str, str | None]) -> dict[str, str]:
-    """The agent's environment without its own settings and secrets. A pinned None removes a variable."""
+    """Return the agent's environment without its settings and secrets. A pinned None removes a variable."""
     merged = {**os.environ, **pinned}
     return {
         name: value
@@ -57,7 +56,7 @@ def environment(pinned: Mapping[str, str | None]) -> dict[str, str]:
 
 
 async def output_of(argv: Sequence[str], pinned: Mapping[str, str | None]) -> str:
-    """Runs another program as a worker, and returns what it prints. The caller sets the deadline."""
+    """Run another program as a worker, and return what it prints. The caller sets the deadline."""
     worker = await Worker.start(argv, pinned)
     try:
         return await worker.output()
@@ -66,7 +65,7 @@ async def output_of(argv: Sequence[str], pinned: Mapping[str, str | None]) -> st
 
 
 class Worker(asyncio.SubprocessProtocol):
-    """One running worker. Whoever starts it must stop it."""
+    """One worker process, which sends and receives lines of JSON. Whoever starts it must stop it."""
 
     _transport: asyncio.SubprocessTransport
 
@@ -75,7 +74,7 @@ class Worker(asyncio.SubprocessProtocol):
         self._lines: deque[bytes] = deque()
         self._partial_line = b""
         self._unread_bytes = 0
-        self._has_spoken = False
+        self._has_printed = False
         self._stderr_tail = b""
         self._changed = asyncio.Event()
         self._gone = asyncio.Event()  # it has exited, and so has any child that shared its pipes
@@ -107,7 +106,10 @@ class Worker(asyncio.SubprocessProtocol):
 
     @property
     def alive(self) -> bool:
-        """An interpreter may be a wrapper script, which ends before the process that holds the device."""
+        """Whether the worker or a child runs.
+
+        A wrapper script may end before the child that has the device.
+        """
         return not self._has_exited or (not self._gone.is_set() and self._signal_group(0))
 
     @property
@@ -134,7 +136,7 @@ class Worker(asyncio.SubprocessProtocol):
             raise WorkerError(f"the worker printed {line[:80]!r}, which is not a message: {error}") from None
 
     async def output(self) -> str:
-        """Waits for the exit, and returns all that was printed. Raises WorkerError unless the status is 0."""
+        """Wait for the exit, and return all that was printed. Raises WorkerError unless the status is 0."""
         await self._gone.wait()
         if self._transport.get_returncode() != 0:
             raise WorkerError(self._describe_exit())
@@ -184,11 +186,11 @@ class Worker(asyncio.SubprocessProtocol):
 
     def _describe_exit(self) -> str:
         status = self._transport.get_returncode() or 0
-        last_words = self._stderr_tail.decode(errors="replace").strip().splitlines()[-1:]
-        if status in EXEC_FAILURES and last_words and not self._has_spoken:
-            return f"cannot start the worker: {last_words[0].removeprefix(f'{NICE}: ')}"
+        last_line = self._stderr_tail.decode(errors="replace").strip().splitlines()[-1:]
+        if status in EXEC_FAILURES and last_line and not self._has_printed:
+            return f"cannot start the worker: {last_line[0].removeprefix(f'{NICE}: ')}"
         how = f"died of signal {-status} ({signal.strsignal(-status)})" if status < 0 else f"exited {status}"
-        return ": ".join([f"the worker {how}", *last_words])
+        return ": ".join([f"the worker {how}", *last_line])
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
         assert isinstance(transport, asyncio.SubprocessTransport)
@@ -199,7 +201,7 @@ class Worker(asyncio.SubprocessProtocol):
         if fd != STDOUT:
             self._stderr_tail = (self._stderr_tail + data)[-STDERR_TAIL_BYTES:]
         elif self._unread_bytes <= MAX_UNREAD_BYTES:
-            self._has_spoken = True
+            self._has_printed = True
             self._unread_bytes += len(data)
             *lines, self._partial_line = (self._partial_line + data).split(b"\n")
             self._lines.extend(lines)
@@ -213,9 +215,9 @@ class Worker(asyncio.SubprocessProtocol):
 
 
 class _Lifeline:
-    """A pipe that has the kernel kill a worker's whole group when the agent's end closes, as at its death.
+    """A pipe that makes the kernel kill a worker's process group when the agent dies.
 
-    A worker's own request to die with its parent is of no use behind a wrapper script, which lives on.
+    PR_SET_PDEATHSIG in the worker would not do: behind a wrapper script, its parent is the script.
     """
 
     def __init__(self) -> None:
@@ -236,9 +238,9 @@ class _Lifeline:
 
 
 def _niced(argv: Sequence[str]) -> list[str]:
-    """A parent stands still until its child's first exec is done, and a job's interpreter is often on NFS.
+    """Start the command through `nice`, so that a hung file system stops only the worker.
 
-    Behind `nice`, a file system that hangs stops only the worker, which has its deadlines.
+    A parent is suspended until its child's first exec is done, and a job's interpreter is often on NFS.
     """
     return [NICE, "-n", str(max(NICENESS - os.nice(0), 0)), *argv]
 
@@ -250,24 +252,25 @@ def _offer_to_oom_killer(pid: int) -> None:
 
 
 def _proc_file(pid: int, name: str, mode: str = "r") -> io.FileIO:
-    """A Path would intern every pid, until Python copied its table of such strings, at a cost of 1 MiB."""
+    """Open a file of /proc without pathlib, which would intern every pid and in time cost 1 MiB."""
     return io.FileIO(f"/proc/{pid}/{name}", mode)
 
 
-# MERGED: Tells a worker that hangs in a driver from one that the scheduler does not run.
+SAMPLES = 10  # of the threads' states, within one deadline
+FOR_WANT_OF_CPU = "for want of CPU time"
 
 
 class WorkerStarvedError(WorkerError):
     """A worker missed its deadline because it got too little CPU time."""
 
 
-class Thread(NamedTuple):
+class _Thread(NamedTuple):
     state: str = ""  # R is running or runnable, and D is blocked in the kernel
     ran: float = 0  # seconds on a CPU
     waited: float = 0  # seconds in a run queue
 
 
-def threads_of(pid: int) -> dict[str, Thread]:
+def threads_of(pid: int) -> dict[str, _Thread]:
     """Read the scheduler's figures for each thread of a process, by thread ID."""
     threads = {}
     with contextlib.suppress(OSError):
@@ -277,21 +280,21 @@ def threads_of(pid: int) -> dict[str, Thread]:
     return threads
 
 
-def _thread(folder: str) -> Thread:
+def _thread(folder: str) -> _Thread:
     with open(f"{folder}/stat", "rb") as file:  # noqa: PTH123
         fields = file.read().rpartition(b")")[2].split()
     ran, waited = (int(fields[11]) + int(fields[12])) / os.sysconf("SC_CLK_TCK"), 0.0
     # A kernel may be built without this file.
     with contextlib.suppress(OSError), open(f"{folder}/schedstat", "rb") as file:  # noqa: PTH123
         waited = int(file.read().split()[1]) / 1e9
-    return Thread(fields[0].decode(), ran, waited)
+    return _Thread(fields[0].decode(), ran, waited)
 
 
 async def receive(worker: Worker, kind: type[Message], timeout: float, starved_share: float) -> Message:
     """Receive a message as `Worker.receive` does, but raise WorkerStarvedError if the CPU was at fault.
 
-    That is so if a thread waited for a CPU for more than `starved_share` of the deadline. The kernel adds
-    up a wait only when it ends, so the threads' states are sampled as well. The deadline is counted in
+    The CPU is at fault if a thread waited for a CPU for more than `starved_share` of the deadline. The kernel
+    adds up a wait only when it ends, so the threads' states are sampled as well. The deadline is counted in
     samples, so that it does not run out while the agent's whole cgroup is throttled.
     """
     step, before = timeout / SAMPLES, threads_of(worker.pid)
@@ -305,7 +308,7 @@ async def receive(worker: Worker, kind: type[Message], timeout: float, starved_s
 
     late = f"the worker did not answer within {timeout:g} s"
     for name, thread in threads.items():
-        start = before.get(name, Thread())
+        start = before.get(name, _Thread())
         lost = max(thread.waited - start.waited, runnable[name] - (thread.ran - start.ran))
         if lost > timeout * starved_share:
             raise WorkerStarvedError(f"{late}, {FOR_WANT_OF_CPU}")

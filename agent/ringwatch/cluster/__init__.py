@@ -1,1 +1,1 @@
-"""The cluster around the node: who else is in it, who has the GPUs, and what Kubernetes is told."""
+"""The cluster around the node: its members, and the node conditions that Kubernetes is given."""

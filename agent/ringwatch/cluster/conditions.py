@@ -1,4 +1,7 @@
-"""Node conditions: what they should say, and keeping the Node in step with that."""
+"""Turns snapshots into Kubernetes node conditions and events, for drain tools to act on.
+
+A condition is True only for the node's own fault. A switch that reboots must drain nothing.
+"""
 
 import asyncio
 import logging
@@ -25,44 +28,38 @@ from ringwatch.model.node import NodeConfig
 from ringwatch.model.rings import Profile
 from ringwatch.model.snapshot import CollectorStatus, Snapshot
 
+log = logging.getLogger(__name__)
+
+
 GPU_FAULT, FABRIC_FAULT = TYPES = "RingwatchGpuFault", "RingwatchFabricFault"
 TRUE, FALSE, UNKNOWN = "True", "False", "Unknown"
 FABRIC_COMPONENTS = Component.RDMA, Component.NETDEV, Component.RING
 
-NO_RAIL = ""  # stands for the devices that are on none
+NO_RAIL = ""  # the key for devices that are on no rail
 FOUND_BY_PROBES = LINK_DOWN.name, LINK_CORRUPT.name
-
-log = logging.getLogger(__name__)
-
-RECHECK = 600  # how often to read the Node while there is nothing to write
-REMOVAL_GRACE = 300  # outlasts the pod of a release that is being uninstalled
-TRIES = 3
-
-AskNeighbours = Callable[[str], Awaitable[Sequence[Profile | None]]]  # takes a rail
-
-SETTLING_INTERVALS = 4  # time for an agent that has lost its state file to find a fault again
-MIN_INTERVAL = 2
-
-
-# MERGED: What a condition should say.
 
 
 class ConditionValue(NamedTuple):
+    """What a condition should say."""
+
     status: str
     reason: str
     message: str
 
     @classmethod
     def faulty(cls, findings: Sequence[Finding]) -> Self:
-        return cls(TRUE, reason_for(findings[0]), summary(findings))
+        return cls(TRUE, reason_for(findings[0]), _summary(findings))
 
-    def replaces(self, standing: Condition | None, *, just_started: bool) -> bool:
-        """A fault is lifted once its devices are seen to be sound, which takes a new agent a while."""
-        if standing and self == (standing.status, standing.reason, standing.message):
+    def replaces(self, current: Condition | None, *, just_started: bool) -> bool:
+        """Return whether to write this value over the Node's current condition.
+
+        A fault is lifted only once its devices are seen to be healthy, which takes a new agent a while.
+        """
+        if current and self == (current.status, current.reason, current.message):
             return False
-        if standing and standing.status == TRUE and self.status != TRUE:
+        if current and current.status == TRUE and self.status != TRUE:
             can_tell = self != NO_READINGS and not just_started
-            return can_tell and _devices_in(self.message).isdisjoint(_devices_in(standing.message))
+            return can_tell and _devices_in(self.message).isdisjoint(_devices_in(current.message))
         return True
 
 
@@ -71,14 +68,17 @@ NO_READINGS = ConditionValue(UNKNOWN, "NoReadings", "ringwatch cannot read the d
 NOT_WATCHED = ConditionValue(UNKNOWN, "NotWatched", "the gpu collector is disabled")
 
 
-def summary(findings: Sequence[Finding]) -> str:
-    """Without the evidence, whose changing numbers would each cost a write."""
+def _summary(findings: Sequence[Finding]) -> str:
+    """List the causes and devices.
+
+    The evidence is left out: each change in its numbers would cost a write.
+    """
     named = (f"{each.cause} on {each.device}" if each.device else each.cause for each in findings)
     return "; ".join(dict.fromkeys(named))[:MAX_MESSAGE]
 
 
 def _devices_in(message: str) -> set[str]:
-    """Read back from a summary, since the Node is all that a new agent has of the last one's verdict."""
+    """Parse a summary. The Node is a new agent's only record of what the previous agent found."""
     return {named.rpartition(" on ")[2] for named in message.split("; ")}
 
 
@@ -89,29 +89,28 @@ def critical(findings: Sequence[Finding]) -> list[Finding]:
 def gpu_verdict(
     findings: Sequence[Finding], fitness: Fitness, *, has_readings: bool, is_watched: bool = True
 ) -> ConditionValue:
-    """It also takes what concerns the node as a whole: no switch can be behind that either."""
+    """Decide the GPU condition. It also covers faults of the whole node, which no switch can cause."""
     found = [each for each in critical(findings) if each.component not in FABRIC_COMPONENTS]
     if own := [each for each in found if each in fitness.own]:
         return ConditionValue.faulty(own)
     if found:  # until the peers have answered, they are neither its own nor shared
         is_shared = any(each in fitness.shared for each in found)
-        return ConditionValue(FALSE, "PeersFailToo" if is_shared else "Waiting", summary(found))
+        return ConditionValue(FALSE, "PeersFailToo" if is_shared else "Waiting", _summary(found))
     if not is_watched:
         return NOT_WATCHED
     return HEALTHY if has_readings else NO_READINGS
 
 
-# MERGED: Decides whether trouble on the fabric is this node's own. A switch that reboots must drain nothing.
-
-
 class Withheld(StrEnum):
+    """Why a critical finding about the fabric does not set the condition."""
+
     FAIL_TOO = "NeighboursFailToo"
     UNKNOWN = "NeighboursUnknown"
     WAITING = "Waiting"
 
 
 def findings_by_rail(snapshot: Snapshot) -> dict[str, list[Finding]]:
-    """The critical findings about the fabric."""
+    """Group the critical findings about the fabric by rail."""
     by_rail = defaultdict(list)
     for finding in critical(snapshot.findings):
         if finding.component in FABRIC_COMPONENTS:
@@ -121,7 +120,10 @@ def findings_by_rail(snapshot: Snapshot) -> dict[str, list[Finding]]:
 
 
 def failing_rails(snapshot: Snapshot, config: NodeConfig) -> dict[str, bool]:
-    """What to tell the neighbours. It errs towards failing, and is empty if the ports cannot be read."""
+    """Return whether each rail fails here, for the neighbours to compare with.
+
+    In doubt a rail counts as failing. The result is empty if the ports cannot be read.
+    """
     if config.rails is None:
         return {}
     failing = {
@@ -137,31 +139,36 @@ def failing_rails(snapshot: Snapshot, config: NodeConfig) -> dict[str, bool]:
 
 
 def doubt(rail: str, neighbours: Sequence[Profile | None]) -> Withheld | None:
-    """None if the neighbours are fine on the rail. One that does not have it has no say."""
-    told = [profile.failing for profile in neighbours if profile and profile.failing]
-    votes = [failing[rail] for failing in told if rail in failing]
+    """Return why this node cannot be blamed for the rail, or None if its neighbours are healthy there.
+
+    A neighbour without the rail has no vote.
+    """
+    answers = [profile.failing for profile in neighbours if profile and profile.failing]
+    votes = [failing[rail] for failing in answers if rail in failing]
     if any(votes):
         return Withheld.FAIL_TOO
-    return None if len(votes) > len(neighbours) - len(told) else Withheld.UNKNOWN
+    return None if len(votes) > len(neighbours) - len(answers) else Withheld.UNKNOWN
 
 
 @dataclass
-class _Trouble:
-    alone_since: float = math.inf  # on the steady clock
+class _RailHistory:
+    alone_since: float = math.inf  # on the monotonic clock
     last_shared: float = -math.inf  # on the wall clock, like the probes' history
 
 
 class FabricJudge:
+    """Decides the fabric condition for the reporter: True once this node alone has failed for `delay`."""
+
     def __init__(self, delay: float) -> None:
         self._delay = delay
-        self._troubles: dict[str, _Trouble] = {}
+        self._histories: dict[str, _RailHistory] = {}
 
     def verdict(
         self, snapshot: Snapshot, neighbours: Mapping[str, Sequence[Profile | None]], now: float
     ) -> ConditionValue:
-        """`neighbours` has the answers of this moment, for each rail with a finding."""
+        """Decide the condition. `neighbours` has their current answers, for each rail with a finding."""
         by_rail = findings_by_rail(snapshot)
-        self._troubles = {rail: self._troubles.get(rail) or _Trouble() for rail in by_rail}
+        self._histories = {rail: self._histories.get(rail) or _RailHistory() for rail in by_rail}
         if not by_rail:
             return HEALTHY if snapshot.readings.rdma and snapshot.readings.netdev else NO_READINGS
         withheld = {
@@ -172,7 +179,7 @@ class FabricJudge:
             return ConditionValue.faulty(own)
         reason = next(reason for reason in Withheld if reason in withheld.values())
         every = [finding for findings in by_rail.values() for finding in findings]
-        return ConditionValue(FALSE, reason, summary(every))
+        return ConditionValue(FALSE, reason, _summary(every))
 
     def _withheld(
         self,
@@ -182,27 +189,27 @@ class FabricJudge:
         neighbours: Sequence[Profile | None],
         now: float,
     ) -> Withheld | None:
-        trouble = self._troubles[rail]
+        history = self._histories[rail]
         is_shared = any(
             each.cause == DOMAIN_FAULT.name or each in snapshot.fitness.shared for each in findings
         )
         if reason := Withheld.FAIL_TOO if is_shared else doubt(rail, neighbours):
             # The wait starts over, or the last node to recover from a long outage would be blamed for it.
-            trouble.alone_since = math.inf
+            history.alone_since = math.inf
             if reason is Withheld.FAIL_TOO:
-                trouble.last_shared = snapshot.time
+                history.last_shared = snapshot.time
             return reason
         last_seen = _last_seen(snapshot, rail, findings)
-        if last_seen < trouble.last_shared:
+        if last_seen < history.last_shared:
             return Withheld.FAIL_TOO
-        if last_seen == -math.inf:  # before a restart, which has forgotten whether others failed then too
+        if last_seen == -math.inf:  # It failed before a restart, and others may have failed then too.
             return Withheld.WAITING
-        trouble.alone_since = min(trouble.alone_since, now)
-        return Withheld.WAITING if now - trouble.alone_since < self._delay else None
+        history.alone_since = min(history.alone_since, now)
+        return Withheld.WAITING if now - history.alone_since < self._delay else None
 
 
 def _last_seen(snapshot: Snapshot, rail: str, findings: Sequence[Finding]) -> float:
-    """A ring's fault stands until it is retested, which a job on the GPUs can put off for days."""
+    """Return when the fault was last observed. A ring's fault lasts until a retest, which jobs can delay."""
     faulty = [lane for lane in snapshot.lanes if lane.rail == rail and lane.faults]
     if not faulty or any(finding.cause not in FOUND_BY_PROBES for finding in findings):
         return snapshot.time
@@ -210,10 +217,14 @@ def _last_seen(snapshot: Snapshot, rail: str, findings: Sequence[Finding]) -> fl
     return max(failures, default=-math.inf)
 
 
-# MERGED: Keeps this node's conditions and events in step with the verdicts, at the cost of few calls.
+RECHECK = 600  # how often to read the Node while there is nothing to write
+REMOVAL_GRACE = 300  # outlasts the pod of a release that is being uninstalled
+TRIES = 3
 
 
 class NodeWriter:
+    """Keeps the Node's conditions and events up to date for the reporter, with few calls to the API."""
+
     def __init__(
         self,
         api: KubernetesApi,
@@ -231,11 +242,11 @@ class NodeWriter:
         self._last_known = dict.fromkeys(TYPES, now())
         self._recheck_at = self._silent_until = now()
         self._node: NodeObject | None = None
-        self._standing: dict[str, Condition] = {}
+        self._current: dict[str, Condition] = {}
         self._announced: set[tuple[str, str]] = set()
 
     async def write(self, verdicts: Mapping[str, ConditionValue]) -> None:
-        """Raises ApiError. `verdicts` are by the condition's type."""
+        """Write the conditions that have changed. `verdicts` are by condition type. Raises ApiError."""
         verdicts = self._without_brief_unknowns(verdicts)
         if self._now() < self._silent_until:
             return
@@ -261,14 +272,14 @@ class NodeWriter:
     async def _read_and_write(self, verdicts: Mapping[str, ConditionValue]) -> None:
         node = await nodes.read_node(self._api, self._name)
         is_same_node = self._node and self._node.metadata.uid == node.metadata.uid
-        before, self._node, self._standing = self._standing, node, node.conditions(TYPES)
-        if is_same_node and before.keys() - self._standing.keys():
+        before, self._node, self._current = self._current, node, node.conditions(TYPES)
+        if is_same_node and before.keys() - self._current.keys():
             log.info("the node's conditions have been removed, and stay so for %d s", REMOVAL_GRACE)
             self._silent_until = self._now() + REMOVAL_GRACE
             return
         if changes := self._changes(verdicts):
             await nodes.write_conditions(self._api, node, changes, self._manager)
-            self._standing |= {each.type: each for each in changes}
+            self._current |= {each.type: each for each in changes}
         for each in changes:
             log.info("%s is %s (%s): %s", each.type, each.status, each.reason, each.message)
         self._recheck_at = self._now() + RECHECK * random.uniform(0.8, 1.2)
@@ -285,22 +296,26 @@ class NodeWriter:
     def _changes(self, verdicts: Mapping[str, ConditionValue]) -> list[Condition]:
         just_started = self._now() - self._started < self._settling
         return [
-            _condition(kind, verdict, self._standing.get(kind))
+            _condition(kind, verdict, self._current.get(kind))
             for kind, verdict in verdicts.items()
-            if verdict.replaces(self._standing.get(kind), just_started=just_started)
+            if verdict.replaces(self._current.get(kind), just_started=just_started)
         ]
 
 
-def _condition(kind: str, verdict: ConditionValue, standing: Condition | None) -> Condition:
+def _condition(kind: str, verdict: ConditionValue, current: Condition | None) -> Condition:
     now = nodes.timestamp()
-    since = standing.last_transition_time if standing and standing.status == verdict.status else now
+    since = current.last_transition_time if current and current.status == verdict.status else now
     return Condition(kind, *verdict, last_transition_time=since, last_heartbeat_time=now)
 
 
-# MERGED: Turns snapshots into node conditions and events, for drain tools to act on.
+AskNeighbours = Callable[[str], Awaitable[Sequence[Profile | None]]]  # takes a rail
+SETTLING_INTERVALS = 4  # time for an agent that has lost its state file to find a fault again
+MIN_INTERVAL = 2
 
 
 class ConditionReporter:
+    """Takes each snapshot from the agent, and updates the Node in a CollectorLoop of its own."""
+
     def __init__(
         self,
         api: KubernetesApi,

@@ -19,16 +19,26 @@ ANY_PORT = 9
 
 log = logging.getLogger(__name__)
 
-LOOKUP_TIMEOUT = 10
-LOOKUPS_AT_ONCE = 8
-HOST_REFRESH = 300  # a list of thousands of host names must not be looked up every round
+
+def is_ip_address(host: str) -> bool:
+    with contextlib.suppress(ValueError):
+        return bool(ipaddress.ip_address(host))
+    return False
 
 
-# MERGED: Asks the kernel about addresses. Connecting a UDP socket only picks a route, and sends nothing.
+def is_loopback(host: str) -> bool:
+    if not is_ip_address(host):
+        return host == "localhost"
+    address = ipaddress.ip_address(host)
+    # A listener on [::] sees an IPv4 caller as ::ffff:127.0.0.1.
+    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def source_address(destination: str, wanted: str = "") -> str | None:
-    """The address that packets to `destination` would come from, or None if there is no route."""
+    """Return the address that packets to `destination` would come from, or None if there is no route.
+
+    Connecting a UDP socket only picks a route, and sends nothing.
+    """
     family = socket.AF_INET6 if ":" in destination else socket.AF_INET
     try:
         with socket.socket(family, socket.SOCK_DGRAM) as unsent:
@@ -41,9 +51,15 @@ def source_address(destination: str, wanted: str = "") -> str | None:
 
 
 def is_own_address(address: str) -> bool:
-    """Binding alone proves nothing where `ip_nonlocal_bind` is set."""
-    # Unless told, IPv4 sends to a secondary address from the primary one. IPv6 would take any that is told.
+    """Return whether this host has the address. With `ip_nonlocal_bind`, binding alone proves nothing."""
+    # IPv4 must be bound, or it sends to a secondary address from the primary one. IPv6 must not be, since it
+    # would send from any address that it is bound to.
     return source_address(address, wanted="" if ":" in address else address) == address
+
+
+LOOKUP_TIMEOUT = 10
+LOOKUPS_AT_ONCE = 8
+HOST_REFRESH = 300  # a list of thousands of host names must not be looked up every round
 
 
 class _Answer(NamedTuple):
@@ -52,12 +68,12 @@ class _Answer(NamedTuple):
 
 
 class Discovery:
-    """Keeps the member list. When a lookup fails, its last answer stands."""
+    """Keeps the member list for the agent. When a lookup fails, it keeps that name's last answer."""
 
     def __init__(
         self, sources: Sequence[PeerSource], listen: Address, bound: str, refresh: float, place: Location
     ) -> None:
-        """`bound` is the IP address that `listen` came to, which may be a wildcard."""
+        """`bound` is the IP address that `listen` resolved to. It may be a wildcard."""
         self._sources = sources
         self._port = listen.port
         self._bound = bound
@@ -136,7 +152,7 @@ class Discovery:
         return member.address == self._bound
 
     def _reachable(self, me: Member, others: Sequence[Member]) -> Member:
-        """A name that is loopback here is something else on other machines, and probes need that address."""
+        """Replace this member's loopback address with the one by which other machines reach it."""
         remote = next((member for member in others if not is_loopback(member.address)), None)
         if remote and is_loopback(me.address):
             return Member(me.name, self._address_towards(remote), me.port)
@@ -146,24 +162,10 @@ class Discovery:
         return (self._wildcard and source_address(peer.address)) or self._bound
 
     def _as_seen_by(self, peer: Member) -> Member:
-        """This agent is not in its own list, so name it the way that the list names the others."""
+        """Name an agent that is missing from its own list in the way that the list names the others."""
         address = self._address_towards(peer)
         host = address if _is_listed_by_address(peer) else socket.gethostname().lower()
         return Member(str(Address(host, self._port)), address, self._port)
-
-
-def is_ip_address(host: str) -> bool:
-    with contextlib.suppress(ValueError):
-        return bool(ipaddress.ip_address(host))
-    return False
-
-
-def is_loopback(host: str) -> bool:
-    if not is_ip_address(host):
-        return host == "localhost"
-    address = ipaddress.ip_address(host)
-    # A listener on [::] sees an IPv4 caller as ::ffff:127.0.0.1.
-    return (getattr(address, "ipv4_mapped", None) or address).is_loopback
 
 
 def _is_listed_by_address(member: Member) -> bool:

@@ -1,4 +1,7 @@
-"""Reads the node's GPUs, and tells a node that has none from one whose driver is broken."""
+"""The GPU collector: reads NVML, and compares its list with the PCI bus.
+
+The bus needs no driver, so it shows whether the node has no GPUs or a broken driver.
+"""
 
 import contextlib
 import os
@@ -17,9 +20,9 @@ from ringwatch.model.gpu import Gpu, GpuReading, GpuUse, UnreadableGpu
 
 START_TIMEOUT = 60.0  # Without persistence mode, NVML takes seconds for each GPU that it wakes.
 
-# On a node without GPUs the pause between looks doubles, since a driver is likeliest soon after boot.
+# On a node without GPUs the pause between attempts doubles: a driver is likeliest to appear soon after boot.
 FIRST_PAUSE = 1.0
-LONGEST_PAUSE = 120.0
+MAX_PAUSE = 120.0
 SCAN_INTERVAL = 300.0  # A scan of the PCI bus reads hundreds of files.
 
 # NVML's return codes. The daemon does not import pynvml, which would cost it megabytes.
@@ -47,10 +50,9 @@ LOST_ACCESS = (
 )
 
 
-# MERGED: Finds NVIDIA GPUs and NVSwitches on the PCI bus, which works without a driver.
+class _GpuBus(Struct, frozen=True):
+    """The NVIDIA GPUs and NVSwitches on the PCI bus."""
 
-
-class GpuBus(Struct, frozen=True):
     drivers: dict[str, str] = {}  # of each GPU, by address; empty for none
     nvswitches: int = 0
 
@@ -60,17 +62,17 @@ class GpuBus(Struct, frozen=True):
 
     @property
     def passed_through(self) -> tuple[str, ...]:
-        """Those that are handed to virtual machines."""
+        """The GPUs that are passed through to virtual machines."""
         return tuple(address for address, driver in self.drivers.items() if is_passed_through(driver))
 
     @property
     def driven(self) -> tuple[str, ...]:
-        """Those that NVIDIA's driver has accepted."""
+        """The GPUs that NVIDIA's driver is bound to."""
         return tuple(address for address, driver in self.drivers.items() if driver == "nvidia")
 
 
-def scan_bus(sysfs: Path) -> GpuBus:
-    """This blocks: keep it off the event loop."""
+def _scan(sysfs: Path) -> _GpuBus:
+    """Scan the PCI bus. This blocks, so it runs on a thread."""
     files, devices = FileReader(), f"{sysfs}/bus/pci/devices"
     drivers, nvswitches = {}, 0
     for address in files.names(devices):
@@ -80,11 +82,14 @@ def scan_bus(sysfs: Path) -> GpuBus:
             drivers[address] = link_name(f"{folder}/driver")
         elif vendor == NVIDIA and link_name(f"{folder}/driver") == "nvidia-nvswitch":
             nvswitches += 1
-    return GpuBus(drivers, nvswitches)
+    return _GpuBus(drivers, nvswitches)
 
 
 class GpuCollector:
-    """Both reads may run concurrently, and may be cancelled at any point."""
+    """Reads all GPUs for its CollectorLoop, and only their use for the admission of probes.
+
+    The two reads may run concurrently, and may be cancelled at any point.
+    """
 
     def __init__(self, sysfs: Path, timeout: float, *, start_timeout: float = START_TIMEOUT) -> None:
         self._sysfs = sysfs
@@ -93,14 +98,14 @@ class GpuCollector:
         self._threads = ThreadRunner()
         self._last_seen: dict[int, Gpu] = {}
         self._pause = FIRST_PAUSE
-        self._next_look = 0.0
-        self._bus = GpuBus()
+        self._next_attempt = 0.0
+        self._bus = _GpuBus()
         self._next_scan = 0.0
         self._listed_at_scan: set[str] = set()
 
     @property
     def stuck_pid(self) -> int | None:
-        """A worker that survived SIGKILL. Reads fail, and start no other, for as long as it exists."""
+        """The pid of a worker that survived SIGKILL. While it exists, reads fail and start no other."""
         return self._nvml.stuck_pid
 
     async def read(self) -> GpuReading:
@@ -118,7 +123,7 @@ class GpuCollector:
         )
 
     async def read_use(self) -> dict[str, GpuUse]:
-        """Each GPU's use, by UUID. A GPU that cannot be opened may be busy, so it fails the whole read."""
+        """Return each GPU's use, by UUID. A GPU that cannot be opened may be busy, so it fails the read."""
         reading = await self._read(use_only=True)
         if reading.unreadable:
             raise CollectorError(
@@ -127,19 +132,19 @@ class GpuCollector:
         return {gpu.uuid: gpu.use for gpu in reading.gpus}
 
     async def close(self) -> None:
-        """Let go of the driver. Reads in flight fail, and a later one starts a new worker."""
+        """Close the driver. Reads in flight fail, and a later one starts a new worker."""
         await self._nvml.close()
 
     async def _read(self, *, use_only: bool, afresh: bool = False) -> GpuReading:
-        if time.monotonic() < self._next_look:
+        if time.monotonic() < self._next_attempt:
             return GpuReading()
         answer = await self._nvml.read(use_only=use_only, afresh=afresh)
         if isinstance(answer, GpuReading) and (answer.gpus or answer.unreadable):
             self._pause = FIRST_PAUSE
             return answer
         await self._check_that_node_has_no_gpu(answer)
-        self._next_look = time.monotonic() + self._pause
-        self._pause = min(2 * self._pause, LONGEST_PAUSE)
+        self._next_attempt = time.monotonic() + self._pause
+        self._pause = min(2 * self._pause, MAX_PAUSE)
         return GpuReading()
 
     async def _check_that_node_has_no_gpu(self, answer: GpuReading | Unavailable) -> None:
@@ -154,7 +159,7 @@ class GpuCollector:
             raise CollectorError(f"the PCI bus has {len(addresses)} NVIDIA GPU(s), but {problem}")
 
     async def _compare_with_bus(self, reading: GpuReading) -> GpuReading:
-        """Scan the bus now and then, or if the list has changed. A new NVML may find what this one lacks."""
+        """Scan the bus now and then, or when NVML's list changes. Restart NVML if the bus has more GPUs."""
         is_due = time.monotonic() >= self._next_scan
         if not is_due and _listed(reading) == self._listed_at_scan:
             return reading
@@ -163,7 +168,7 @@ class GpuCollector:
         with contextlib.suppress(CollectorError):  # NVML's answer is good without the bus's.
             await self._scan_bus()
         lacks_some = len(self._bus.driven) > len(reading.gpus)
-        # A new start may no longer list a lost GPU.
+        # After a restart, NVML may no longer list a lost GPU.
         if lacks_some and not is_first and not any(gpu.lost for gpu in reading.unreadable):
             reading = await self._read(use_only=False, afresh=True)
         self._listed_at_scan = _listed(reading)
@@ -171,12 +176,15 @@ class GpuCollector:
 
     async def _scan_bus(self) -> None:
         try:
-            self._bus = await self._threads.run("pci bus", lambda: scan_bus(self._sysfs), self._timeout)
+            self._bus = await self._threads.run("pci bus", lambda: _scan(self._sysfs), self._timeout)
         except TimeoutError:
             raise CollectorError(f"the PCI bus under {self._sysfs} did not answer in time") from None
 
     def _unlisted(self, reading: GpuReading) -> tuple[str, ...]:
-        """Nothing if NVML's list may be short by design, or it is unclear which GPUs it holds."""
+        """Return the addresses of the GPUs that the driver has and NVML does not list.
+
+        Return none if NVIDIA_VISIBLE_DEVICES hides some, or if a listed GPU's address is unknown.
+        """
         addresses = {gpu.pci_address for gpu in reading.every}
         if os.environ.get("NVIDIA_VISIBLE_DEVICES", "all") != "all" or not addresses < set(self._bus.driven):
             return ()
@@ -189,7 +197,7 @@ class GpuCollector:
         self._last_seen = absent | {gpu.index: gpu for gpu in gpus}
 
     def _identify(self, gpu: UnreadableGpu) -> UnreadableGpu:
-        """Name a GPU that can no longer name itself, so that its findings and Xids keep their labels."""
+        """Give an unreadable GPU its last known identity, so that its findings and Xids keep their labels."""
         known = self._last_seen.get(gpu.index)
         return replace(gpu, uuid=known.uuid, pci_address=known.pci_address) if known else gpu
 
@@ -199,7 +207,7 @@ def _listed(reading: GpuReading) -> set[str]:
 
 
 def _check_access(reading: GpuReading) -> None:
-    """GPUs do not all fail at once for no stated reason, but the agent's access to them does."""
+    """Fail the reading if no GPU opens and none is lost or needs a reset: the agent lacks access."""
     unreadable = reading.unreadable
     if unreadable and not reading.gpus and not any(gpu.lost or gpu.needs_reset for gpu in unreadable):
         fix = FIXES[NO_PERMISSION] if unreadable[0].denied else LOST_ACCESS

@@ -1,4 +1,7 @@
-"""Follows the kernel log: /dev/kmsg, or a plain file of its records that grows."""
+"""The kernel log collector: follows /dev/kmsg, or a growing file of its records, and counts hardware events.
+
+It also detects GPU resets, which end those events but which the driver does not log.
+"""
 
 import asyncio
 import contextlib
@@ -39,26 +42,9 @@ from ringwatch.model.kernel import (
     XidCount,
 )
 
-# Each count costs two series. The limit is for each source and gravity, so that noise crowds out no fault.
-MAX_COUNTS = 128
-MAX_NOTES = 1024  # repairs, and the GPUs' names
-TEXT_CHARACTERS = 200
-
-RECORD = re.compile(r"^(\d{1,4}),(\d{1,20}),(\d{1,20}),[^;\n]*;(.*)", re.MULTILINE)
-FIRST_USER_PRIORITY = 8  # lower ones are of facility 0, which a write to /dev/kmsg cannot have
-
-
-RECORD_BYTES = 8192  # /dev/kmsg returns one record a read, and refuses a buffer too short for it
-TURN_SECONDS = 0.002  # how long a read keeps the event loop before it lets others run
-READ_SECONDS = 2.0  # what a flood leaves unread after this long waits for the next read
-REST_SECONDS = 0.02  # after each turn between reads, so that an endless flood costs a tenth of a core
-
-
-# MERGED: Notices that a GPU was reset, which its driver does not write to the kernel log.
-
 
 class ResetWatch:
-    """Compares each GPU with its last checkpoint. The kernel log sensor calls it after each read.
+    """Compares each GPU with its last checkpoint. The kernel log collector calls it after each read.
 
     A position is the number of a record in the kernel log.
     """
@@ -101,7 +87,8 @@ class ResetWatch:
             self._checkpoints[address] = now
             restarted = _has_restarted(before.energy_joules, now.energy_joules)
             if gpu.recovery_action is None:
-                # Without the driver's word, what was logged while the GPU was out of sight may be new.
+                # Without a recovery action from the driver, a fault logged since the last checkpoint may be
+                # newer than the reset.
                 if restarted:
                     yield address, before.position
             elif not gpu.needs_reset and (restarted or before.needs_reset):
@@ -109,7 +96,7 @@ class ResetWatch:
 
 
 def _has_restarted(joules_before: float | None, joules: float | None) -> bool:
-    """The energy counter starts from zero at a reset. A small step back proves nothing."""
+    """Detect a reset by the energy counter, which then starts from zero. A small step back is none."""
     return joules_before is not None and joules is not None and joules < joules_before / 2
 
 
@@ -117,7 +104,12 @@ def _power_of_two(value: float | None) -> float | None:
     return 2.0 ** math.floor(math.log2(value)) if value else value
 
 
-# MERGED: Counts the hardware events among the kernel log's records, in bounded memory.
+# Each count costs two series. The limit is for each source and gravity, so that noise crowds out no fault.
+MAX_COUNTS = 128
+MAX_NOTES = 1024  # repairs, and the GPUs' names
+TEXT_CHARACTERS = 200
+RECORD = re.compile(r"^(\d{1,4}),(\d{1,20}),(\d{1,20}),[^;\n]*;(.*)", re.MULTILINE)
+FIRST_USER_PRIORITY = 8  # lower ones are of facility 0, which a write to /dev/kmsg cannot have
 
 
 class _Seen(NamedTuple):
@@ -128,7 +120,10 @@ class _Seen(NamedTuple):
 
 
 class EventCounters:
-    """The counts of one kernel log sensor. It also joins the records that only make sense together."""
+    """Counts the hardware events among the log's records for the collector, in bounded memory.
+
+    It also joins the records that only make sense together.
+    """
 
     def __init__(self) -> None:
         self.position = -1  # the latest record's sequence number
@@ -158,11 +153,11 @@ class EventCounters:
         )
 
     def expect_replay(self) -> None:
-        """The log starts over: what was counted so far must not count twice."""
+        """Skip the records that were counted already, since the log will be read again from its start."""
         self._replay_ends_at = self.position
 
     def note_overrun(self) -> None:
-        """At least one record was overwritten unread. The next one's number tells how many."""
+        """Count one record as overwritten unread. The next record's number shows how many more were."""
         self._missed += not self._after_overrun
         self._after_overrun, self._last_overrun = True, self.position
 
@@ -213,7 +208,7 @@ class EventCounters:
         return Event(Source.NVIDIA, teardown.address, str(CHANNELS_TORN_DOWN), gravity)
 
     def _take_driver_load(self, step: DriverLoad) -> None:
-        """A load repairs what came before it, but not what it logs itself as it probes the GPUs."""
+        """Count a driver load as a repair of earlier faults, but not of those logged during the load."""
         if step is DriverLoad.ENDED:
             began = self.position if self._load_began is None else self._load_began
             self.note_repair(Recovery(Source.NVIDIA, "", Remedy.RESET), began)
@@ -258,7 +253,15 @@ class EventCounters:
         return count
 
 
+RECORD_BYTES = 8192  # /dev/kmsg returns one record a read, and refuses a buffer too short for it
+TURN_SECONDS = 0.002  # how long a read keeps the event loop before it lets others run
+READ_SECONDS = 2.0  # what a flood leaves unread after this long waits for the next read
+REST_SECONDS = 0.02  # after each turn between reads, so that an endless flood costs a tenth of a core
+
+
 class KmsgCollector:
+    """Keeps the kernel log open, and reads it in short turns on the event loop as records arrive."""
+
     def __init__(self, path: Path, gpus: Callable[[], GpuReading | None] = lambda: None) -> None:
         self._path = path
         self._gpus = gpus
@@ -289,7 +292,7 @@ class KmsgCollector:
                     break
                 await asyncio.sleep(0)
         except OSError as error:
-            self._let_go()
+            self._close_log()
             raise CollectorError(
                 f"cannot read the kernel log {self._path}: {error.strerror}; it takes root or CAP_SYSLOG, "
                 "and in a container the host's /dev/kmsg and privileged mode"
@@ -298,15 +301,15 @@ class KmsgCollector:
         return self._counters.reading()
 
     async def close(self) -> None:
-        """Let go of the log. The counts stay, and a later read goes on from them."""
-        self._let_go()
+        """Close the log. The counts stay, and a later read continues from them."""
+        self._close_log()
 
     def _note_resets(self) -> None:
         reading = self._counters.reading()
         events = (*reading.events_of(Source.NVIDIA), *reading.events_of(Source.NVSWITCH))
         faults = [event.sequence for event in events if event.gravity is not Gravity.HARMLESS]
         self._last_fault = max([self._last_fault, *faults])
-        # Only for a line from before the start is every reading of NVML sure to be newer.
+        # Only a line from before the agent's start is sure to be older than every reading of NVML.
         asked = {
             xid.pci_address
             for xid in reading.xids
@@ -318,7 +321,7 @@ class KmsgCollector:
 
     def _open(self) -> None:
         if self._descriptor is not None and _was_rotated(self._descriptor, self._path):
-            self._let_go()
+            self._close_log()
         if self._descriptor is None:
             self._descriptor = os.open(self._path, os.O_RDONLY | os.O_NONBLOCK)
             self._partial_line = b""
@@ -328,19 +331,19 @@ class KmsgCollector:
     def _watch(self, descriptor: int) -> None:
         """Read records as they come: the flood that follows a fault can overwrite it within seconds."""
         with contextlib.suppress(PermissionError):  # A plain file cannot be watched, and loses nothing.
-            asyncio.get_running_loop().add_reader(descriptor, self._take_a_turn, descriptor)
+            asyncio.get_running_loop().add_reader(descriptor, self._on_readable, descriptor)
 
-    def _take_a_turn(self, descriptor: int) -> None:
+    def _on_readable(self, descriptor: int) -> None:
         loop = asyncio.get_running_loop()
         loop.remove_reader(descriptor)
         try:
             self._read_for_one_turn()
         except OSError:
-            self._let_go()  # The next read opens it again, and reports what lasts.
+            self._close_log()  # The next read opens it again, and reports what lasts.
         else:
             self._resting = loop.call_later(REST_SECONDS, self._watch, descriptor)
 
-    def _let_go(self) -> None:
+    def _close_log(self) -> None:
         if self._resting:
             self._resting.cancel()
         if self._descriptor is not None:
@@ -351,7 +354,7 @@ class KmsgCollector:
     def _read_for_one_turn(self) -> bool:
         """Return whether more is waiting."""
         if self._descriptor is None:
-            raise CollectorError("the kernel log sensor was closed during the read")
+            raise CollectorError("the kernel log collector was closed during the read")
         turn_ends = time.monotonic() + TURN_SECONDS
         while time.monotonic() < turn_ends:
             try:
@@ -376,7 +379,7 @@ class KmsgCollector:
 
 
 def _was_rotated(descriptor: int, path: Path) -> bool:
-    """Whether a plain file was replaced or truncated."""
+    """Return whether a plain file was replaced or truncated."""
     opened = os.fstat(descriptor)
     if not stat.S_ISREG(opened.st_mode):
         return False

@@ -1,7 +1,7 @@
-"""Recognises what the GPU, NVSwitch, mlx5 and PCIe drivers write to the kernel log.
+"""Recognises and grades what the GPU, NVSwitch, mlx5 and PCIe drivers write to the kernel log.
 
-Every pattern is matched from the start of the message, because a workload chooses the process name
-that is printed later in it.
+Every pattern is matched from the start of the message, because a workload chooses the process name that is
+printed later in it.
 """
 
 import re
@@ -40,11 +40,9 @@ NO_ACTION = 0
 RESET_ACTIONS = {1, 2, 4, 6, 7}  # 3 is "Drain P2P", and 5 is "Recover IMEX Domain"
 
 
-# MERGED: Grades an Xid by the details in its line, where NVIDIA's advice depends on them.
-
-
-def line_gravity(code: int, text: str) -> Gravity:
-    if code == RECOVERY_ACTION_CHANGED and (change := action_change(text)):
+def _line_gravity(code: int, text: str) -> Gravity:
+    """Grade an Xid, using the details in its line where NVIDIA's advice depends on them."""
+    if code == RECOVERY_ACTION_CHANGED and (change := _action_change(text)):
         if change[1] in RESET_ACTIONS:
             return Gravity.FATAL
         return Gravity.HARMLESS if change[1] == NO_ACTION else Gravity.WARNING
@@ -60,13 +58,13 @@ def line_gravity(code: int, text: str) -> Gravity:
     return xid_gravity(code)
 
 
-def action_change(text: str) -> tuple[int, int] | None:
+def _action_change(text: str) -> tuple[int, int] | None:
     """Return the old and the new recovery action of an Xid 154."""
     match = ACTION_CHANGE.match(text)
     return (int(match[1], 16), int(match[2], 16)) if match else None
 
 
-def previous_xid(text: str) -> int | None:
+def _previous_xid(text: str) -> int | None:
     """Return the Xid that an Xid 45 names as its cause."""
     match = PREVIOUS_XID.match(text)
     return int(match[1]) if match else None
@@ -235,7 +233,7 @@ AER_SEVERITY = re.compile(AER_PREFIX.pattern + r"aer_uncor_severity: 0x(?P<fatal
 
 
 class _Driver:
-    """Messages that start with a device's address, and whose tails say what happened."""
+    """One driver's messages that start with a device's address, and whose tails say what happened."""
 
     def __init__(self, source: Source, prefix: re.Pattern[str], tails: Mapping[str, Meaning]) -> None:
         self._source = source
@@ -263,7 +261,7 @@ _DRIVERS = (
 
 
 def recognise(text: str) -> Iterator[Message]:
-    """What one message tells, which is mostly nothing."""
+    """Yield what one line of the log reports. Most lines report nothing."""
     if match := XID.match(text):
         yield from _xid(_address(match), int(match["code"]), text)
     elif match := SXID.match(text):
@@ -285,11 +283,11 @@ def recognise(text: str) -> Iterator[Message]:
 
 
 def _xid(address: str, code: int, text: str) -> Iterator[Message]:
-    if code == CHANNELS_TORN_DOWN and (cause := previous_xid(text)):
+    if code == CHANNELS_TORN_DOWN and (cause := _previous_xid(text)):
         yield Teardown(address, cause)
         return
-    yield Event(Source.NVIDIA, address, str(code), line_gravity(code, text))
-    if code == RECOVERY_ACTION_CHANGED and (change := action_change(text)):
+    yield Event(Source.NVIDIA, address, str(code), _line_gravity(code, text))
+    if code == RECOVERY_ACTION_CHANGED and (change := _action_change(text)):
         old, new = change
         if old in RESET_ACTIONS and new == NO_ACTION:
             yield Recovery(Source.NVIDIA, address, Remedy.RESET)
@@ -298,5 +296,5 @@ def _xid(address: str, code: int, text: str) -> Iterator[Message]:
 
 
 def _address(match: re.Match[str]) -> str:
-    """As sysfs spells it. An Xid leaves out the function, which is 0 on a GPU."""
+    """Return the PCI address as sysfs spells it. An Xid leaves out the function, which is 0 on a GPU."""
     return f"{int(match['domain'], 16):04x}:{match['slot'].lower()}{match['function'] or '.0'}"

@@ -1,4 +1,4 @@
-"""Keeps one NVML worker, and takes the callers' requests to it one at a time."""
+"""Talks to the worker process that has NVML open, so that a hung driver cannot hang the agent."""
 
 import asyncio
 import contextlib
@@ -25,7 +25,7 @@ STARVED_SHARE = 0.5  # of a deadline, spent waiting for a CPU
 
 
 class Unavailable(Struct, frozen=True):
-    """NVML as a whole does not work, and says why."""
+    """NVML's error when it does not work at all."""
 
     code: int
     error: str
@@ -37,6 +37,8 @@ class Reply(Struct, frozen=True):
 
 
 class NvmlClient:
+    """Keeps one NVML worker for the GPU collector, sends it one request at a time, and replaces it."""
+
     def __init__(self, timeout: float, start_timeout: float) -> None:
         self._timeout = timeout
         self._start_timeout = start_timeout
@@ -49,13 +51,13 @@ class NvmlClient:
 
     @property
     def stuck_pid(self) -> int | None:
-        worker, survivor = self._worker, self._unkillable
-        return worker.pid if worker and worker.alive and survivor and not survivor.is_starved else None
+        worker, killed = self._worker, self._unkillable
+        return worker.pid if worker and worker.alive and killed and not killed.is_starved else None
 
     async def read(self, *, use_only: bool, afresh: bool = False) -> GpuReading | Unavailable:
-        """`afresh` asks a new worker, since NVML finds GPUs only as it starts."""
+        """Read the GPUs. `afresh` starts a new worker, since NVML finds GPUs only when it starts."""
         failure_before = self._latest_failure
-        async with self._turn():
+        async with self._exclusive():
             # Callers that queued behind a hang share its error, or their deadlines would add up.
             if self._latest_failure is not failure_before:
                 raise copy.copy(self._latest_failure)
@@ -70,21 +72,24 @@ class NvmlClient:
         return answer
 
     async def close(self) -> None:
-        self._latest_failure = CollectorError("the GPU sensor was closed during the read")
+        self._latest_failure = CollectorError("the GPU collector was closed during the read")
         if self._exchange:
             self._exchange.cancel()
-        async with self._turn():
+        async with self._exclusive():
             await self._stop()
 
     @contextlib.asynccontextmanager
-    async def _turn(self) -> AsyncIterator[None]:
+    async def _exclusive(self) -> AsyncIterator[None]:
         async with self._queue:
             if self._exchange:
                 await asyncio.wait([self._exchange])
             yield
 
     async def _ask_or_stop(self, use_only: bool) -> GpuReading | Unavailable | CollectorError:
-        """Return a failure rather than raise it, since its caller may be gone."""
+        """Ask the worker, and stop it if it is of no more use.
+
+        Errors are returned: the caller may be gone.
+        """
         try:
             answer = await self._ask(use_only)
             self._awaits_request = _worth_keeping_open(answer)
@@ -132,7 +137,7 @@ class NvmlClient:
 
 
 async def _wait_until_loaded(worker: Worker) -> None:
-    """A disk that hangs under the interpreter must not pass for a hung driver."""
+    """Wait for the interpreter to start, so that a hung disk is not taken for a hung driver."""
     try:
         await _reply_of(worker, LOAD_TIMEOUT)
     except WorkerTimeoutError:
@@ -140,13 +145,13 @@ async def _wait_until_loaded(worker: Worker) -> None:
 
 
 async def _reply_of(worker: Worker, timeout: float) -> Reply:
-    """A worker yields the CPU to jobs, and one that they starve must not pass for a hung driver."""
+    """Receive a reply. A worker that jobs starve of CPU time is not taken for a hung driver."""
     return await receive(worker, Reply, timeout, STARVED_SHARE)
 
 
 def _worth_keeping_open(answer: GpuReading | Unavailable) -> bool:
-    """With no GPU in reach, only a new worker can do better.
+    """Return whether to keep the worker. If it reaches no GPU, only a new one can do better.
 
-    A lost GPU is the exception, because a new start may no longer list it.
+    A worker that sees a lost GPU is kept, because a new one may no longer list it.
     """
     return isinstance(answer, GpuReading) and bool(answer.gpus or any(gpu.lost for gpu in answer.unreadable))

@@ -1,4 +1,7 @@
-"""The PCI sensor: finds the GPUs and RDMA cards on the bus, and keeps a stuck one from costing the others."""
+"""The PCI collector: finds the GPUs and RDMA cards on the bus, and keeps a stuck one from delaying the rest.
+
+It also reads what sysfs says of the whole machine: its product, its hypervisor and GPUDirect support.
+"""
 
 import asyncio
 import functools
@@ -31,23 +34,14 @@ PEER_MEMORY = (
 PROPRIETARY_TAINT = "P"  # NVIDIA's open modules lack it, and only they export DMA-BUFs
 FIRST_KERNEL_WITH_DMA_BUF = (5, 12)  # in the RDMA subsystem
 
-T = TypeVar("T")
 
-MELLANOX = "0x15b3"
-NETWORK_CLASS = "0x02"
-TOGETHER_SHARE = 0.25  # of the timeout
-
-
-# MERGED: What sysfs tells of the machine as a whole.
-
-
-def product_name(sysfs: Path) -> str:
+def _product_name(sysfs: Path) -> str:
     return FileReader().text(f"{sysfs}/class/dmi/id/product_name")
 
 
-def is_virtual_machine(sysfs: Path) -> bool:
+def _is_virtual_machine(sysfs: Path) -> bool:
     files = FileReader()
-    product = f"{files.text(f'{sysfs}/class/dmi/id/sys_vendor')} {product_name(sysfs)}"
+    product = f"{files.text(f'{sysfs}/class/dmi/id/sys_vendor')} {_product_name(sysfs)}"
     return (
         HYPERVISOR_FEATURE in files.text(f"{sysfs}/devices/system/cpu/modalias").split(",")
         or bool(files.text(f"{sysfs}/hypervisor/type"))
@@ -55,8 +49,11 @@ def is_virtual_machine(sysfs: Path) -> bool:
     )
 
 
-def has_gpudirect(sysfs: Path) -> bool | None:
-    """None without NVIDIA's driver, and with an old kernel that may have had DMA-BUF ported to it."""
+def _has_gpudirect(sysfs: Path) -> bool | None:
+    """Return whether RDMA cards can reach GPU memory, through a peer memory module or DMA-BUF.
+
+    Return None without NVIDIA's driver, and on an old kernel, which may have a backport of DMA-BUF.
+    """
     if any((sysfs / folder).is_dir() for folder in PEER_MEMORY):
         return True
     if (taint := FileReader().value(f"{sysfs}/module/nvidia/taint", str)) is None:
@@ -67,24 +64,22 @@ def has_gpudirect(sysfs: Path) -> bool | None:
     return True if release >= FIRST_KERNEL_WITH_DMA_BUF else None
 
 
-# MERGED: Where a device sits on the PCI bus. These reads never reach firmware, so they cannot stall.
-
-
 class PciPath(NamedTuple):
     path: tuple[str, ...]  # from the root complex down to the function
     numa_node: str
 
 
 def pci_path_of(sysfs: Path, address: str) -> PciPath:
+    """Return where a device sits on the bus. These reads never reach firmware, so they cannot stall."""
     try:
-        return _place_of(sysfs, address)
+        return _cached_path(sysfs, address)
     except (CollectorError, FileNotFoundError):
         return PciPath((), "")
 
 
 @functools.cache
-def _place_of(sysfs: Path, address: str) -> PciPath:
-    """Raises for a device that is absent, which keeps that answer out of the cache."""
+def _cached_path(sysfs: Path, address: str) -> PciPath:
+    """Raise for an absent device, which keeps that answer out of the cache."""
     folder = sysfs / "bus/pci/devices" / address
     if not address or not folder.is_symlink():
         raise FileNotFoundError(folder)
@@ -92,17 +87,23 @@ def _place_of(sysfs: Path, address: str) -> PciPath:
 
 
 def is_in_a_pod(sysfs: Path, address: str) -> bool:
-    """A device in another network namespace is hidden here, but the folder that holds it is not."""
+    """Detect a card in another network namespace: its `net` or `infiniband` folder is there, but empty."""
     folders = (sysfs / "bus/pci/devices" / address / name for name in ("net", "infiniband"))
     try:
         return bool(address) and any(
             folder.is_dir() and not FileReader().names(str(folder)) for folder in folders
         )
     except CollectorError:
-        return True  # it may be
+        return True  # unknown, so assume that it is
 
 
-class _Survey(NamedTuple):
+T = TypeVar("T")
+MELLANOX = "0x15b3"
+NETWORK_CLASS = "0x02"
+TOGETHER_SHARE = 0.25  # of the timeout, for reading all devices on one thread
+
+
+class _Listing(NamedTuple):
     machine: PciReading
     gpus: list[PciDeviceReader]
     cards: list[PciDeviceReader]
@@ -117,6 +118,8 @@ class _Function(NamedTuple):
 
 
 class PciCollector:
+    """Keeps a reader for each GPU and network card on the bus, and runs the readers on threads."""
+
     def __init__(self, sysfs: Path, timeout: float, *, exclude: Sequence[str] = ()) -> None:
         self._sysfs = sysfs
         self._folder = sysfs / "bus/pci/devices"
@@ -128,22 +131,24 @@ class PciCollector:
 
     async def read(self) -> PciReading:
         try:
-            survey = await self._threads.run("list the PCI bus", self._survey, self._timeout)
+            listing = await self._threads.run("list the PCI bus", self._list_bus, self._timeout)
         except TimeoutError:
             raise CollectorError(f"{self._folder} could not be listed within {self._timeout:g} s") from None
         except OSError as error:
             raise CollectorError(f"cannot read {error.filename}: {error.strerror}") from error
         gpus, cards, redirecting = await asyncio.gather(
-            self._read_each("GPUs", survey.gpus, PciDeviceReader.read_gpu),
-            self._read_each("cards", survey.cards, lambda card: card.read_card(self._exclude)),
-            self._read_each("bridges", survey.cards, lambda card: card.read_redirecting_bridges(survey.gpus)),
+            self._read_each("GPUs", listing.gpus, PciDeviceReader.read_gpu),
+            self._read_each("cards", listing.cards, lambda card: card.read_card(self._exclude)),
+            self._read_each(
+                "bridges", listing.cards, lambda card: card.read_redirecting_bridges(listing.gpus)
+            ),
         )
         return replace(
-            survey.machine,
-            gpus=tuple(gpus[gpu] or gpu.unread_gpu() for gpu in survey.gpus),
+            listing.machine,
+            gpus=tuple(gpus[gpu] or gpu.unread_gpu() for gpu in listing.gpus),
             cards=tuple(
                 replace(cards[card] or card.unread_card(), redirecting_bridges=redirecting[card])
-                for card in survey.cards
+                for card in listing.cards
             ),
         )
 
@@ -153,10 +158,10 @@ class PciCollector:
     @functools.cached_property
     def _machine(self) -> PciReading:
         sysfs = self._sysfs
-        return PciReading(product=product_name(sysfs), virtual_machine=is_virtual_machine(sysfs))
+        return PciReading(product=_product_name(sysfs), virtual_machine=_is_virtual_machine(sysfs))
 
-    def _survey(self) -> _Survey:
-        """This asks only for what the kernel keeps in memory."""
+    def _list_bus(self) -> _Listing:
+        """List the bus. This reads only what the kernel keeps in memory."""
         addresses = sorted(entry.name for entry in self._folder.iterdir()) if self._folder.exists() else []
         functions = {
             address: self._functions.get(address) or self._identify(address) for address in addresses
@@ -168,13 +173,13 @@ class PciCollector:
                 gpus.append(reader)
             elif reader and (vendor == MELLANOX or self._has_had_rdma(address)):
                 cards.append(reader)
-        gpudirect = has_gpudirect(self._sysfs) if gpus and cards else None
+        gpudirect = _has_gpudirect(self._sysfs) if gpus and cards else None
         network = tuple(
             address
             for address, each in self._functions.items()
             if each.reader and each.pci_class.startswith(NETWORK_CLASS)
         )
-        return _Survey(replace(self._machine, gpudirect=gpudirect, network_functions=network), gpus, cards)
+        return _Listing(replace(self._machine, gpudirect=gpudirect, network_functions=network), gpus, cards)
 
     def _identify(self, address: str) -> _Function | None:
         folder, files = self._folder / address, FileReader()
@@ -194,7 +199,7 @@ class PciCollector:
     async def _read_each(
         self, what: str, devices: list[PciDeviceReader], read: Callable[[PciDeviceReader], T]
     ) -> Mapping[PciDeviceReader, T | None]:
-        """A thread costs more than a device's reads, so each gets its own only when one is slow."""
+        """Read all devices on one thread, which is cheaper. If that is slow, give each its own thread."""
 
         async def read_alone(device: PciDeviceReader) -> T | None:
             key, timeout = f"read {what} at {device.address}", self._timeout * (1 - TOGETHER_SHARE)

@@ -1,4 +1,4 @@
-"""Reads one GPU or card, and the way to it. A read waits while the device is being reset."""
+"""Reads one GPU or card on the PCI bus, and the bridges above it. A read blocks during a device's reset."""
 
 import os
 import re
@@ -20,20 +20,12 @@ ACS = 0x000D
 ACS_REDIRECT = 0b0000_1100  # of requests, and of completions
 ACS_DIRECT_TRANSLATED = 0b0100_0000  # lets cards with address translation pass the redirection
 
-NVIDIA = "0x10de"
-GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is 0x0680
-PASS_THROUGH_DRIVER = re.compile(r".*vfio.pci|pci-stub|pciback|igb_uio|uio_pci_generic")
-VIRTUAL_FUNCTIONS = {f"0x15b3:0x{device:x}" for device in (0x1004, *range(0x1012, 0x101F, 2))}
-CHILDREN = ("infiniband", "net")  # the first that a card has tells where it is
-WIDTHS = (1, 2, 4, 8, 12, 16, 32)  # a device that does not answer shows 63 or 255
-SPEED = re.compile(r"(\d{1,3}(?:\.\d)?) GT/s")  # 32.0 GT/s PCIe
-
-
-# MERGED: Reads a few registers of a PCI function's configuration space. Reading all of it takes milliseconds.
-
 
 class ConfigSpace:
-    """Each answer is None if it cannot be read: without CAP_SYS_ADMIN the file ends after 64 bytes."""
+    """Reads single registers of a function's configuration space. Reading all of it takes milliseconds.
+
+    Each method returns None if it cannot read: without CAP_SYS_ADMIN the file ends after 64 bytes.
+    """
 
     def __init__(self, folder: str) -> None:
         self._path = f"{folder}/config"
@@ -78,6 +70,15 @@ class ConfigSpace:
         return int.from_bytes(content, "little") if len(content) == 4 else None
 
 
+NVIDIA = "0x10de"
+GPU_CLASSES = ("0x0300", "0x0302")  # VGA and 3D controllers; an NVSwitch is 0x0680
+PASS_THROUGH_DRIVER = re.compile(r".*vfio.pci|pci-stub|pciback|igb_uio|uio_pci_generic")
+VIRTUAL_FUNCTIONS = {f"0x15b3:0x{device:x}" for device in (0x1004, *range(0x1012, 0x101F, 2))}
+CHILDREN = ("infiniband", "net")  # The first that a card has shows whether a pod has it.
+WIDTHS = (1, 2, 4, 8, 12, 16, 32)  # a device that does not answer shows 63 or 255
+SPEED = re.compile(r"(\d{1,3}(?:\.\d)?) GT/s")  # 32.0 GT/s PCIe
+
+
 def is_gpu(vendor: str, pci_class: str) -> bool:
     return vendor == NVIDIA and pci_class.startswith(GPU_CLASSES)
 
@@ -87,6 +88,8 @@ def is_passed_through(driver: str) -> bool:
 
 
 class _LinkReader:
+    """Reads the width and speed of one PCIe link, and caches the most that both ends can do."""
+
     def __init__(self, port: Path | None, device: Path) -> None:
         """`port` is the bridge above the device, which a virtual machine may hide."""
         self._port, self._device = port, device
@@ -116,8 +119,10 @@ class _LinkReader:
 
 
 class PciDeviceReader:
+    """Reads one GPU or card. The PCI collector keeps it for as long as the device is on the bus."""
+
     def __init__(self, folder: Path, model: str) -> None:
-        """`folder` is the real one, under devices/."""
+        """`folder` is the device's resolved path, under /sys/devices."""
         self.address = folder.name
         self._folder, self._model = folder, model
         self._files = FileReader()
@@ -142,7 +147,7 @@ class PciDeviceReader:
         )
 
     def read_gpu(self) -> PciDevice:
-        """NVML reads the GPU's own link, and a read here would wake a GPU that sleeps."""
+        """Read the links above the GPU's own. NVML reads that one, and reading it here would wake the GPU."""
         return replace(
             self.unread_gpu(),
             links=tuple(link.read() for link in self._links[1:]),
@@ -162,7 +167,7 @@ class PciDeviceReader:
         )
 
     def read_redirecting_bridges(self, gpus: Iterable["PciDeviceReader"]) -> tuple[str, ...] | None:
-        """Those on the way to the GPUs that this card could reach without passing the CPU."""
+        """Return the bridges whose ACS redirects this card's traffic to GPUs under the same root port."""
         on_the_way = {
             bridge: config
             for gpu in gpus

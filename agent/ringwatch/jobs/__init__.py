@@ -1,1 +1,1 @@
-"""Who has been given the GPUs: pods by the kubelet, and jobs by Slurm."""
+"""Finds out which pods and Slurm jobs have been given the node's GPUs."""

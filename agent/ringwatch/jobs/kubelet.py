@@ -1,6 +1,8 @@
-"""Asks the kubelet's pod-resources socket which devices it has given to which containers."""
+"""Asks the kubelet's pod-resources socket which devices it has given to which containers.
 
-import re
+Importing gRPC and protobuf costs memory, so only a node with a kubelet imports this module.
+"""
+
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -11,16 +13,6 @@ from grpclib.client import Channel, UnaryUnaryMethod
 from grpclib.exceptions import GRPCError, ProtocolError, StreamTerminatedError
 
 from ringwatch.collectors.base import CollectorError
-from ringwatch.model.gpu import GpuReading
-
-UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
-# A shared device has a suffix such as ::3. Older drivers name a MIG device MIG-GPU-UUID/1/0.
-WHOLE_GPU = re.compile(f"(?:MIG-)?(GPU-{UUID})")
-MIG_DEVICE = re.compile(f"MIG-{UUID}")
-# GKE's nvidia0, nvidia0/gi1 and nvidia0/vgpu2, and DRA's gpu-0 and gpu-0-mig-19-0-1.
-BY_MINOR_NUMBER = re.compile(r"(?:nvidia|gpu-)(\d+)(?:/.*|-mig-.*)?")
-# NVIDIA's network operator names its resources nvidia.com/... as well.
-GPU_KIND = re.compile(r"nvidia\.com/(p?gpu|mig-)|(k8s\.)?gpu\.nvidia\.com")
 
 METHOD = "/v1.PodResourcesLister/List"
 # The fields that are read of k8s.io/kubelet/pkg/apis/podresources/v1. A type in a list is repeated.
@@ -36,21 +28,6 @@ MESSAGES: dict[str, dict[str, tuple[int, str | list[str]]]] = {
 }
 
 
-# MERGED: Tells which GPU a device plugin or a DRA driver means.
-
-
-def gpu_of(kind: str, device: str, known: GpuReading) -> str | None:
-    """The GPU's UUID, "" for a GPU that cannot be told, or None if the device is no GPU."""
-    if whole := WHOLE_GPU.match(device):
-        return whole[1]
-    if mig := MIG_DEVICE.match(device):
-        return next((gpu.uuid for gpu in known.gpus for each in gpu.mig_instances if each.uuid == mig[0]), "")
-    if not GPU_KIND.match(kind):
-        return None
-    minor = BY_MINOR_NUMBER.fullmatch(device)
-    return next((gpu.uuid for gpu in known.gpus if minor and gpu.minor_number == int(minor[1])), "")
-
-
 class Allocation(NamedTuple):
     namespace: str
     pod: str
@@ -60,6 +37,8 @@ class Allocation(NamedTuple):
 
 
 class Kubelet:
+    """A client of the pod-resources socket, for the owners collector."""
+
     def __init__(self, socket: Path) -> None:
         self._socket = socket
         classes = _message_classes()
@@ -99,7 +78,7 @@ def _devices_of(container: Any) -> Iterator[tuple[str, str]]:
 
 
 def _message_classes() -> dict[str, Any]:
-    """Built here, since generated code is tied to one range of protobuf's versions."""
+    """Build the protobuf classes. Generated code would be tied to one range of protobuf's versions."""
     kinds = descriptor_pb2.FieldDescriptorProto
     file = descriptor_pb2.FileDescriptorProto(name="podresources.proto", syntax="proto3")
     for message_name, fields in MESSAGES.items():

@@ -1,6 +1,7 @@
-"""Asks Slurm's controller and the Kubernetes API server who has this node's GPUs.
+"""Finds out who has this node's GPUs, from local sources and from the schedulers.
 
-They know every allocation, but all nodes share them. So they are asked before a probe, and not on a timer.
+The kubelet and Slurm's cgroups are local, and are read at each collection. Slurm's controller and the
+Kubernetes API server know every allocation, but all nodes share them. So they are asked only before a probe.
 """
 
 import asyncio
@@ -17,7 +18,7 @@ from ringwatch.cluster.kubernetes.api import KubernetesApi
 from ringwatch.cluster.kubernetes.pods import gpu_pods
 from ringwatch.collectors.base import CollectorError
 from ringwatch.config.settings import Settings, SettingsError
-from ringwatch.jobs.kubelet import gpu_of
+from ringwatch.jobs.gpu_names import gpu_of
 from ringwatch.jobs.slurm import SlurmController, slurm_owners
 from ringwatch.model.backends import Timing
 from ringwatch.model.gpu import GpuReading
@@ -28,20 +29,10 @@ TIMEOUT = 3
 
 log = logging.getLogger(__name__)
 
-# Rounds start at the same moment on all nodes. These spread the requests more as the cluster grows.
-REQUESTS_PER_SECOND = 200  # from all agents, at the start of a round
-MIN_JITTER = 0.25
-REUSE_PER_AGENT = 0.01  # seconds for which one answer also serves the next rails' probes
-LONGEST_REUSE = 30
-RECHECKS_PER_SECOND = 4  # from all agents that wait for an allocation to end
-USUAL_RECHECK = 60
-MIN_TIMEOUT = 3
-
-
-# MERGED: Reads the GPUs' owners from every source that the node has.
-
 
 class OwnersCollector:
+    """Reads the GPUs' owners from the kubelet and from Slurm's cgroups. The agent runs it in a loop."""
+
     def __init__(
         self, kubelet_socket: Path | None, sysfs: Path, known_gpus: Callable[[], GpuReading]
     ) -> None:
@@ -53,7 +44,7 @@ class OwnersCollector:
             from ringwatch.jobs.kubelet import Kubelet  # noqa: PLC0415 - gRPC costs memory
 
             self._kubelet = Kubelet(kubelet_socket)
-        self.has_source = bool(kubelet_socket)  # Slurm shows itself only by its first job
+        self.has_source = bool(kubelet_socket)  # Slurm counts as a source once it has had a job here.
 
     async def read(self) -> OwnersReading:
         gpus = self._known_gpus()
@@ -93,7 +84,10 @@ class OwnersCollector:
 
 
 class Sources:
-    """The schedulers that this node may have. `api` is None outside a pod, or else why it cannot be used."""
+    """Asks the schedulers that this node has, for `Scheduler` and `doctor`.
+
+    `api` is None outside a pod. If it is a string, that is why the API cannot be used.
+    """
 
     def __init__(
         self, slurm: SlurmController, api: KubernetesApi | str | None, node_name: str | None
@@ -103,7 +97,7 @@ class Sources:
         self._node_name = node_name
 
     async def ask(self, timeout: float) -> SchedulerAnswer | None:
-        """Returns None if the node has no scheduler. A failure is in the answer's `error`."""
+        """Ask both schedulers. Return None if the node has neither. A failure is in the answer's `error`."""
         if isinstance(self._api, str):
             return SchedulerAnswer(error=f"cannot list this node's pods: {self._api}")
         asked = "Slurm's controller"
@@ -119,6 +113,16 @@ class Sources:
         if jobs is None and not self._api:
             return None
         return SchedulerAnswer((*(jobs or ()), *pods.owners), pods.finished)
+
+
+# Rounds start at the same moment on all nodes. These spread the requests more as the cluster grows.
+REQUESTS_PER_SECOND = 200  # from all agents, at the start of a round
+MIN_JITTER = 0.25
+REUSE_PER_AGENT = 0.01  # seconds for which one answer also serves the next rails' probes
+MAX_REUSE = 30
+RECHECKS_PER_SECOND = 4  # from all agents that wait for an allocation to end
+USUAL_RECHECK = 60
+MIN_TIMEOUT = 3
 
 
 class Scheduler:
@@ -148,20 +152,20 @@ class Scheduler:
         return self._now() - self._answered
 
     def status(self) -> CollectorStatus | None:
-        """None until a scheduler has been asked."""
+        """Return None until a scheduler has been asked."""
         return self._status
 
     async def refresh(self, *, may_reuse: bool = True) -> None:
-        """Gets a current answer. With the default timing, that takes at most half of an offer's deadline."""
-        if may_reuse and self.age < min(self._agents() * REUSE_PER_AGENT, LONGEST_REUSE):
+        """Get a current answer. With the default timing, that takes at most half of an offer's deadline."""
+        if may_reuse and self.age < min(self._agents() * REUSE_PER_AGENT, MAX_REUSE):
             return
-        if self._status or self.age == math.inf:  # a node with no scheduler has nobody to spare
+        if self._status or self.age == math.inf:  # Without a scheduler there is no load to spread.
             jitter = max(self._agents() / REQUESTS_PER_SECOND, MIN_JITTER)
             await asyncio.sleep(random.uniform(0, min(jitter, self._timing.timeout / 2)))
         await self._ask()
 
     async def recheck_while(self, is_needed: Callable[[], bool]) -> None:
-        """Asks again from time to time while an answer keeps probes off, since no probe would."""
+        """Ask again from time to time while the answer blocks probes, since then no probe asks."""
         interval = self._timing.interval
         while True:
             pause = max(self._agents() / RECHECKS_PER_SECOND, min(interval / 5, USUAL_RECHECK))
@@ -203,7 +207,7 @@ def is_in_pod(environment: Mapping[str, str]) -> bool:
 
 
 def kubelet_socket(settings: Settings, environment: Mapping[str, str]) -> Path | None:
-    """In a pod there is always one to ask, so that a forgotten mount keeps probes off the GPUs."""
+    """Return the socket to ask. A pod always gets one, so that a forgotten mount blocks GPU probes."""
     return settings.pod_resources or (KUBELET_SOCKET if is_in_pod(environment) or _has_kubelet() else None)
 
 
@@ -211,12 +215,12 @@ def _has_kubelet() -> bool:
     try:
         KUBELET_SOCKET.stat()
     except OSError as error:
-        return isinstance(error, PermissionError)  # its folder is root's alone
+        return isinstance(error, PermissionError)  # Only root may enter its folder.
     return True
 
 
 def api_in_pod(settings: Settings, environment: Mapping[str, str]) -> KubernetesApi | str | None:
-    """Returns None outside a pod, and the reason if the pod has no account. The caller closes the client."""
+    """Return a client for the caller to close, None outside a pod, or why the pod's account fails."""
     try:
         return KubernetesApi(settings.service_account_dir, environment) if is_in_pod(environment) else None
     except SettingsError as error:

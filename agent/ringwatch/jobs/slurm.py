@@ -1,7 +1,6 @@
-"""Asks Slurm's controller which jobs have this node. A job with no step here leaves no other trace.
+"""Finds Slurm's jobs on this node: in its cgroups, and by asking its controller.
 
-`squeue --nodelist` fetches every job and node of the cluster, and filters them itself. `sinfo` can fetch
-one node, so it goes first, and an idle node needs no more.
+A job with no step on this node has no cgroup here, so only the controller knows of it.
 """
 
 import contextlib
@@ -20,7 +19,7 @@ from ringwatch import isolation
 from ringwatch.blocking import ThreadRunner
 from ringwatch.collectors.base import CollectorError
 from ringwatch.isolation import WorkerError
-from ringwatch.jobs.kubelet import gpu_of
+from ringwatch.jobs.gpu_names import gpu_of
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.node import Owner
 
@@ -35,29 +34,13 @@ VISIBLE_VARIABLE = re.compile(rb"(?:^|\0)CUDA_VISIBLE_DEVICES=([\w,/-]{1,4096})(
 JOB_VARIABLE = re.compile(rb"(?:^|\0)SLURM_JOB_ID=(\d{1,10})(?=\0)")
 ENVIRONMENTS_PER_CGROUP = 2  # a job may have thousands of processes
 
-PACKAGED_SQUEUE = Path("/usr/bin/squeue")
-PACKAGED_CONFIGURATIONS = (
-    "/etc/slurm/slurm.conf",
-    "/etc/slurm-llnl/slurm.conf",
-    "/run/slurm/conf/slurm.conf",  # written by a slurmd that gets it from the controller
-)
-RUNS_AS_ROOT = re.compile(r"^Uid:\t0\t0\t", re.MULTILINE)
-
-SEARCH_TIMEOUT = 5
-IDLE = re.compile(r"idle(\+(?!completing)\w+)*")  # as in idle+drain
-# A suspended job keeps its GPUs while the node may read as idle: gpu:h100:2(IDX:0-1)
-GRES_IN_USE = re.compile(r":[1-9]\d*[KMG]?(\(|,|$)")
-NOT_A_SLURM_NODE = re.compile("Invalid node name|Could not establish a configuration source")
-
-
-# MERGED: Finds Slurm's jobs by their cgroups.
-# MERGED:
-# MERGED: Neither version of cgroups shows which devices a job may open: v1 lists no denials, and v2 keeps them
-# MERGED: in an eBPF program. So the GPUs come from the variables that Slurm sets, and from NVML's processes.
-
 
 def slurm_owners(cgroups: Path, gpus: GpuReading) -> list[Owner]:
-    """It blocks, and raises OSError if a job's cgroup cannot be read."""
+    """Find the jobs by their cgroups. This blocks, and raises OSError if a job's cgroup cannot be read.
+
+    Cgroups do not show which devices a job may open: v1 lists no denials, and v2 keeps them in an eBPF
+    program. So the GPUs come from the variables that Slurm sets, and from NVML's processes.
+    """
     jobs: defaultdict[str, list[list[int]]] = defaultdict(list)
     for folder in (each for pattern in JOB_FOLDERS for each in cgroups.glob(pattern)):
         if match := JOB_NAME.fullmatch(folder.name):
@@ -101,7 +84,7 @@ def _owners(job: str, cgroups: list[list[int]], gpus: GpuReading) -> list[Owner]
 
 
 def _numbered(numbers: set[int], gpus: GpuReading) -> set[str]:
-    """Returns the GPUs that Slurm's numbers stand for, or none if that would be a guess.
+    """Return the GPUs that Slurm's numbers mean, or none if that would be a guess.
 
     Slurm counts in PCI order, as NVML does, if gres.conf has AutoDetect or Links. Otherwise it counts by
     device file. With MIG it counts MIG devices.
@@ -114,9 +97,13 @@ def _numbered(numbers: set[int], gpus: GpuReading) -> set[str]:
     return by_index if by_index == by_file else set()
 
 
-# MERGED: Finds Slurm's commands and this node's name in Slurm, with no setting.
-# MERGED:
-# MERGED: A service's PATH seldom has a site's own build of Slurm. The running slurmd shows where that is.
+PACKAGED_SQUEUE = Path("/usr/bin/squeue")
+PACKAGED_CONFIGURATIONS = (
+    "/etc/slurm/slurm.conf",
+    "/etc/slurm-llnl/slurm.conf",
+    "/run/slurm/conf/slurm.conf",  # written by a slurmd that gets it from the controller
+)
+RUNS_AS_ROOT = re.compile(r"^Uid:\t0\t0\t", re.MULTILINE)
 
 
 class SlurmCommands(NamedTuple):
@@ -133,7 +120,10 @@ class _Slurmd(NamedTuple):
 
 
 def find_commands(environment: Mapping[str, str]) -> SlurmCommands | None:
-    """Returns None if this machine does not use Slurm. It blocks."""
+    """Find Slurm's commands and this node's name in Slurm. Return None without Slurm. This blocks.
+
+    A service's PATH seldom has a site's own build of Slurm, so it looks beside the running slurmd first.
+    """
     daemons = list(_running_slurmds())
     folders = [*(each.commands_folder for each in daemons), *os.get_exec_path(environment)]
     squeue = shutil.which("squeue", path=os.pathsep.join(filter(None, folders)))
@@ -189,9 +179,16 @@ def _describe(process: Path) -> _Slurmd:
 
 
 def _option(arguments: str, letter: str) -> str:
-    """Returns the value of `-N gpu1`, `-Ngpu1` or `-DN gpu1`."""
+    """Return the value of `-N gpu1`, `-Ngpu1` or `-DN gpu1`."""
     found = re.search(rf"\0-[bcDMsvZ]*{letter}\0?([^\0]+)", arguments)
     return found[1] if found else ""
+
+
+SEARCH_TIMEOUT = 5
+IDLE = re.compile(r"idle(\+(?!completing)\w+)*")  # as in idle+drain
+# A suspended job keeps its GPUs while the node may read as idle: gpu:h100:2(IDX:0-1)
+GRES_IN_USE = re.compile(r":[1-9]\d*[KMG]?(\(|,|$)")
+NOT_A_SLURM_NODE = re.compile("Invalid node name|Could not establish a configuration source")
 
 
 class SlurmController:
@@ -203,7 +200,7 @@ class SlurmController:
         self._threads = ThreadRunner()
 
     async def jobs(self) -> list[Owner] | None:
-        """Returns None if this is no Slurm node. Raises SensorError if Slurm gives no full answer."""
+        """List this node's jobs, or return None if it is no Slurm node. Raises CollectorError."""
         search = functools.partial(find_commands, self._environment)
         try:
             commands = await self._threads.run("Slurm's commands", search, SEARCH_TIMEOUT)
@@ -219,6 +216,10 @@ class SlurmController:
             raise CollectorError(f"cannot list this node's Slurm jobs: {error}") from None
 
     async def _jobs(self, commands: SlurmCommands) -> list[Owner]:
+        """Ask `sinfo` first, which fetches one node. An idle node then needs no `squeue`.
+
+        `squeue --nodelist` fetches every job and node of the cluster, and filters them itself.
+        """
         nodes = ",".join(commands.node_names or await self._names_in_configuration(commands))
         states = await _states(commands, nodes)
         has_gres_in_use = any(GRES_IN_USE.search(gres) for _, gres in states)
@@ -233,7 +234,7 @@ class SlurmController:
         return [Owner(job=job) for job in jobs]
 
     async def _names_in_configuration(self, commands: SlurmCommands) -> list[str]:
-        """Looks the host name up in slurm.conf, as slurmd does. A dynamic node is not listed there."""
+        """Look the host name up in slurm.conf, as slurmd does. A dynamic node is not listed there."""
         names = []
         with contextlib.suppress(WorkerError):
             names = (await _run(commands, "scontrol", "show", "aliases")).split()
@@ -243,7 +244,7 @@ class SlurmController:
 
 
 async def _states(commands: SlurmCommands, nodes: str) -> list[tuple[str, str]]:
-    """Returns each node's state and its used GRES, or nothing if sinfo fails. Then squeue decides."""
+    """Return each node's state and its used GRES, or nothing if sinfo fails. Then squeue decides."""
     columns = "--Format=StateComplete:200,GresUsed:1000"
     try:
         listed = await _run(commands, "sinfo", "--noheader", "--all", "--Node", f"--nodes={nodes}", columns)

@@ -40,6 +40,8 @@ class _Account(NamedTuple):
 
 
 class KubernetesApi:
+    """One HTTP session with the API server, shared by discovery, conditions and the list of pods."""
+
     def __init__(self, account_dir: Path, environment: Mapping[str, str] = os.environ) -> None:
         """Raises SettingsError outside a pod."""
         self._server = _server(environment)
@@ -63,7 +65,7 @@ class KubernetesApi:
     async def get(
         self, path: str, reply: type[Reply], query: Mapping[str, str] | None = None, view: str = ""
     ) -> Reply:
-        """`view` asks for less than whole objects: a Table, or PartialObjectMetadata."""
+        """Get and decode an object. `view` asks for less of it: a Table, or PartialObjectMetadata."""
         accept = f"{JSON};as={view};v=v1;g=meta.k8s.io" if view else JSON
         content = await self._call("GET", path, {"Accept": accept}, query=query)
         try:

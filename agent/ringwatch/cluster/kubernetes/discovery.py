@@ -1,6 +1,10 @@
-"""Keeps the member list from the Kubernetes API. While that fails, the last list stands.
+"""Finds the cluster's members through the EndpointSlices of a headless Service, and reads node labels.
 
 It lists now and then. A watch would send each change of an endpoint, with its whole slice, to every agent.
+
+It never lists whole Nodes, whose metadata alone is tens of megabytes in a large cluster. An agent reads only
+its own Node's labels. It learns its peers' domains from the peers, and its group from a table of names that
+the API server has filtered.
 """
 
 import asyncio
@@ -23,15 +27,6 @@ from ringwatch.model.snapshot import CollectorStatus
 NODES = "/api/v1/nodes"
 
 log = logging.getLogger(__name__)
-
-LONGEST_PAUSE = 600
-LISTS_PER_SECOND = 4096 / 300  # by all agents together
-LISTS_PER_LABEL_READING = 4
-MAX_BACKOFF = 8
-JITTER = 0.2
-
-
-# MERGED: Lists the agents behind a headless Service.
 
 
 class _Conditions(Struct):
@@ -71,7 +66,7 @@ async def list_slices(api: KubernetesApi, service: Service) -> list[EndpointSlic
 
 
 def members_of(slices: Iterable[EndpointSlice], me: Member) -> dict[str, Member]:
-    """One for each node, by its name. Those that are not ready count too: a cut link makes them so."""
+    """Return one member for each node, by name. Pods that are not ready count: a cut link makes them so."""
     own_family = "IPv6" if ":" in me.address else "IPv4"
     candidates = []
     for each in slices:
@@ -86,12 +81,6 @@ def members_of(slices: Iterable[EndpointSlice], me: Member) -> dict[str, Member]
     for _flaws, name, address, port in sorted(candidates):
         members.setdefault(name, Member(name, address, port))
     return members
-
-
-# MERGED: Reads node labels without listing Nodes, whose metadata alone is tens of megabytes in a large cluster.
-# MERGED:
-# MERGED: An agent reads only its own Node's labels. It learns its peers' domains from the peers, and its group
-# MERGED: from a table of names that the API server has filtered.
 
 
 class _Metadata(Struct):
@@ -119,20 +108,29 @@ async def labels_of(api: KubernetesApi, node: str) -> dict[str, str]:
 
 
 async def nodes_alike(api: KubernetesApi, labels: Mapping[str, str], key: str) -> set[str]:
-    """The nodes that have the same value under `key`, or that lack it too."""
+    """Return the nodes that have the same value of the label `key`, or that lack it too."""
     selector = f"{key}={labels[key]}" if key in labels else f"!{key}"
     query = {**FROM_CACHE, "labelSelector": selector, "includeObject": "None"}
     return {row.cells.name for row in (await api.get(NODES, _Table, query, "Table")).rows or ()}
 
 
+MAX_PAUSE = 600
+LISTS_PER_SECOND = 4096 / 300  # by all agents together
+LISTS_PER_LABEL_READING = 4
+MAX_BACKOFF = 8
+JITTER = 0.2
+
+
 def pause_between_lists(agents: int, refresh: float, *, lists: int, failures: int) -> float:
-    """Longer in a larger cluster and after failures; shorter at first, when the peers are starting too."""
+    """Choose the pause: longer in a large cluster and after failures, shorter while the peers start."""
     usual = min(lists + 1, refresh)
     backed_off = min(usual * 2.0 ** min(failures, 10), MAX_BACKOFF * refresh)
-    return min(max(backed_off, agents / LISTS_PER_SECOND), LONGEST_PAUSE)
+    return min(max(backed_off, agents / LISTS_PER_SECOND), MAX_PAUSE)
 
 
 class KubernetesDiscovery:
+    """Keeps the member list and this node's location for the agent. While the API fails, both are kept."""
+
     def __init__(
         self,
         api: KubernetesApi,
@@ -142,12 +140,12 @@ class KubernetesDiscovery:
         remembered: Location | None,
         changed: Callable[[], None],
     ) -> None:
-        """`remembered` stands in for the labels until they are read, so that a restart changes no series."""
+        """The `remembered` location is used until the labels are read, so that a restart changes no series."""
         self._api = api
         self._settings = settings
         self._wildcard = ipaddress.ip_address(bound).is_unspecified
         self._refresh = refresh
-        self._collector = CollectorLoop("discovery", self, LONGEST_PAUSE * (1 + JITTER) + 1, changed)
+        self._collector = CollectorLoop("discovery", self, MAX_PAUSE * (1 + JITTER) + 1, changed)
         self._timer: asyncio.TimerHandle | None = None
         self._successes = self._failures = 0
         self._listed: dict[str, Member] = {}
@@ -186,7 +184,7 @@ class KubernetesDiscovery:
             self._timer.cancel()
 
     def _plan_next_list(self) -> None:
-        if self._timer:  # the collector's own beat may have come first, and each timer would beget another
+        if self._timer:  # The loop's own interval may have come first. Keep only one timer.
             self._timer.cancel()
         pause = pause_between_lists(
             len(self._listed), self._refresh, lists=self._successes, failures=self._failures

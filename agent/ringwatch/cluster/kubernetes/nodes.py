@@ -50,8 +50,11 @@ class NodeObject(Struct):
     def conditions(self, types: Collection[str]) -> dict[str, Condition]:
         return {each.type: each for each in self.status.conditions if each.type in types}
 
-    def is_tended_by_other_than(self, manager: str) -> bool:
-        """The API server forgets the oldest of many managers, so a missing one proves nothing."""
+    def is_managed_by_other_than(self, manager: str) -> bool:
+        """Return whether only other installations have written to this Node.
+
+        The API server forgets the oldest of many managers, so a missing one alone proves nothing.
+        """
         managers = {each.manager for each in self.metadata.managed_fields}
         return manager not in managers and any(each.startswith(MANAGER_PREFIX) for each in managers)
 
@@ -74,7 +77,7 @@ def reason_for(finding: Finding) -> str:
 
 
 def manager_of(api: KubernetesApi, service: Service) -> str:
-    """The name under which a Service's agents write, which tells one installation from another."""
+    """Return the field manager name of a Service's agents, which identifies their installation."""
     return f"{MANAGER_PREFIX}{service.namespace or api.namespace}/{service.name}"[:MAX_MANAGER]
 
 
@@ -85,14 +88,14 @@ async def read_node(api: KubernetesApi, name: str) -> NodeObject:
 async def write_conditions(
     api: KubernetesApi, node: NodeObject, conditions: Iterable[Condition], manager: str
 ) -> None:
-    """Fails with 409 if the Node has changed since it was read."""
+    """Patch the conditions. This fails with 409 if the Node has changed since it was read."""
     unchanged = {"resourceVersion": node.metadata.resource_version}
     patch = {"metadata": unchanged, "status": {"conditions": list(conditions)}}
     await api.patch(f"{NODES}/{node.metadata.name}/status", patch, {"fieldManager": manager})
 
 
 async def nodes_with(api: KubernetesApi, types: Collection[str], manager: str | None) -> list[str]:
-    """With a manager, it leaves out the nodes of other installations."""
+    """List the nodes that have these conditions. With a manager, leave out other installations' nodes."""
     names: list[str] = []
     query = {"limit": str(PAGE)}
     while True:
@@ -100,7 +103,7 @@ async def nodes_with(api: KubernetesApi, types: Collection[str], manager: str | 
         names += [
             node.metadata.name
             for node in page.items
-            if node.conditions(types) and not (manager and node.is_tended_by_other_than(manager))
+            if node.conditions(types) and not (manager and node.is_managed_by_other_than(manager))
         ]
         if not page.metadata.next:
             return names
@@ -117,7 +120,7 @@ async def remove_conditions(api: KubernetesApi, name: str, types: Iterable[str])
 
 
 async def file_event(api: KubernetesApi, node: NodeObject, finding: Finding) -> None:
-    """The name follows from the finding, so a restart or a flap adds no other while this one is kept."""
+    """Create an event. Its name is a hash of the finding, so a restart or a flap adds no duplicate."""
     name, uid, now = node.metadata.name, node.metadata.uid, timestamp()
     identity = hashlib.blake2b(f"{uid} {finding.cause} {finding.place}".encode(), digest_size=12)
     event = {

@@ -35,7 +35,7 @@ async def keep_oom_group_off(cgroups: Path) -> None:
 
 
 def _own_setting(cgroups: Path) -> Path | None:
-    """Returns the file of this container's cgroup. Cgroup v1 has none."""
+    """Return the file of this container's cgroup. Cgroup v1 has none."""
     with contextlib.suppress(OSError):
         for line in Path("/proc/self/cgroup").read_text().splitlines():
             setting = cgroups / line.removeprefix("0::/") / "memory.oom.group"

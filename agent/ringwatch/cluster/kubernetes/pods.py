@@ -96,7 +96,7 @@ class _Group(Struct, rename="camel"):
 
 
 async def gpu_pods(api: KubernetesApi, node_name: str | None) -> SchedulerAnswer:
-    """Lists the node's pods from the API server's cache, which has an index by node. Raises ApiError."""
+    """List the node's pods from the API server's cache, which has an index by node. Raises ApiError."""
     node = node_name or socket.gethostname().lower()
     query = {**FROM_CACHE, "fieldSelector": f"spec.nodeName={node}"}
     pods = (await api.get("/api/v1/pods", _PodList, query)).items or []
@@ -115,7 +115,7 @@ async def gpu_pods(api: KubernetesApi, node_name: str | None) -> SchedulerAnswer
 
 
 def _containers_with_gpus(pod: _Pod) -> Iterator[str]:
-    """An init container's GPU stays with its pod, since the container runs again if the pod restarts."""
+    """Yield the containers with GPUs. Init containers count, since they run again if the pod restarts."""
     for container in (*pod.spec.init_containers, *pod.spec.containers):
         limits = container.resources.limits
         if any(GPU_NAME.search(resource) and amount != "0" for resource, amount in limits.items()):
@@ -123,7 +123,7 @@ def _containers_with_gpus(pod: _Pod) -> Iterator[str]:
 
 
 async def _claims_a_gpu(api: KubernetesApi, pod: _Pod) -> bool:
-    """A claim may be for a NIC. One that is not there yet, or not allocated yet, may be for a GPU."""
+    """Return whether the pod has a DRA claim for a GPU. A missing or unallocated claim may be for one."""
     generated = {each.name: each.resource_claim_name for each in pod.status.resource_claim_statuses}
     for entry in pod.spec.resource_claims:
         name = entry.resource_claim_name or entry.source.resource_claim_name or generated.get(entry.name)
