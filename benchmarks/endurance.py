@@ -60,7 +60,7 @@ def figure(reading, seen, most_growth_mib):
     first, *_, last = seen
     halfway, *second_half = (each.mib for each in seen[STAGES // 2 - 1 :])
     return Figure(
-        f"anonymous memory over {ROUNDS:,} rings and {SCRAPES:,} scrapes, with the sensors read {reading}",
+        f"anonymous memory over {ROUNDS:,} rings and {SCRAPES:,} scrapes, with the collectors read {reading}",
         f"{', '.join(f'{each.mib:.1f}' for each in seen)} MiB after each tenth; "
         f"{first.descriptors} to {last.descriptors} descriptors, {first.threads} to {last.threads} threads",
         f"at most {most_growth_mib} MiB more in the second half",

@@ -1,4 +1,4 @@
-"""Adds to a sysfs tree what the PCI sensor reads, and breaks it as hardware does."""
+"""Adds to a sysfs tree what the PCI collector reads, and breaks it as hardware does."""
 
 import shutil
 import struct

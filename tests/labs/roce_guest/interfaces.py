@@ -1,4 +1,4 @@
-"""Runs in the guest, and prints a reading of the interface sensor for each line that it reads."""
+"""Runs in the guest, and prints a reading of the interface collector for each line that it reads."""
 
 import asyncio
 import sys

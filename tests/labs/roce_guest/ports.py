@@ -1,4 +1,4 @@
-"""Runs in the guest, and prints the RDMA sensor's ports by device."""
+"""Runs in the guest, and prints the RDMA collector's ports by device."""
 
 import asyncio
 import json
