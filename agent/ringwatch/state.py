@@ -1,4 +1,7 @@
-"""Reads and writes the one file that survives a restart. Without it the agent runs all the same."""
+"""Reads and writes state.json, which keeps faults, holds and the equipment list through a restart.
+
+If the file cannot be read or written, the agent still runs, and reports `state_not_saved`.
+"""
 
 import contextlib
 import fcntl
@@ -18,11 +21,10 @@ from ringwatch.model.state import FORMAT, SavedState
 
 log = logging.getLogger(__name__)
 
-LOAD_TIMEOUT, LAST_SAVE_TIMEOUT = 1.8, 0.3  # SIGTERM waits for either
+LOAD_TIMEOUT, LAST_SAVE_TIMEOUT = 1.8, 0.3  # short, because SIGTERM waits for either
 SAVE_TIMEOUT = 5
 LOCK_WAIT, LOCK_POLL = 1, 0.05  # for an agent that is just exiting
 BOOT_ID = Path("/proc/sys/kernel/random/boot_id")
-MACHINE_FILES = ("class/dmi/id/product_uuid", "class/dmi/id/product_name")  # in sysfs
 
 
 class StateInUseError(Exception):
@@ -30,11 +32,13 @@ class StateInUseError(Exception):
 
 
 class _Header(msgspec.Struct):
+    """The one field that every format has. It is read first."""
+
     format: int
 
 
 class StateFile:
-    """Every call blocks on the disk."""
+    """The state file and its lock. Its calls block on the disk, so StateKeeper makes them on a thread."""
 
     def __init__(self, folder: Path, node: str = "", sysfs: Path | None = None) -> None:
         self._path = folder / "state.json"
@@ -42,38 +46,41 @@ class StateFile:
         self._lock: int | None = None
         self._node = node
         self._boot_id = _text(BOOT_ID)
-        identity = [_text(sysfs / name) for name in MACHINE_FILES] if sysfs else [""]
-        self._collector_manager = " ".join(identity) if identity[0] else ""
+        self._machine = _machine_identity(sysfs) if sysfs else ""
 
     def load(self) -> SavedState:
-        """Raises StateInUseError."""
-        with contextlib.suppress(OSError):  # `save` says what is wrong with the folder
+        """Lock the folder and read the state. Raises StateInUseError.
+
+        A file that is unreadable, or comes from another node or machine, is renamed and the state starts
+        empty. After a reboot, only what outlasts one is returned.
+        """
+        with contextlib.suppress(OSError):  # If the folder is unusable, `save` reports it.
             self._take_lock(LOCK_WAIT)
         try:
             content = self._path.read_bytes()
             if (found := msgspec.json.decode(content, type=_Header).format) != FORMAT:
                 raise ValueError(f"it has format {found}, and this release reads {FORMAT}")
-            memory = msgspec.json.decode(content, type=SavedState)
+            state = msgspec.json.decode(content, type=SavedState)
         except (FileNotFoundError, NotADirectoryError):
             return SavedState()
         except (OSError, ValueError, msgspec.MsgspecError, RecursionError) as error:
             if is_shortage(error):
-                raise  # nothing is wrong with the file
+                raise  # The agent is out of file descriptors, and the file is fine.
             log.warning("starting without %s: %s%s", self._path, error, self._set_aside(".unreadable"))
             return SavedState()
-        if whose := self._other_owner(memory):
-            log.warning("starting without %s: it is %s%s", self._path, whose, self._set_aside(".other"))
+        if origin := self._foreign_origin(state):
+            log.warning("starting without %s: it is %s%s", self._path, origin, self._set_aside(".other"))
             return SavedState()
-        return memory if memory.boot_id == self._boot_id else memory.after_reboot()
+        return state if state.boot_id == self._boot_id else state.after_reboot()
 
-    def encode(self, memory: SavedState) -> bytes:
-        """This one call does not block. The agent goes on changing its memory while `save` runs."""
-        stamped = replace(memory, boot_id=self._boot_id, node=self._node, machine=self._collector_manager)
+    def encode(self, state: SavedState) -> bytes:
+        """Encode the state, without blocking. The agent can then change it while `save` writes the bytes."""
+        stamped = replace(state, boot_id=self._boot_id, node=self._node, machine=self._machine)
         return msgspec.json.encode(stamped)
 
     def save(self, content: bytes) -> None:
-        """Raises OSError or StateInUseError."""
-        if content == self._written and os.path.exists(self._path):  # noqa: PTH110 - Path's own can raise
+        """Replace the file atomically, if the content has changed. Raises OSError or StateInUseError."""
+        if content == self._written and os.path.exists(self._path):  # noqa: PTH110 - Path.exists can raise
             return
         self._take_lock(0)
         draft = self._path.with_suffix(".draft")
@@ -95,7 +102,10 @@ class StateFile:
             self._lock = None
 
     def _take_lock(self, wait: float) -> None:
-        """The lock is on a file, not on the folder, since only that works across the nodes of an NFS."""
+        """Lock state.lock, unless this agent has it already.
+
+        On NFS, only a file's lock works across nodes.
+        """
         path = self._path.with_suffix(".lock")
         if self._lock is not None and path.exists():
             return
@@ -116,16 +126,18 @@ class StateFile:
             self._lock = lock
             return
 
-    def _other_owner(self, memory: SavedState) -> str:
-        """A cloned image or a moved disk brings a file along that says nothing of this machine."""
-        if memory.node and memory.node != self._node:
-            return f"that of the node {memory.node}"
-        is_elsewhere = (
-            memory.machine and self._collector_manager and memory.machine != self._collector_manager
-        )
+    def _foreign_origin(self, state: SavedState) -> str:
+        """Say where the state comes from if it is not this node's, as after cloning an image.
+
+        Else return "".
+        """
+        if state.node and state.node != self._node:
+            return f"that of the node {state.node}"
+        is_elsewhere = state.machine and self._machine and state.machine != self._machine
         return "from another machine" if is_elsewhere else ""
 
     def _set_aside(self, suffix: str) -> str:
+        """Rename the file, and return the words that say so in the log."""
         try:
             return f"; it is kept as {self._path.replace(self._path.with_suffix(suffix))}"
         except OSError:
@@ -133,7 +145,7 @@ class StateFile:
 
 
 class StateKeeper:
-    """The same file, off the event loop: a disk that hangs must not stop the agent."""
+    """Loads and saves the state for the agent, on a thread: a disk that hangs must not stop the agent."""
 
     def __init__(self, folder: Path, node: str = "", sysfs: Path | None = None) -> None:
         self._folder = folder
@@ -143,24 +155,24 @@ class StateKeeper:
         self.error = ""  # why the latest state is not on the disk
 
     async def load(self) -> SavedState:
-        """Raises StateInUseError."""
+        """Return the saved state, or an empty one if the disk fails. Raises StateInUseError."""
         try:
-            memory = await self._threads.run("state file", self._file.load, LOAD_TIMEOUT)
+            state = await self._threads.run("state file", self._file.load, LOAD_TIMEOUT)
         except OSError as error:
-            self.error = f"cannot read {self._folder}: {_in_words(error)}; restart to read it"
+            self.error = f"cannot read {self._folder}: {_reason(error)}; restart to read it"
             log.warning("starting without the state file: %s", self.error)
             return SavedState()
         self._has_loaded = True
-        return memory
+        return state
 
-    async def save(self, memory: SavedState, timeout: float = SAVE_TIMEOUT) -> None:
+    async def save(self, state: SavedState, timeout: float = SAVE_TIMEOUT) -> None:
         if not self._has_loaded:
-            return  # the file may hold faults and holds that this run knows nothing of
-        save = functools.partial(self._file.save, self._file.encode(memory))
+            return  # Do not overwrite faults and holds that this run could not read.
+        save = functools.partial(self._file.save, self._file.encode(state))
         try:
             await self._threads.run("state file", save, timeout)
         except OSError as error:
-            self.error = f"cannot write to {self._folder}: {_in_words(error)}"
+            self.error = f"cannot write to {self._folder}: {_reason(error)}"
         except StateInUseError as error:
             self.error = str(error)
         else:
@@ -170,6 +182,12 @@ class StateKeeper:
         return [STATE_NOT_SAVED.found(self.error)] if self.error else []
 
 
+def _machine_identity(sysfs: Path) -> str:
+    """Return the machine's UUID and product name, or "" if the UUID cannot be read."""
+    uuid, product = (_text(sysfs / "class/dmi/id" / name) for name in ("product_uuid", "product_name"))
+    return f"{uuid} {product}" if uuid else ""
+
+
 def _text(path: Path) -> str:
     try:
         return path.read_text(errors="replace").strip()
@@ -177,5 +195,5 @@ def _text(path: Path) -> str:
         return ""
 
 
-def _in_words(error: OSError) -> str:
+def _reason(error: OSError) -> str:
     return error.strerror or "the disk does not answer in time"

@@ -5,9 +5,8 @@ from pathlib import Path
 import msgspec
 import pytest
 
-from ringwatch.health.rules import NETWORK_RULES
 from ringwatch.model.network import NetdevReading
-from tests.health.support import Bench
+from tests.health.support import NETWORK_RULES, Bench
 from tests.labs import roce
 from tests.labs.support import wait_for
 

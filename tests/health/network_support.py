@@ -2,11 +2,10 @@
 
 from msgspec.structs import replace
 
-from ringwatch.health.rules import NETWORK_RULES
 from ringwatch.model.network import BYTES_PER_GIGABIT, Interface, NetdevReading, RdmaPort, RdmaReading
 from ringwatch.model.snapshot import Readings
 from ringwatch.topology import inventory
-from tests.health.support import Bench
+from tests.health.support import NETWORK_RULES, Bench
 from tests.labs.sysfs import COUNTERS
 
 

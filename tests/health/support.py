@@ -3,11 +3,15 @@
 import msgspec
 
 from ringwatch.health.engine import Engine
-from ringwatch.health.rule import Facts
-from ringwatch.health.rules import RULES
+from ringwatch.health.rule import Facts, rules_in
+from ringwatch.health.rules import RULES, drift, gpu, gpu_links, kmsg, link_quality, link_state, pci
 from ringwatch.model.health import RuleState
 from ringwatch.model.snapshot import Readings
 from ringwatch.topology import inventory
+
+GPU_RULES = rules_in(gpu, gpu_links)
+NETWORK_RULES = rules_in(link_state, link_quality)
+KMSG_RULES, PCI_RULES, DRIFT_RULES = map(rules_in, (kmsg, pci, drift))
 
 BOOTED = 1_700_000_000
 

@@ -6,20 +6,18 @@ import pytest
 
 from ringwatch.collectors.pci import PciCollector
 from ringwatch.collectors.rdma import RdmaCollector
-from ringwatch.health import rules
-from ringwatch.health.rules import pci
 from ringwatch.model.gpu import Gpu, GpuReading
 from ringwatch.model.network import NetdevReading, RdmaReading
 from ringwatch.model.pci import PciCard, PciReading
 from tests.health.gpu_support import h100, pcie
 from tests.health.network_support import card, roce
-from tests.health.support import Bench
+from tests.health.support import GPU_RULES, PCI_RULES, Bench
 from tests.labs import support
 from tests.labs.pci import PciLab
 from tests.labs.sysfs import SysfsTree
 
 TIMEOUT = 60
-LONGEST_PATIENCE = max(rule.cause.grace_period for rule in pci.PCI_RULES)
+LONGEST_PATIENCE = max(rule.cause.grace_period for rule in PCI_RULES)
 ROOT, SWITCH, GPU_PORT, CARD_PORT = "0000:10:01.0", "0000:11:00.0", "0000:12:00.0", "0000:12:01.0"
 GPU, CARD, OTHER_CARD = "0000:13:00.0", "0000:14:00.0", "0000:41:00.0"
 GEN_4 = "16.0 GT/s PCIe"
@@ -31,7 +29,7 @@ class Node(PciLab):
     def __init__(self, root):
         super().__init__(SysfsTree(root))
         self.gpu_model = "NVIDIA H100"
-        self.bench = Bench(pci.PCI_RULES)
+        self.bench = Bench(PCI_RULES)
         self.collector = PciCollector(root, TIMEOUT)
 
     def fill(self):
@@ -215,7 +213,7 @@ async def test_quiet_on_a_lesser_slot_and_an_idle_gpu(node):
 async def test_a_gpu_is_narrower_than_its_siblings_only_if_its_slot_is_not(node, slot_width, causes):
     node.set(GPU_PORT, max_link_width=slot_width)
     gpus = GpuReading(gpus=(h100(0, pci_address=GPU, pcie=pcie(width=8)), h100(1), h100(2)))
-    findings = Bench(rules.GPU_RULES).hold(LONGEST_PATIENCE, gpu=gpus, pci=await node.collector.read())
+    findings = Bench(GPU_RULES).hold(LONGEST_PATIENCE, gpu=gpus, pci=await node.collector.read())
     assert [finding.cause for finding in findings] == causes
 
 
@@ -275,7 +273,7 @@ async def test_gpudirect_missing(node, excuse):
 @pytest.mark.parametrize(("master", "causes"), [("eth0", set()), ("", {"gpudirect_missing"})])
 def test_a_function_that_only_speeds_up_a_guests_interface_needs_no_gpudirect(master, causes):
     port = roce()
-    findings = Bench(pci.PCI_RULES).hold(
+    findings = Bench(PCI_RULES).hold(
         LONGEST_PATIENCE,
         gpu=GpuReading(gpus=(Gpu(index=0, uuid="GPU-a", model="NVIDIA A10"),)),
         rdma=RdmaReading(ports=(port,)),
@@ -317,5 +315,5 @@ async def test_findings_stand_while_the_bus_is_unreadable(node):
     node.set_acs(CARD_PORT)
     node.set(SWITCH, current_link_width=8)
     node.remove_devices(OTHER_CARD)
-    assert {cause for cause, *_ in await node.look()} == {rule.cause.name for rule in pci.PCI_RULES}
+    assert {cause for cause, *_ in await node.look()} == {rule.cause.name for rule in PCI_RULES}
     assert node.bench.look() == node.findings

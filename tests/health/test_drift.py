@@ -1,14 +1,13 @@
 import pytest
 from msgspec.structs import replace
 
-from ringwatch.health.rules.drift import DRIFT_RULES
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.health import Expect
 from ringwatch.model.network import RdmaPort, RdmaReading
 from ringwatch.model.node import Nic, NodeConfig, RailConfig
 from ringwatch.model.pci import CardState, PciCard, PciReading
 from ringwatch.model.snapshot import RailStatus
-from tests.health.support import Bench
+from tests.health.support import DRIFT_RULES, Bench
 
 
 def rail(number, **changes):

@@ -6,12 +6,11 @@ from unittest.mock import AsyncMock
 import pytest
 
 from ringwatch.collectors.base import CollectorHungError, CollectorLoop
-from ringwatch.health.rules import GPU_RULES
 from ringwatch.model.health import Expect
 from ringwatch.model.kernel import EventCount, KernelReading
 from ringwatch.model.snapshot import CollectorStatus
 from tests.health.gpu_support import h100, lost, node
-from tests.health.support import Bench
+from tests.health.support import GPU_RULES, Bench
 
 BOTH = node(h100(0), h100(1))
 ADDRESS = h100(1).pci_address

@@ -3,14 +3,13 @@
 import pytest
 from msgspec.structs import replace
 
-from ringwatch.health.rules import GPU_RULES
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.gpu import Fabric, Gpu, GpuReading, MemoryHealth, NvLink, NvLinks, Throttle
 from ringwatch.model.health import Expect
 from ringwatch.model.kernel import KernelReading, XidCount
 from ringwatch.model.snapshot import CollectorStatus
 from tests.health.gpu_support import IDLE, board, h100, h100_mig, lost, memory, node, nvlinks, pcie
-from tests.health.support import Bench
+from tests.health.support import GPU_RULES, Bench
 
 GPU = "GPU-0"
 LONG = 900  # seconds: more than any patience or window

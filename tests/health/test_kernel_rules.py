@@ -6,12 +6,11 @@ import msgspec
 import pytest
 
 from ringwatch.collectors.kmsg import KmsgCollector
-from ringwatch.health.rules import kmsg
 from ringwatch.model.catalogue.kernel import WARNING_SECONDS
 from ringwatch.model.gpu import Gpu, GpuCheckpoint, GpuReading
 from ringwatch.model.network import Interface, NetdevReading, RdmaPort, RdmaReading
 from ringwatch.model.pci import CardState, PciCard, PciDevice, PciReading
-from tests.health.support import Bench
+from tests.health.support import KMSG_RULES, Bench
 from tests.labs import support
 from tests.labs.kmsg import KernelLog, aer, mlx5, sxid, xid
 
@@ -114,7 +113,7 @@ class Node:
     def __init__(self, log):
         self.log = log
         self.gpus = gpus()
-        self.bench = Bench(kmsg.KMSG_RULES, **NODE)
+        self.bench = Bench(KMSG_RULES, **NODE)
         self.collector = KmsgCollector(log.path, lambda: self.gpus)
 
     async def look(self, *lines, later=0):
@@ -214,7 +213,7 @@ async def test_a_healthy_node_is_quiet(node):
 
 
 async def test_a_virtual_function_is_not_blamed_before_the_bus_is_read(node):
-    node.bench = Bench(kmsg.KMSG_RULES, **NODE | {"pci": None})
+    node.bench = Bench(KMSG_RULES, **NODE | {"pci": None})
     found = await node.look(mlx5(VF, FIRMWARE_DIED), mlx5(CARD, FIRMWARE_DIED))
     assert found == {("nic_firmware_fault", "mlx5_0", "critical")}
 

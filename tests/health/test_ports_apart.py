@@ -8,7 +8,6 @@ from msgspec.structs import replace
 
 from ringwatch.health.engine import Engine
 from ringwatch.health.monitor import Journal
-from ringwatch.health.rules import NETWORK_RULES
 from ringwatch.metrics.agent import agent_metrics
 from ringwatch.model.health import Cable
 from ringwatch.model.network import RdmaReading
@@ -17,6 +16,7 @@ from ringwatch.model.snapshot import Readings
 from ringwatch.topology.cabling import Locator
 from ringwatch.views.rows import port_rows
 from tests.health.network_support import Node, card, down, infiniband, roce, virtual
+from tests.health.support import NETWORK_RULES
 from tests.labs.snapshots import snapshot
 
 FIRST, SECOND = infiniband(), infiniband(port=2, netdev="eth1")

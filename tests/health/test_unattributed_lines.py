@@ -6,11 +6,9 @@ import time
 import pytest
 
 from ringwatch.collectors.kmsg import KmsgCollector
-from ringwatch.health import rules
-from ringwatch.health.rules import kmsg
 from ringwatch.model.catalogue.kernel import WARNING_SECONDS
 from tests.health.gpu_support import board, h100_mig, lost, node
-from tests.health.support import Bench
+from tests.health.support import GPU_RULES, KMSG_RULES, Bench
 from tests.labs import support
 from tests.labs.kmsg import KernelLog
 
@@ -33,7 +31,7 @@ class Node:
     def __init__(self, log):
         self.log = log
         self.collector = KmsgCollector(log.path)
-        self.bench = Bench([*rules.GPU_RULES, *kmsg.KMSG_RULES])
+        self.bench = Bench([*GPU_RULES, *KMSG_RULES])
 
     async def look(self, *lines, gpus=None, later=0):
         """Log the lines, wait out any patience, and return each finding's cause, device and severity."""

@@ -111,7 +111,8 @@ def test_a_pod_always_has_a_kubelet_to_ask_and_a_host_if_one_is_there(tmp_path, 
 
 def test_grpc_is_not_imported_without_a_kubelet():
     script = (
-        "import sys, ringwatch.daemon; sys.exit('grpclib' in sys.modules or 'google.protobuf' in sys.modules)"
+        "import sys, ringwatch.daemon.process; "
+        "sys.exit('grpclib' in sys.modules or 'google.protobuf' in sys.modules)"
     )
     assert subprocess.run([sys.executable, "-c", script], check=False).returncode == 0
 

@@ -1,1 +1,1 @@
-"""Findings about the node that no ring gives: pure rules, and what runs them."""
+"""Judges the node by its own readings: pure rules, the engine that runs them, and the node's fitness."""

@@ -1,4 +1,4 @@
-"""Runs the rules, and keeps what they may not: timers, peaks, counters' history and standing findings."""
+"""Runs the rules, and keeps their state: grace periods, peaks, counters' history and current findings."""
 
 import logging
 import re
@@ -13,14 +13,10 @@ from ringwatch.health.rule import Facts, Increase, Key, Rule, RuleHistory, Undec
 from ringwatch.model.findings import Finding, ranked
 from ringwatch.model.health import RuleState, Symptom
 
-SAMPLES_PER_WINDOW = 30
-
 log = logging.getLogger(__name__)
 
-PORT_IN_KEY = re.compile(r"\S*/(\d+) ")  # as in "0000:18:00.0/2 rate"
 
-
-# MERGED: Turns totals into what they rose by lately. A total from before the agent started is history.
+SAMPLES_PER_WINDOW = 30
 
 
 class _Sample(NamedTuple):
@@ -37,12 +33,20 @@ class _Sample(NamedTuple):
 
 
 class Counters:
+    """Turns one rule's counters into their increases within a window.
+
+    A total from before the start is ignored.
+    """
+
     def __init__(self, window: float) -> None:
         self._window = window
         self._samples: dict[Key, deque[_Sample]] = {}
 
     def add(self, values: Values, now: float, longest_gap: float) -> None:
-        """A counter that has gone unread for longer than its window and `longest_gap` starts afresh."""
+        """Add one reading.
+
+        A counter that was unread for longer than its window and `longest_gap` starts afresh.
+        """
         oldest = now - max(self._window, longest_gap)
         self._samples = {key: each for key, each in self._samples.items() if each[-1].time >= oldest}
         for key, value in values:
@@ -75,11 +79,14 @@ class Counters:
 
 
 class Engine:
-    """Times are in seconds after boot, which go on through a restart of the agent."""
+    """Runs every rule when the health monitor calls `look`.
 
-    def __init__(self, rules: Sequence[Rule], remembered: Mapping[str, RuleState]) -> None:
+    Times are in seconds after boot, so they stay valid through a restart of the agent.
+    """
+
+    def __init__(self, rules: Sequence[Rule], saved: Mapping[str, RuleState]) -> None:
         self._runners = {
-            rule.cause.name: _Runner(rule, remembered.get(rule.cause.name, RuleState())) for rule in rules
+            rule.cause.name: _Runner(rule, saved.get(rule.cause.name, RuleState())) for rule in rules
         }
 
     def look(self, facts: Facts, now: float) -> None:
@@ -91,30 +98,36 @@ class Engine:
         return [symptom.finding for symptom in symptoms if symptom.raised]
 
     def symptoms(self) -> list[Finding]:
-        """With what has not yet outlasted its cause's patience, for a caller that looks only once."""
+        """Return the findings with those still in their grace period, for a caller that looks only once."""
         return [each.finding for runner in self._runners.values() for each in runner.symptoms.values()]
 
     def clear(self, cause: str, device: str, port: int | None = None) -> None:
-        """Without a port, all of the device's."""
+        """Dismiss a finding. Without a port, dismiss those of all the device's ports."""
         if runner := self._runners.get(cause):
             runner.clear(device, port)
 
     def saved_states(self) -> dict[str, RuleState]:
-        saved_states = {cause: runner.memory() for cause, runner in self._runners.items()}
-        return {cause: memory for cause, memory in saved_states.items() if memory != RuleState()}
+        states = {cause: runner.state() for cause, runner in self._runners.items()}
+        return {cause: state for cause, state in states.items() if state != RuleState()}
+
+
+PORT_IN_KEY = re.compile(r"\S*/(\d+) ")  # as in "0000:18:00.0/2 rate"
 
 
 class _Runner:
-    def __init__(self, rule: Rule, memory: RuleState) -> None:
+    """One rule and its state, inside the engine."""
+
+    def __init__(self, rule: Rule, state: RuleState) -> None:
         self._rule = rule
-        self.symptoms = dict(memory.symptoms)  # by place
-        self._peaks = _flat(memory.peaks)
-        self._dismissed = _flat(memory.dismissed)
+        self.symptoms = dict(state.symptoms)  # by place
+        self._peaks = _flat(state.peaks)
+        self._dismissed = _flat(state.dismissed)
         self._counters = Counters(rule.window)
         self._counted: object = None
         self._first_look: float | None = None
         self._last_look: float | None = None
-        # A restart loses the counters' history, so these stand until a whole window has been watched.
+        # A restart loses the counters' history, so these findings are kept until a whole window has been
+        # watched.
         self._inherited = {place for place, each in self.symptoms.items() if each.raised and rule.window}
         self._has_failed = False
 
@@ -131,14 +144,14 @@ class _Runner:
         self._move_to_ports(found)
         undecided = {each.device for each in verdicts if isinstance(each, Undecided)}
         self._inherited -= found.keys()
-        blind_for, self._last_look = now - (self._last_look or now), now
-        # Time in which the rule could not tell does not count towards its patience.
-        standing = {
-            place: symptom if symptom.raised else replace(symptom, since=symptom.since + blind_for)
+        elapsed, self._last_look = now - (self._last_look or now), now
+        # Time in which the rule was undecided does not count towards the grace period.
+        kept = {
+            place: symptom if symptom.raised else replace(symptom, since=symptom.since + elapsed)
             for place, symptom in self.symptoms.items()
             if place in self._inherited or undecided & {None, place, symptom.finding.device}
         }
-        self.symptoms = standing | {place: self._confirmed(each, now) for place, each in found.items()}
+        self.symptoms = kept | {place: self._confirmed(each, now) for place, each in found.items()}
 
     def clear(self, device: str, port: int | None) -> None:
         def is_meant(key: Key) -> bool:
@@ -152,13 +165,13 @@ class _Runner:
         self._counters.forget(is_meant)
         self._dismissed |= {key: self._peaks.pop(key) for key in list(self._peaks) if is_meant(key)}
 
-    def memory(self) -> RuleState:
+    def state(self) -> RuleState:
         return RuleState(
             symptoms=dict(self.symptoms), peaks=_nested(self._peaks), dismissed=_nested(self._dismissed)
         )
 
     def _move_to_ports(self, found: Mapping[str, Finding]) -> None:
-        """A state file of format 1 names the device alone. Its finding goes on as the port's, with no gap."""
+        """Move a finding from its device to its port: a state file of format 1 names only the device."""
         for place, finding in found.items():
             if finding.device in self.symptoms and finding.device not in found and place not in self.symptoms:
                 self.symptoms[place] = self.symptoms.pop(finding.device)
@@ -173,7 +186,7 @@ class _Runner:
         for key, value in rule.peaks(facts):
             if value is not None:
                 self._peaks[key] = max(value, self._peaks.get(key, value))
-        # A reading that is seen twice would pass for a spell in which nothing rose.
+        # Count each reading once, or a repeat would look like a period without an increase.
         reading = getattr(facts.readings, rule.collector) if rule.collector else facts.readings
         if reading is not self._counted:
             self._counted = reading
@@ -184,7 +197,7 @@ class _Runner:
             peaks=self._peaks,
             dismissed=self._dismissed,
             increases=self._counters.increases(),
-            standing={place: symptom.finding for place, symptom in self.symptoms.items()},
+            previous={place: symptom.finding for place, symptom in self.symptoms.items()},
         )
 
     def _confirmed(self, finding: Finding, now: float) -> Symptom:
@@ -194,7 +207,7 @@ class _Runner:
 
 
 def _merged(findings: Iterable[Finding]) -> dict[str, Finding]:
-    """One for each device or port: the worst, with the evidence of all."""
+    """Merge the findings for each device or port into the worst, with the evidence of all."""
     by_place = defaultdict(list)
     for finding in ranked(findings):
         by_place[finding.place].append(finding)

@@ -1,7 +1,7 @@
 """Remembers the node's GPUs, cards and ports across reboots, and reports those that do not come back.
 
-The other rules know only the present boot, in which a part that failed during the reboot was never there.
-Parts are matched by name, then by slot, then by count, so one that was replaced or moved is no loss.
+The rules know only the present boot, so they cannot miss a part that failed during the reboot.
+A part that was replaced or moved is no loss: parts are matched by identity, slot, name and finally count.
 """
 
 from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
@@ -14,8 +14,10 @@ from ringwatch.health.rule import Facts
 from ringwatch.health.rules.links import Links
 from ringwatch.model.catalogue import bus, gpu, network
 from ringwatch.model.findings import Finding, Severity
+from ringwatch.model.gpu import GpuReading
 from ringwatch.model.health import Item, ItemKind
-from ringwatch.model.pci import CardState
+from ringwatch.model.network import RdmaReading
+from ringwatch.model.pci import CardState, PciReading
 from ringwatch.model.snapshot import Readings, incidental_cards
 
 # Seconds for which a part may be missing.
@@ -29,53 +31,72 @@ CAUSES = {
     ItemKind.PORT: network.IB_PORT_DOWN,
     ItemKind.INTERFACE: network.NETDEV_DOWN,
 }
-LENT = (CardState.IN_POD, CardState.PASSED_THROUGH, CardState.EXCLUDED)
+NOT_THE_HOSTS = (CardState.IN_POD, CardState.PASSED_THROUGH, CardState.EXCLUDED)
 
 
-class Absence(NamedTuple):
-    grace: float
-    why: str
+class _Absence(NamedTuple):
+    """How long an item may be missing before it counts as lost, and the evidence to give then."""
+
+    grace_period: float
+    evidence: str
 
 
-class Presence(NamedTuple):
-    """What the readings show of one kind."""
+class _Inventory(NamedTuple):
+    """What the readings show of one kind of item."""
 
     present: Sequence[Item]
-    absence: Callable[[Item], Absence | None]  # for an item that is not present; None if that is no loss
+    absence: Callable[[Item], _Absence | None]  # Judges an item that is not present. None means no loss.
+
+
+class _Missing(NamedTuple):
+    since: float
+    absence: _Absence
 
 
 class Equipment:
-    """The health monitor calls `look` with each set of readings. `items` go into the state file."""
+    """Every item that has worked on this node. The agent saves `items` in the state file.
+
+    The health monitor calls `look` with each set of readings.
+    """
 
     def __init__(self, items: Iterable[Item]) -> None:
         self.items = tuple(items)
-        self._missing: dict[Item, tuple[float, Absence]] = {}  # since when; by item, without `lost`
-        self._names: Collection[str] = ()
+        self._missing: dict[Item, _Missing] = {}  # The keys have `lost` unset.
+        self._card_names: set[str] = set()  # of the cards that are present
 
     def look(self, facts: Facts, others: Sequence[Finding], now: float) -> None:
-        """`others` are the rules' findings. What they report as lost counts as lost after a reboot too."""
-        reported = {(each.cause, each.device) for each in others if each.severity is Severity.CRITICAL}
-        items, missing, names = list[Item](), {}, set[str]()
-        for kind, survey in _surveys(facts).items():
+        """Add the items that are present, and mark those as lost that have been missing for too long.
+
+        `others` are the rules' findings. An item that they report is lost at once, and so after a reboot too.
+        """
+        reported = _critical(others)
+        items: list[Item] = []
+        missing: dict[Item, _Missing] = {}
+        inventories = _inventories(facts)
+        for kind, inventory in inventories.items():
             known = [item for item in self.items if item.kind is kind and not _is_incidental(item, facts)]
-            if survey is None:
+            if inventory is None:
                 items += known
                 continue
-            items += survey.present
-            names |= {item.device for item in survey.present if kind is ItemKind.CARD}
-            for item in _unmatched(known, survey.present):
-                key = replace(item, lost=False)
-                if absence := survey.absence(item):
-                    since = now if facts.held else self._missing.get(key, (now,))[0]
-                    missing[key] = since, absence
-                    is_reported = (CAUSES[kind].name, item.device) in reported
-                    items.append(replace(item, lost=item.lost or is_reported or now - since >= absence.grace))
-                else:
-                    items.append(key)
-        self.items, self._missing, self._names = tuple(items), missing, names
+            items += inventory.present
+            for item in _unmatched(known, inventory.present):
+                key, is_lost = replace(item, lost=False), False
+                if absence := inventory.absence(item):
+                    # A hold restarts the grace period.
+                    since = self._missing[key].since if key in self._missing and not facts.held else now
+                    missing[key] = _Missing(since, absence)
+                    is_overdue = now - since >= absence.grace_period
+                    is_lost = item.lost or is_overdue or (CAUSES[kind].name, item.device) in reported
+                items.append(replace(item, lost=is_lost))
+        self.items, self._missing = tuple(items), missing
+        cards = inventories[ItemKind.CARD]
+        self._card_names = {item.device for item in cards.present} if cards else set()
 
     def start_afresh_if_moved(self, readings: Readings) -> bool:
-        """A virtual machine keeps its identity when it is moved or resized, but none of its GPUs."""
+        """Forget all items if this is a virtual machine with none of its earlier GPUs. Return whether it is.
+
+        A cloud that moves or resizes a virtual machine keeps its identity, but gives it other hardware.
+        """
         known = [item for item in self.items if item.kind is ItemKind.GPU]
         now = {each.uuid for each in readings.gpu.gpus} if readings.gpu else set()
         is_virtual = readings.pci is not None and readings.pci.virtual_machine
@@ -86,17 +107,19 @@ class Equipment:
         return has_moved
 
     def findings(self, others: Sequence[Finding]) -> list[Finding]:
-        """Without those that the rules report already."""
-        reported = {(each.cause, each.device) for each in others if each.severity is Severity.CRITICAL}
-        found = (self._finding(item) for item in self.items if item.lost and _is_mine(item))
+        """Report the lost items, except those that are among the rules' findings in `others`."""
+        reported = _critical(others)
+        found = (self._finding(item) for item in self.items if item.lost and _is_reported_here(item))
         return [each for each in found if (each.cause, each.device) not in reported]
 
     def awaited(self) -> list[str]:
-        """The parts that are missing, and still have time to come back."""
-        return [self._name_of(item) for item in self.items if item in self._missing and _is_mine(item)]
+        """Name the items that are missing, but still in their grace period."""
+        return [
+            self._name_of(item) for item in self.items if item in self._missing and _is_reported_here(item)
+        ]
 
     def clear(self, finding: Finding) -> None:
-        """Accept the loss. A card takes its ports with it."""
+        """Forget the item that the finding names. With a card, forget its ports too."""
 
         def is_named(item: Item) -> bool:
             same_place = finding.device == self._name_of(item) and finding.port in (None, item.port)
@@ -106,29 +129,34 @@ class Equipment:
         self.items = tuple(item for item in self.items if not (is_named(item) or item.pci_address in cards))
 
     def _name_of(self, item: Item) -> str:
-        """Linux numbers the cards that it finds, so a missing card's name may be another's by now."""
-        is_taken = item.kind is ItemKind.CARD and item.device in self._names
+        """Name an item. A missing card goes by its PCI address if Linux has given its name to another."""
+        is_taken = item.kind is ItemKind.CARD and item.device in self._card_names
         return item.pci_address if is_taken else item.device
 
     def _finding(self, item: Item) -> Finding:
-        _, absence = self._missing.get(replace(item, lost=False), (0, None))
+        missing = self._missing.get(replace(item, lost=False))
         what = "the GPU" if item.kind is ItemKind.GPU else item.device
         if item.port is not None:
             what += f" port {item.port}"
         if item.kind in (ItemKind.GPU, ItemKind.CARD):
             what += f" at PCI {item.pci_address}" + (f", serial {item.serial}," if item.serial else "")
         when = "before the last reboot" if item.from_earlier_boot else "earlier in this boot"
-        evidence = f"{what} worked {when}, and {absence.why if absence else 'has not been seen since'}"
+        now = missing.absence.evidence if missing else "has not been seen since"
+        evidence = f"{what} worked {when}, and {now}"
         return CAUSES[item.kind].found(evidence, self._name_of(item), port=item.port)
 
 
-def _is_mine(item: Item) -> bool:
-    """Within a boot the rules judge GPUs and ports. They miss cards and interfaces that vanish."""
+def _critical(findings: Iterable[Finding]) -> set[tuple[str, str]]:
+    return {(each.cause, each.device) for each in findings if each.severity is Severity.CRITICAL}
+
+
+def _is_reported_here(item: Item) -> bool:
+    """Leave GPUs and ports of this boot to the rules. They miss cards and interfaces that vanish."""
     return item.from_earlier_boot or item.kind in (ItemKind.CARD, ItemKind.INTERFACE)
 
 
 def _is_incidental(item: Item, facts: Facts) -> bool:
-    """A cloud takes such a card away whenever it services the host, and gives it back anywhere."""
+    """Detect a cloud's front-end card, which vanishes when the host is serviced and returns in any slot."""
     if item.kind is not ItemKind.CARD or not facts.readings.rdma:
         return False
     cards = incidental_cards(facts.readings)
@@ -137,70 +165,70 @@ def _is_incidental(item: Item, facts: Facts) -> bool:
 
 
 def _unmatched(known: Sequence[Item], present: Sequence[Item]) -> list[Item]:
-    """The known items that no present one is, or has replaced."""
-
-    def identity(item: Item) -> object:
-        return (item.device if item.kind is ItemKind.GPU else item.serial) or None, item.port
-
-    def slot(item: Item) -> object:
-        return item.pci_address or item.device, item.port
-
-    tests: list[Callable[[Item, Item], bool]] = [
-        lambda old, new: (identity(old), slot(old)) == (identity(new), slot(new)),
-        lambda old, new: identity(old) == identity(new) != (None, old.port) and old.from_earlier_boot,
-        lambda old, new: slot(old) == slot(new),
+    """Pair each known item with the present one that it is, or that replaced it. Return those left over."""
+    # From the surest match to the weakest. Across a reboot, cards can move and be renamed.
+    matches: list[Callable[[Item, Item], bool]] = [
+        lambda old, new: _identity(old) == _identity(new) and _slot(old) == _slot(new),  # unchanged
+        lambda old, new: (
+            old.from_earlier_boot and _identity(old) == _identity(new) != ("", old.port)
+        ),  # moved
+        lambda old, new: _slot(old) == _slot(new),  # replaced in its slot
         lambda old, new: (
             old.device == new.device and (old.from_earlier_boot or old.kind is ItemKind.INTERFACE)
         ),
-        lambda old, _new: old.from_earlier_boot,
+        lambda old, _new: old.from_earlier_boot,  # replaced by any new item of its kind
     ]
-    left, spare = list(known), list(present)
-    for is_same in tests:
-        for old in list(left):
-            if new := next((each for each in spare if is_same(old, each)), None):
-                left.remove(old)
-                spare.remove(new)
-    return left
+    unmatched, unpaired = list(known), list(present)
+    for is_match in matches:
+        for old in list(unmatched):
+            if new := next((each for each in unpaired if is_match(old, each)), None):
+                unmatched.remove(old)
+                unpaired.remove(new)
+    return unmatched
 
 
-def _surveys(facts: Facts) -> dict[ItemKind, Presence | None]:
-    """None where a sensor gives no reading, as while a driver is being installed."""
+def _identity(item: Item) -> tuple[str, int | None]:
+    """Return a GPU's UUID or a card's serial number, which may be empty, with the port."""
+    return item.device if item.kind is ItemKind.GPU else item.serial, item.port
+
+
+def _slot(item: Item) -> tuple[str, int | None]:
+    return item.pci_address or item.device, item.port
+
+
+def _inventories(facts: Facts) -> dict[ItemKind, _Inventory | None]:
+    """Take stock of each kind. It is None without a reading, as while a driver is being installed."""
     readings = facts.readings
-    has_ports = readings.rdma is not None and not readings.rdma.stalled
+    rdma = readings.rdma if readings.rdma and not readings.rdma.stalled else None
     return {
-        ItemKind.GPU: _gpus(facts) if readings.gpu else None,
-        ItemKind.CARD: _cards(facts) if has_ports and readings.pci else None,
-        ItemKind.PORT: _ports(facts) if has_ports else None,
+        ItemKind.GPU: _gpus(readings.gpu) if readings.gpu else None,
+        ItemKind.CARD: _cards(rdma, readings.pci, incidental_cards(readings))
+        if rdma and readings.pci
+        else None,
+        ItemKind.PORT: _ports(facts) if rdma else None,
         ItemKind.INTERFACE: _interfaces(facts) if readings.netdev else None,
     }
 
 
-def _gpus(facts: Facts) -> Presence:
-    reading = facts.readings.gpu
-    assert reading
+def _gpus(reading: GpuReading) -> _Inventory:
     present = [
         Item(kind=ItemKind.GPU, device=each.uuid, pci_address=each.pci_address, serial=each.serial)
         for each in reading.gpus
     ]
-    # One that NVML counts and cannot name may be any of the missing ones. The rules report it.
+    # A GPU whose UUID cannot be read may be any of the missing ones. The rules report it.
     has_nameless = any(not each.uuid for each in reading.unreadable)
 
-    def absence(item: Item) -> Absence | None:
+    def absence(item: Item) -> _Absence | None:
         if has_nameless or item.pci_address in reading.passed_through:
             return None
-        return Absence(ENUMERATION, f"NVML now finds {len(reading.gpus)} GPUs without it")
+        return _Absence(ENUMERATION, f"NVML now finds {len(reading.gpus)} GPUs without it")
 
-    return Presence(present, absence)
+    return _Inventory(present, absence)
 
 
-def _cards(facts: Facts) -> Presence:
-    rdma, pci = facts.readings.rdma, facts.readings.pci
-    assert rdma
-    assert pci
+def _cards(rdma: RdmaReading, pci: PciReading, incidental: Collection[str]) -> _Inventory:
     cards = {card.address: card for card in pci.cards}
-    ports = [
-        port for port in rdma.ports if port.pci_address in cards.keys() - incidental_cards(facts.readings)
-    ]
+    ports = [port for port in rdma.ports if port.pci_address in cards and port.pci_address not in incidental]
     present = {
         port.pci_address: Item(
             kind=ItemKind.CARD, device=port.device, pci_address=port.pci_address, serial=port.serial
@@ -210,20 +238,20 @@ def _cards(facts: Facts) -> Presence:
     # A bond leaves one RDMA device for all functions of a card.
     working = {port.pci_address.partition(".")[0] for port in rdma.ports}
 
-    def absence(item: Item) -> Absence | None:
+    def absence(item: Item) -> _Absence | None:
         card = cards.get(item.pci_address)
         if card is None:
-            return Absence(DRIVER_RELOAD if pci.virtual_machine else ENUMERATION, "is no longer on the bus")
+            return _Absence(DRIVER_RELOAD if pci.virtual_machine else ENUMERATION, "is no longer on the bus")
         is_bonded = card.state is CardState.PRESENT and item.pci_address.partition(".")[0] in working
-        if card.state in LENT or is_bonded or item.device in rdma.skipped:
+        if card.state in NOT_THE_HOSTS or is_bonded or item.device in rdma.skipped:
             return None
         is_installing = item.from_earlier_boot and not present
-        return Absence(DRIVER_INSTALL if is_installing else DRIVER_RELOAD, "now has no RDMA device")
+        return _Absence(DRIVER_INSTALL if is_installing else DRIVER_RELOAD, "now has no RDMA device")
 
-    return Presence(list(present.values()), absence)
+    return _Inventory(list(present.values()), absence)
 
 
-def _ports(facts: Facts) -> Presence:
+def _ports(facts: Facts) -> _Inventory:
     def items(*, up: bool) -> Iterator[Item]:
         for port in (link.port for link in Links(facts).port_links() if link.port and link.up is up):
             yield Item(kind=ItemKind.PORT, device=port.device, pci_address=port.pci_address, port=port.port)
@@ -231,7 +259,7 @@ def _ports(facts: Facts) -> Presence:
     return _links(list(items(up=True)), list(items(up=False)))
 
 
-def _interfaces(facts: Facts) -> Presence:
+def _interfaces(facts: Facts) -> _Inventory:
     links, pci = Links(facts), facts.readings.pci
     cards = pci.network_functions if pci else ()
     interfaces = [link.interface for link in links.interface_links() if link.interface]
@@ -242,21 +270,22 @@ def _interfaces(facts: Facts) -> Presence:
                 address = each.pci_address if each.pci_address in cards else ""
                 yield Item(kind=ItemKind.INTERFACE, device=each.name, pci_address=address)
 
-    survey = _links(list(items(up=True)), list(items(up=False)))
+    inventory = _links(list(items(up=True)), list(items(up=False)))
 
-    def absence(item: Item) -> Absence | None:
+    def absence(item: Item) -> _Absence | None:
         # A card that a pod has stays on the bus. A virtual machine's cards come and go by design.
         if pci and not pci.virtual_machine and item.pci_address and item.pci_address not in cards:
-            return Absence(ENUMERATION, "its card is no longer on the bus")
-        return survey.absence(item)
+            return _Absence(ENUMERATION, "its card is no longer on the bus")
+        return inventory.absence(item)
 
-    return Presence(survey.present, absence)
+    return _Inventory(inventory.present, absence)
 
 
-def _links(up: Sequence[Item], down: Sequence[Item]) -> Presence:
-    """A link that is neither up nor down is in a pod, is excluded, or has gone with its card."""
-    slots = {(item.pci_address or item.device, item.port) for item in down}
-    absence = Absence(TRAINING_SECONDS, "has not come up since")
-    return Presence(
-        up, lambda item: absence if (item.pci_address or item.device, item.port) in slots else None
-    )
+def _links(up: Sequence[Item], down: Sequence[Item]) -> _Inventory:
+    """Count a link as missing only if it is down.
+
+    One that is gone is in a pod, excluded, or on a lost card.
+    """
+    slots_down = set(map(_slot, down))
+    absence = _Absence(TRAINING_SECONDS, "has not come up since")
+    return _Inventory(up, lambda item: absence if _slot(item) in slots_down else None)

@@ -1,7 +1,8 @@
 """Decides whether the node is fit for a job.
 
-It is unfit while it has a critical finding of its own. To tell its own findings from those of a dead leaf
-or a hot room, it asks its neighbours and a sample of its peers what they have.
+It is unfit while it has a critical finding of its own. A finding that other nodes have too, as from a dead
+leaf switch or a hot room, is shared and not its own. So the node asks its neighbours and a sample of its
+peers what they have.
 """
 
 import asyncio
@@ -9,7 +10,6 @@ import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 
 from ringwatch.model.catalogue import drift, ring
-from ringwatch.model.catalogue import ring as peers
 from ringwatch.model.findings import Component, Finding, Severity
 from ringwatch.model.health import Fitness
 from ringwatch.model.node import NodeConfig
@@ -20,22 +20,27 @@ from ringwatch.model.text import counted
 Key = tuple[str, str]  # a finding's cause and place
 Profiles = Sequence[Profile | None]  # None is a member that does not answer
 
-# While one of these holds, links that a job would use are untested.
+# While the node has one of these findings, links that a job would use are untested.
 UNTESTED = {
     ring.RAIL_NEVER_PASSED.name,
     drift.RAIL_SPLIT.name,
     drift.RAIL_DIFFERS.name,
-    *(cause.name for cause in peers.BY_MISMATCH.values()),
+    *(cause.name for cause in ring.BY_MISMATCH.values()),
 }
 
 
 def fitness(snapshot: Snapshot, shared: Mapping[Key, bool], peers_met: Sequence[NodeConfig]) -> Fitness:
-    """`shared` says for each critical finding whether others have it too, once they have been asked."""
+    """Decide the node's fitness: False with a fault of its own, None with a shared fault or a doubt.
+
+    `shared` says whether other nodes have each critical finding too. It lacks a finding until they have
+    answered.
+    """
     critical = _critical(snapshot)
     own = tuple(each for each in critical if shared.get(_key(each)) is False)
     doubts = (*snapshot.blind_spots(), *_untested(snapshot, peers_met))
+    unless_own = None if critical or doubts else True
     return Fitness(
-        fit=False if own else None if critical or doubts else True,
+        fit=False if own else unless_own,
         own=own,
         shared=tuple(each for each in critical if shared.get(_key(each))),
         doubts=doubts,
@@ -45,19 +50,26 @@ def fitness(snapshot: Snapshot, shared: Mapping[Key, bool], peers_met: Sequence[
 def is_shared(
     finding: Finding, rails: Sequence[str], sample: Profiles, neighbours: Mapping[str, Profiles]
 ) -> bool:
-    """`rails` are those of the finding's port, and `neighbours` has the nearest members on each."""
+    """Return whether other nodes have this finding too.
+
+    `rails` are those of the finding's port, and `neighbours` has the nearest members on each. A port's
+    finding is shared if each of its rails fails on its leaf or on most of the sample. Any other finding is
+    shared if most of the sample has its cause.
+    """
     if finding.cause == ring.DOMAIN_FAULT.name:
         return True
     if rails:
-        return all(_fails_on_leaf(rail, neighbours[rail]) or _most(_votes(rail, sample)) for rail in rails)
+        return all(
+            _fails_on_leaf(rail, neighbours[rail]) or _is_majority(_votes(rail, sample)) for rail in rails
+        )
     answers = [each for each in sample if each]
-    if finding.component is Component.GPU:  # a node without GPUs has no say
+    if finding.component is Component.GPU:  # A node without GPUs has no vote.
         answers = [each for each in answers if each.config.gpus != 0 or finding.cause in each.critical]
-    return _most([finding.cause in each.critical for each in answers])
+    return _is_majority([finding.cause in each.critical for each in answers])
 
 
 class FitnessKeeper:
-    """Keeps the peers' answers fresh for as long as the node has a critical finding."""
+    """Gives the agent the node's fitness, and keeps asking the peers while there is a critical finding."""
 
     def __init__(
         self,
@@ -76,7 +88,7 @@ class FitnessKeeper:
         self._is_due = asyncio.Event()
 
     def judge(self, snapshot: Snapshot, peers_met: Sequence[NodeConfig]) -> Fitness:
-        """Give the verdict by the latest answers. A new finding has the peers asked at once."""
+        """Return the fitness by the latest answers. For a new finding, wake `run` to ask the peers."""
         self._snapshot, self._peers_met = snapshot, peers_met
         keys = set(map(_key, _critical(snapshot)))
         self._shared = {key: each for key, each in self._shared.items() if key in keys}
@@ -92,7 +104,7 @@ class FitnessKeeper:
             self._is_due.clear()
 
     async def ask_now(self) -> Fitness:
-        """Give the verdict on the latest snapshot, by what the peers say now."""
+        """Ask the peers now, and return the fitness of the latest snapshot."""
         if (snapshot := self._snapshot) is None:
             return Fitness(doubts=("its agent has only just started",))
         shared = await self._compare(snapshot) if _critical(snapshot) else {}
@@ -102,6 +114,7 @@ class FitnessKeeper:
         return fitness(snapshot, shared, self._peers_met)
 
     async def _compare(self, snapshot: Snapshot) -> dict[Key, bool]:
+        """Ask the peers, and return whether each critical finding is shared."""
         rails = {each: snapshot.rails_of(each) for each in _critical(snapshot)}
         names = sorted({name for each in rails.values() for name in each})
         sample, *nearest = await asyncio.gather(self._ask_sample(), *map(self._ask_neighbours, names))
@@ -122,6 +135,7 @@ def _critical(snapshot: Snapshot) -> list[Finding]:
 
 
 def _untested(snapshot: Snapshot, peers_met: Sequence[NodeConfig]) -> Iterator[str]:
+    """Yield the reasons why some links are untested. A rail that no known peer has needs no test."""
     causes = dict.fromkeys(each.cause for each in snapshot.findings if each.cause in UNTESTED)
     yield from (f"it has {cause}" for cause in causes)
     never = {lane.rail for lane in snapshot.lanes} - {lane.rail for lane in snapshot.lanes if lane.has_passed}
@@ -132,14 +146,19 @@ def _untested(snapshot: Snapshot, peers_met: Sequence[NodeConfig]) -> Iterator[s
 
 
 def _votes(rail: str, profiles: Profiles) -> list[bool]:
+    """Return whether the rail fails, for each peer that answered and has that rail."""
     return [each.failing[rail] for each in profiles if each and rail in each.failing]
 
 
-def _most(votes: Sequence[bool]) -> bool:
+def _is_majority(votes: Sequence[bool]) -> bool:
     return 2 * sum(votes) > len(votes)
 
 
 def _fails_on_leaf(rail: str, neighbours: Profiles) -> bool:
-    """Half is enough: where neighbours go by name, a leaf's first and last node have two of four on it."""
+    """Return whether most neighbours fail on the rail, or exactly half and at least two.
+
+    Half is enough: when neighbours are chosen by name, a leaf's first and last node have only two of their
+    four neighbours on that leaf.
+    """
     votes = _votes(rail, neighbours)
-    return _most(votes) or (sum(votes) > 1 and 2 * sum(votes) == len(votes))
+    return _is_majority(votes) or (sum(votes) > 1 and 2 * sum(votes) == len(votes))

@@ -1,4 +1,4 @@
-"""The node's health: gathers the facts, has the rules judge them, and prepares findings for people."""
+"""The node's health: gathers the facts, runs the rules on them, and prepares the findings for operators."""
 
 import logging
 import time
@@ -21,11 +21,10 @@ from ringwatch.topology.inventory import updated_parts
 
 log = logging.getLogger(__name__)
 
-# Freeing a CUDA context, or a verbs call that waits for ARP, holds up SIGKILL for a second or more.
-PATIENCE = 10
-
 
 class HealthMonitor:
+    """Holds the rule engine and the equipment list. The agent and `doctor` give it each set of readings."""
+
     def __init__(self, settings: Settings, memory: SavedState) -> None:
         """Raises SettingsError for a bad cabling file."""
         self._settings = settings
@@ -71,12 +70,12 @@ class HealthMonitor:
         self.equipment.clear(finding)
 
     def findings(self, others: Iterable[Finding]) -> tuple[Finding, ...]:
-        """The rules' findings with those from elsewhere, less what the operator has turned off."""
+        """Return the rules' findings together with `others`, prepared for operators."""
         of_rules = self.engine.findings()
         return self.prepared([*of_rules, *self.equipment.findings(of_rules), *others])
 
     def symptoms(self) -> tuple[Finding, ...]:
-        """What the rules see now, however briefly it has held."""
+        """Return what the rules see now, including findings still in their grace period."""
         return self.prepared(self.engine.symptoms())
 
     def cables(self) -> tuple[Cable, ...]:
@@ -89,13 +88,13 @@ class HealthMonitor:
         )
 
     def prepared(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
+        """Drop the findings that are turned off, add each device's location, and sort by severity."""
         return ranked(self._locator.located(each) for each in findings if not self.is_turned_off(each))
 
 
-# MERGED: Writes the start and the end of each finding to the log.
-
-
 class Journal:
+    """Logs the start and the end of each finding. The agent gives it the findings of each snapshot."""
+
     def __init__(self) -> None:
         self._open: dict[tuple[str, str], Finding] = {}
 
@@ -108,15 +107,18 @@ class Journal:
             log.info("%s has cleared%s", cause, f" on {place}" if place else "")
 
 
-# MERGED: Tells a worker that is stuck in a driver from one that is only slow to die.
+# Freeing a CUDA context, or a verbs call that waits for ARP, holds up SIGKILL for a second or more.
+PATIENCE = 10
 
 
 class StuckWorkers:
+    """Reports, for the agent, the killed workers that are stuck in a driver and not just slow to die."""
+
     def __init__(self) -> None:
         self._since: dict[int, float] = {}
 
     def findings(self, unkillable_workers: Mapping[int, str], now: float) -> list[Finding]:
-        """`survivors` are the workers that SIGKILL has not ended yet: their pids, and what each was for."""
+        """Report those that have lasted. `unkillable_workers` has each one's purpose, by pid."""
         self._since = {pid: self._since.get(pid, now) for pid in unkillable_workers}
         return [
             causes.WORKER_STUCK.found(

@@ -1,7 +1,8 @@
-"""What a health rule is: a pure function from the node's facts, and its own past, to findings."""
+"""What a health rule is: a pure function from the node's facts and its own history to findings."""
 
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
+from types import ModuleType
 
 from msgspec import Struct
 
@@ -14,6 +15,8 @@ Key = tuple[str, str]  # a finding's device, and a name of the rule's choice
 
 
 class Facts(Struct, frozen=True, kw_only=True):
+    """All that the rules know of the node at one moment."""
+
     readings: Readings
     time: float = 0  # seconds since the epoch
     collect_interval: float = 15
@@ -24,7 +27,7 @@ class Facts(Struct, frozen=True, kw_only=True):
     rails: tuple[RailStatus, ...] = ()
     expect: Expect = Expect()
     config: NodeConfig = NodeConfig()
-    peers: Mapping[str, NodeConfig] = {}  # of the nodes met lately, by name
+    peers: Mapping[str, NodeConfig] = {}  # a recent sample, by node name
 
     def parts_of(self, component: Component) -> list[DeviceIdentity]:
         return [part for part in self.parts if part.component is component]
@@ -39,22 +42,27 @@ class Increase(Struct, frozen=True):
 
 
 class RuleHistory(Struct, frozen=True, kw_only=True):
-    """What is kept for one rule. It includes the present readings."""
+    """What the engine keeps for one rule. The peaks and increases include the present readings."""
 
     peaks: Mapping[Key, float] = {}  # the highest values in this boot, or since `ringwatch clear`
     dismissed: Mapping[Key, float] = {}  # what the peaks were at `ringwatch clear`
     increases: Mapping[Key, Increase] = {}  # absent until a counter has been read twice
-    standing: Mapping[str, Finding] = {}  # what the rule found last time, by device
+    previous: Mapping[str, Finding] = {}  # what the rule found last time, by device or port
+
+    def increase_of(self, key: Key) -> float:
+        return self.increases[key].amount if key in self.increases else 0
 
 
 class Undecided(Struct, frozen=True):
-    """The rule cannot tell, so what it found before stands. None is every device."""
+    """The rule cannot judge a device now, so its previous finding is kept. None means every device."""
 
     device: str | None = None
 
 
 Verdicts = Iterable[Finding | Undecided]
 Values = Iterable[tuple[Key, float | None]]
+Check = Callable[[Facts, RuleHistory], Verdicts]
+Extract = Callable[[Facts], Values]
 
 
 def _nothing(_facts: Facts) -> Values:
@@ -63,11 +71,31 @@ def _nothing(_facts: Facts) -> Values:
 
 @dataclass(frozen=True)
 class Rule:
-    """A device that `check` says nothing of is healthy. Findings for one device are merged."""
+    """The check for one cause, and the values that the engine tracks for it.
+
+    A device for which `check` yields nothing is healthy. Several findings for one device are merged.
+    """
 
     cause: Cause
-    check: Callable[[Facts, RuleHistory], Verdicts]
-    peaks: Callable[[Facts], Values] = _nothing
-    counters: Callable[[Facts], Values] = _nothing
-    window: float = 0  # seconds over which the counters' rises are summed
-    collector: str = ""  # the field of Readings that the counters come from
+    check: Check
+    peaks: Extract = _nothing  # Their highest values go to `RuleHistory.peaks`.
+    counters: Extract = _nothing  # Their increases go to `RuleHistory.increases`.
+    window: float = 0  # seconds over which the increases are summed
+    collector: str = ""  # the field of Readings that the counters come from, if it is only one
+
+
+def rule(
+    cause: Cause,
+    *,
+    peaks: Extract = _nothing,
+    counters: Extract = _nothing,
+    window: float = 0,
+    collector: str = "",
+) -> Callable[[Check], Rule]:
+    """Turn the decorated check into a Rule."""
+    return lambda check: Rule(cause, check, peaks, counters, window, collector)
+
+
+def rules_in(*modules: ModuleType) -> list[Rule]:
+    """Collect the rules that are defined at the top level of some modules."""
+    return [each for module in modules for each in vars(module).values() if isinstance(each, Rule)]

@@ -1,4 +1,4 @@
-"""The links' part in a soak: whether any had an error meanwhile, and clearing what is latched afterwards."""
+"""Watches the links' counters during a soak, and clears their latched findings when the soak passes."""
 
 import asyncio
 import logging
@@ -30,10 +30,12 @@ OF_LINKS = LATCHED | {each.name for each in vars(network).values() if isinstance
 
 
 class LinkHealth:
+    """What a soak needs of the health monitor. The agent gives it to the ring service."""
+
     def __init__(
         self, monitor: HealthMonitor, settings: Settings, commit: Callable[[], Awaitable[None]]
     ) -> None:
-        """`commit` judges the node again, and publishes and saves its state."""
+        """`commit` judges the node again, and then publishes and saves its state."""
         self._monitor = monitor
         self._settings = settings
         self._commit = commit
@@ -46,17 +48,18 @@ class LinkHealth:
         return LinkWatch(self._monitor, collectors, STALE_INTERVALS * self._settings.collect_interval)
 
     async def clear_links(self) -> tuple[list[Finding], list[Finding]]:
+        """Clear the latched link findings. Return those that are gone, and all that remain."""
         latched = [finding for finding in self._monitor.findings(()) if finding.cause in LATCHED]
         for finding in latched:
             log.info("a soak has passed, and clears %s: %s", finding.cause, finding.evidence)
             self._monitor.engine.clear(finding.cause, finding.device, finding.port)
         await self._commit()
-        standing = [finding for finding in self._monitor.findings(()) if finding.cause in OF_LINKS]
-        back = {(finding.cause, finding.place) for finding in standing}
-        return [finding for finding in latched if (finding.cause, finding.place) not in back], standing
+        remaining = [finding for finding in self._monitor.findings(()) if finding.cause in OF_LINKS]
+        back = {(finding.cause, finding.place) for finding in remaining}
+        return [finding for finding in latched if (finding.cause, finding.place) not in back], remaining
 
 
-class _Tally(NamedTuple):
+class _Reading(NamedTuple):
     link: Link
     cause: Cause
     name: str
@@ -64,7 +67,7 @@ class _Tally(NamedTuple):
 
 
 class LinkWatch:
-    """Stricter than the rules: a single error or drop counts."""
+    """Counts the link errors during one soak. It is stricter than the rules: one error or drop counts."""
 
     def __init__(self, monitor: HealthMonitor, collectors: Sequence[str], grace_period: float) -> None:
         self._monitor = monitor
@@ -72,21 +75,21 @@ class LinkWatch:
         self._grace_period = grace_period
         self._logged_before: list[Finding] | None = None
         self._unread_at_first: list[str] = []
-        self._tallies: dict[Key, _Tally] = {}
+        self._latest: dict[Key, _Reading] = {}
         self._increases = Counter[Key]()
 
     async def look(self) -> LinkChanges:
         unread = await self._wait_for_readings()
-        now = dict(_tallies(self._monitor.facts))
-        for key, tally in now.items():
-            self._increases[key] += max(tally.value - self._tallies.get(key, tally).value, 0)
-        self._tallies |= now
-        # Their evidence has the time of the latest line.
+        now = dict(_counters(self._monitor.facts))
+        for key, counter in now.items():
+            self._increases[key] += max(counter.value - self._latest.get(key, counter).value, 0)
+        self._latest |= now
+        # The evidence has the time of the latest log line, so a new line makes a different finding.
         logged = [finding for finding in self._monitor.engine.findings() if finding.cause in LOGGED]
         if self._logged_before is None:
             self._logged_before = logged
             self._unread_at_first = unread
-        risen = ((self._tallies[key], amount) for key, amount in self._increases.items() if amount)
+        risen = ((self._latest[key], amount) for key, amount in self._increases.items() if amount)
         errors = [
             each.link.found(each.cause, f"has raised {each.name} by {by} in the soak") for each, by in risen
         ]
@@ -99,15 +102,18 @@ class LinkWatch:
             doubts=tuple(doubts or self._blind_spots(now)),
         )
 
-    def _blind_spots(self, now: dict[Key, _Tally]) -> Iterator[str]:
-        for key, (link, _, name, _) in self._tallies.items():
+    def _blind_spots(self, now: dict[Key, _Reading]) -> Iterator[str]:
+        for key, (link, _, name, _) in self._latest.items():
             if key not in now:
                 yield f"{name} of {link.title} can no longer be read"
             elif link.port and link.up and name in link.port.saturated_counters:
                 yield f"{name} of {link.title} has stopped at its ceiling; reset it with `perfquery -R`"
 
     async def _wait_for_readings(self) -> list[str]:
-        """Return the sensors that gave none. An old reading would count the errors of plugging in."""
+        """Wait for new readings, and return the collectors that gave none.
+
+        With an old reading, the errors from plugging a cable in would count against the soak.
+        """
         old = self._monitor.facts.readings
 
         def is_due(name: str, readings: Readings) -> bool:
@@ -121,12 +127,12 @@ class LinkWatch:
                 return due
 
 
-def _tallies(facts: Facts) -> Iterator[tuple[Key, _Tally]]:
+def _counters(facts: Facts) -> Iterator[tuple[Key, _Reading]]:
     for link in Links(facts).cables():
         for each in error_counters(link):
             if each.value is not None:
-                yield each.key, _Tally(link, network.PORT_ERRORS, each.name, each.value)
+                yield each.key, _Reading(link, network.PORT_ERRORS, each.name, each.value)
         for key, value in drop_counters(link):
             if value is not None:
                 name = "link_downed" if key == link.key("link_downed") else "its count of drops"
-                yield key, _Tally(link, network.PORT_FLAPPING, name, value)
+                yield key, _Reading(link, network.PORT_FLAPPING, name, value)

@@ -134,7 +134,7 @@ def _server(environment: Mapping[str, str]) -> values.Address:
         )
     port = environment.get("KUBERNETES_SERVICE_PORT") or "443"
     try:
-        return values.Address(host, values.whole_number(65535, least=1)(port))
+        return values.Address(host, values.whole_number(65535, minimum=1)(port))
     except ValueError as error:
         raise SettingsError(f"KUBERNETES_SERVICE_PORT: {error}") from None
 

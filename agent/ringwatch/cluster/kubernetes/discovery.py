@@ -140,7 +140,7 @@ class KubernetesDiscovery:
         remembered: Location | None,
         changed: Callable[[], None],
     ) -> None:
-        """The `remembered` location is used until the labels are read, so that a restart changes no series."""
+        """Use the `remembered` location until the labels are read, so that a restart changes no series."""
         self._api = api
         self._settings = settings
         self._wildcard = ipaddress.ip_address(bound).is_unspecified

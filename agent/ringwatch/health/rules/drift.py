@@ -1,11 +1,11 @@
-"""The rules that compare the node with its peers. Where `expect` gives a value, that counts instead."""
+"""The rules that compare the node with its peers. A value from `expect` takes the place of the peers'."""
 
 import statistics
 from collections import Counter
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Generic, NamedTuple, TypeVar
 
-from ringwatch.health.rule import Facts, Rule, RuleHistory, Undecided, Verdicts
+from ringwatch.health.rule import Facts, RuleHistory, Undecided, Verdicts, rule
 from ringwatch.model.catalogue import drift as causes
 from ringwatch.model.findings import Component, Finding, Severity
 from ringwatch.model.node import NodeConfig, RailConfig
@@ -13,33 +13,27 @@ from ringwatch.model.text import first_few
 
 T = TypeVar("T")
 
-# This node has a vote too, so two against two blames nobody. The margin covers the luck of the sample.
+# This node has a vote too, so two against two blames nobody. The margin allows for chance in the sample.
 MAJORITY = 0.6
 
-SPLIT, SPLIT_STANDS = 0.5, 0.25  # shares of the nodes, this one included
-RAILS_SHOWN = 2
 
-
-# MERGED: What is usual among the nodes of this one's kind.
-
-
-class Baseline(NamedTuple, Generic[T]):
+class _Baseline(NamedTuple, Generic[T]):
     value: T
     source: str  # as in "but 3 of 4 like peers have"
 
 
-def baseline(values: Iterable[T | None], expected: T | None = None) -> Baseline[T] | None:
-    """The expected value, or else that of most peers. A peer that does not know its own has no vote."""
+def _baseline(values: Iterable[T | None], expected: T | None = None) -> _Baseline[T] | None:
+    """Return the expected value, or else that of most peers. A peer without a value has no vote."""
     if expected is not None:
-        return Baseline(expected, "`expect` says")
+        return _Baseline(expected, "`expect` says")
     votes = Counter(value for value in values if value is not None and value != "")
     for value, count in votes.most_common(1):
         if count >= MAJORITY * (votes.total() + 1):
-            return Baseline(value, f"{count} of {votes.total()} like peers have")
+            return _Baseline(value, f"{count} of {votes.total()} like peers have")
     return None
 
 
-def same_model(facts: Facts) -> list[NodeConfig]:
+def _same_model(facts: Facts) -> list[NodeConfig]:
     mine = facts.config
     return [
         peer
@@ -48,56 +42,55 @@ def same_model(facts: Facts) -> list[NodeConfig]:
     ]
 
 
-def same_kind(facts: Facts) -> list[NodeConfig]:
-    """Some clouds give one product name to machines of every size, so the size counts as well."""
+def _same_kind(facts: Facts) -> list[NodeConfig]:
+    """Select peers of the same model and size: some clouds give one product name to every size."""
     mine = facts.config.gpus or 0
-    return [peer for peer in same_model(facts) if not is_smaller_machine(*sorted((mine, peer.gpus or 0)))]
+    return [peer for peer in _same_model(facts) if not _is_smaller_machine(*sorted((mine, peer.gpus or 0)))]
 
 
-def is_smaller_machine(gpus: int, usual: int) -> bool:
+def _is_smaller_machine(gpus: int, usual: int) -> bool:
     return 0 < gpus <= usual / 2
 
 
-def on_rail(peers: Iterable[NodeConfig], rail: str) -> list[RailConfig]:
+def _on_rail(peers: Iterable[NodeConfig], rail: str) -> list[RailConfig]:
     return [peer.rails[rail] for peer in peers if peer.rails and rail in peer.rails]
 
 
-def port_of(facts: Facts, rail: str) -> int | None:
+def _port_of(facts: Facts, rail: str) -> int | None:
     return next((each.port for each in facts.rails if each.name == rail), None)
 
 
-def device_of(facts: Facts, rail: str) -> str:
+def _device_of(facts: Facts, rail: str) -> str:
     return next((each.device for each in facts.rails if each.name == rail), "")
 
 
-# MERGED: A GPU that this node never had in this boot.
-
-
+@rule(causes.GPU_COUNT_DIFFERS)
 def gpu_count_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
+    """Report fewer GPUs than the peers have, which finds a GPU that was never there in this boot."""
     if facts.expect.gpus is not None:
         return  # fewer than that is `gpu_lost`
     gpus = facts.config.gpus
-    lent = len(facts.readings.gpu.passed_through) if facts.readings.gpu else 0
+    elsewhere = len(facts.readings.gpu.passed_through) if facts.readings.gpu else 0
     if gpus is None or not facts.peers:
         yield Undecided()
-    elif (usual := baseline(peer.gpus for peer in same_model(facts))) and 0 < gpus < usual.value - lent:
+    elif (
+        usual := _baseline(peer.gpus for peer in _same_model(facts))
+    ) and 0 < gpus < usual.value - elsewhere:
         yield causes.GPU_COUNT_DIFFERS.found(
             f"this node has {gpus} {facts.config.gpu_model}, but {usual.source} {usual.value}",
-            severity=Severity.INFO if is_smaller_machine(gpus, usual.value) else None,
+            severity=Severity.INFO if _is_smaller_machine(gpus, usual.value) else None,
         )
 
 
-# MERGED: Rails that are down, missing or set up unlike the peers'.
-
-
+@rule(causes.RAIL_DIFFERS)
 def rail_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
     mine, expected = facts.config.rails, facts.expect.rails
     if mine is None or (expected is None and not facts.peers) or _is_a_rail_training(facts):
         yield Undecided()
         return
-    peers = [peer for peer in same_kind(facts) if peer.rails is not None]
-    usual = baseline((len(_working(peer.rails or {})) for peer in peers), expected)
-    # Counts come first, since rails that are named after a leaf's subnets differ between sound nodes.
+    peers = [peer for peer in _same_kind(facts) if peer.rails is not None]
+    usual = _baseline((len(_working(peer.rails or {})) for peer in peers), expected)
+    # Compare counts first: rails that are named after a leaf's subnets differ between healthy nodes.
     up = _count_working(facts, mine)
     if usual and up < usual.value:
         summary = f"{up} of this node's rails are up, but {usual.source} {usual.value}"
@@ -105,62 +98,67 @@ def rail_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
         yield from named if len(named) == usual.value - up else [causes.RAIL_DIFFERS.found(summary)]
 
 
+SPLIT, SPLIT_CLEARS = 0.5, 0.25  # shares of the nodes, this one included, that raise and clear the finding
+RAILS_SHOWN = 2
+
+
+@rule(causes.RAIL_SPLIT)
 def rail_split(facts: Facts, history: RuleHistory) -> Verdicts:
     mine = facts.config.rails
     if mine is None or not facts.peers:
         yield Undecided()
         return
-    peers = [peer.rails for peer in same_kind(facts) if peer.rails and _says_where(peer.rails)]
-    # The sample's luck must not make the finding come and go.
-    least = (len(peers) + 1) * (SPLIT_STANDS if history.standing else SPLIT)
-    told = []
+    peers = [peer.rails for peer in _same_kind(facts) if peer.rails]
+    # The lower threshold keeps chance in the sample from making the finding come and go.
+    threshold = (len(peers) + 1) * (SPLIT_CLEARS if history.previous else SPLIT)
+    evidence = []
     for rail, own in mine.items():
         apart = list(filter(None, (_difference(rail, mine, theirs) for theirs in peers)))
-        if own.up and not own.extra and len(apart) >= least:
-            where = f"{rail} ({device_of(facts, rail)})"
-            told.append(f"on rail {where}, {len(apart)} of {len(peers)} like peers {statistics.mode(apart)}")
-    if told:
-        yield causes.RAIL_SPLIT.found(first_few(told, RAILS_SHOWN, sentences=True))
+        if own.up and not own.extra and len(apart) >= threshold:
+            device = _device_of(facts, rail)
+            where = rail if device == rail else f"{rail} ({device})"
+            evidence.append(
+                f"on rail {where}, {len(apart)} of {len(peers)} like peers {statistics.mode(apart)}"
+            )
+    if evidence:
+        yield causes.RAIL_SPLIT.found(first_few(evidence, RAILS_SHOWN, sentences=True))
 
 
+@rule(causes.QOS_DIFFERS)
 def qos_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
     if facts.config.rails is None or not facts.peers:
         yield Undecided()
         return
-    peers = same_kind(facts)
+    peers = _same_kind(facts)
     for rail, own in facts.config.rails.items():
-        usual = baseline(each.qos for each in on_rail(peers, rail))
+        usual = _baseline(each.qos for each in _on_rail(peers, rail))
         if usual and own.qos not in ("", usual.value):
             evidence = f"rail {rail} has {own.qos}, but {usual.source} {usual.value}"
-            yield causes.QOS_DIFFERS.found(evidence, device_of(facts, rail), port=port_of(facts, rail))
+            yield causes.QOS_DIFFERS.found(evidence, _device_of(facts, rail), port=_port_of(facts, rail))
 
 
+@rule(causes.MTU_DIFFERS)
 def mtu_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
     mine, expected = facts.config.rails, facts.expect.mtu
     if mine is None or (expected is None and not facts.peers):
         yield Undecided()
         return
-    peers = same_kind(facts)
+    peers = _same_kind(facts)
     management = {rail.name for rail in facts.rails if rail.matched_by == "management" and len(mine) > 1}
     for rail, own in mine.items():
-        usual = baseline(
-            (each.mtu for each in on_rail(peers, rail)), None if rail in management else expected
+        usual = _baseline(
+            (each.mtu for each in _on_rail(peers, rail)), None if rail in management else expected
         )
         if usual and own.mtu not in (None, usual.value):
             yield causes.MTU_DIFFERS.found(
                 f"the MTU on rail {rail} is {own.mtu}, but {usual.source} {usual.value}",
-                device_of(facts, rail),
-                port=port_of(facts, rail),
+                _device_of(facts, rail),
+                port=_port_of(facts, rail),
             )
 
 
-def _says_where(rails: Mapping[str, RailConfig]) -> bool:
-    """During an upgrade, older agents name their rails by other rules."""
-    return any(each.position for each in rails.values())
-
-
 def _difference(rail: str, mine: Mapping[str, RailConfig], theirs: Mapping[str, RailConfig]) -> str:
-    """Why a peer cannot share a ring on the rail. One that only has a card fewer is no such peer."""
+    """Say why a peer cannot share a ring on the rail. Return "" if it can, or if it only lacks a card."""
     if same := theirs.get(rail):
         there, here = (each.fabric or "the default network" for each in (same, mine[rail]))
         return f"have ({there}) where this node has ({here})" if same.up and there != here else ""
@@ -175,40 +173,41 @@ def _is_a_rail_training(facts: Facts) -> bool:
 
 
 def _working(rails: Mapping[str, RailConfig]) -> set[str]:
-    """A card that a pod has taken gets the benefit of the doubt."""
+    """Return the rails that are not known to be down. A card that a pod has taken counts as working."""
     return {name for name, rail in rails.items() if rail.up is not False and not rail.extra}
 
 
 def _count_working(facts: Facts, mine: Mapping[str, RailConfig]) -> int:
-    """With the cards that pods took before this agent could make rails of them."""
+    """Count the working rails, and the cards that pods took before this agent could see them."""
     railed = {rail.pci_address for rail in mine.values()}
-    lent = facts.readings.pci.cards_in_pods if facts.readings.pci else frozenset()
-    return len(_working(mine)) + len(lent - railed)
+    elsewhere = facts.readings.pci.cards_in_pods if facts.readings.pci else frozenset()
+    return len(_working(mine)) + len(elsewhere - railed)
 
 
 def _missing(facts: Facts, mine: Mapping[str, RailConfig], peers: Sequence[NodeConfig]) -> Iterator[Finding]:
+    """Name the rails that most peers have up and this node has not."""
     usual = {
         rail: found.source
         for rail in sorted({rail for peer in peers for rail in peer.rails or ()})
-        if (found := baseline(rail in _working(peer.rails or {}) for peer in peers)) and found.value
+        if (found := _baseline(rail in _working(peer.rails or {}) for peer in peers)) and found.value
     }
     addresses = {
         rail: place.value
         for rail in usual
-        if (place := baseline(each.pci_address for each in on_rail(peers, rail)))
+        if (place := _baseline(each.pci_address for each in _on_rail(peers, rail)))
     }
     by_name = usual.keys() - _working(mine)
-    # Rails that are named by rank shift when a card is missing. Its address then tells which it was.
+    # Rails that are named by rank shift when a card is missing. The PCI address then shows which it was.
     here = {mine[rail].pci_address for rail in _working(mine)}
     by_address = {rail for rail, address in addresses.items() if address not in here}
     for rail in sorted(by_address if len(by_address) == len(by_name) else by_name):
         address = addresses.get(rail, "")
         at_address = (nic.device for nic in facts.nics if address and nic.pci_address == address and nic.port)
-        device = next(at_address, "") or (device_of(facts, rail) if rail in by_name else "")
+        device = next(at_address, "") or (_device_of(facts, rail) if rail in by_name else "")
         ports = [nic.port for nic in facts.nics if nic.device == device]
-        port = port_of(facts, rail) or (ports[0] if len(ports) == 1 else None)
+        port = _port_of(facts, rail) or (ports[0] if len(ports) == 1 else None)
         state = f"{device} is not up here" if device else "it is missing here"
-        is_rdma = any(each.model for each in on_rail(peers, rail))
+        is_rdma = any(each.model for each in _on_rail(peers, rail))
         yield causes.RAIL_DIFFERS.found(
             f"{usual[rail]} rail {rail} up{f', at PCI {address}' if address else ''}, but {state}",
             device,
@@ -217,17 +216,15 @@ def _missing(facts: Facts, mine: Mapping[str, RailConfig], peers: Sequence[NodeC
         )
 
 
-# MERGED: Software and firmware that differ from the peers'.
-
-
+@rule(causes.VERSION_DIFFERS)
 def version_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
-    mine, expect, peers = facts.config, facts.expect, same_kind(facts)
+    mine, expect, peers = facts.config, facts.expect, _same_kind(facts)
     yield from _compare("the GPU driver", mine.driver, (peer.driver for peer in peers), expect.driver)
     yield from _compare("NCCL", mine.nccl, (peer.nccl for peer in peers), expect.nccl)
     for rail, own in (mine.rails or {}).items():
         alike = (peer.rails.get(rail) for peer in peers if peer.rails)
         theirs = (each.firmware for each in alike if each and each.model == own.model)
-        yield from _compare("the firmware", own.firmware, theirs, expect.firmware, device_of(facts, rail))
+        yield from _compare("the firmware", own.firmware, theirs, expect.firmware, _device_of(facts, rail))
     if mine.gpus is None:
         yield Undecided("")
     if mine.rails is None or not (facts.peers or expect.driver or expect.nccl or expect.firmware):
@@ -237,7 +234,7 @@ def version_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
 def _compare(
     what: str, own: str, theirs: Iterable[str], expected: str | None, device: str = ""
 ) -> Iterator[Finding]:
-    usual = baseline(theirs, expected)
+    usual = _baseline(theirs, expected)
     # An expected 580 is met by 580.65.06.
     if own and usual and not f"{own}.".startswith(f"{usual.value}."):
         yield causes.VERSION_DIFFERS.found(
@@ -245,13 +242,3 @@ def _compare(
             device,
             component=Component.RDMA if device else None,
         )
-
-
-DRIFT_RULES = [
-    Rule(causes.GPU_COUNT_DIFFERS, gpu_count_differs),
-    Rule(causes.RAIL_DIFFERS, rail_differs),
-    Rule(causes.RAIL_SPLIT, rail_split),
-    Rule(causes.QOS_DIFFERS, qos_differs),
-    Rule(causes.MTU_DIFFERS, mtu_differs),
-    Rule(causes.VERSION_DIFFERS, version_differs),
-]

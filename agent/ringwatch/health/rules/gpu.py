@@ -1,50 +1,14 @@
-"""Errors in a GPU's memory, and the repairs that follow them."""
+"""The rules on GPUs: a hung driver, resets, lost GPUs, heat, and errors in memory."""
 
 from collections.abc import Callable, Iterator
 
-from ringwatch.health.rule import Facts, RuleHistory, Undecided, Values, Verdicts
+from ringwatch.health.rule import Check, Facts, RuleHistory, Undecided, Values, Verdicts, rule
+from ringwatch.health.rules.kmsg import with_kernel_lines
 from ringwatch.isolation import FOR_WANT_OF_CPU
 from ringwatch.model.catalogue import gpu as causes
-from ringwatch.model.catalogue.gpu import GPU_LOST
 from ringwatch.model.findings import Component, Finding, Severity
 from ringwatch.model.gpu import Gpu, GpuReading, Throttle
-
-REBOOT = "Drain the node and reboot it: a reset of the GPU is not enough. The kernel log's Xids tell why."
-RESET_FIXES = {"reboot": REBOOT, "system reboot": REBOOT}
-RECOVERY_FIXES = {
-    "drain P2P": "The fabric has changed this GPU's links. Let the jobs that use NVLink on it end; "
-    "the driver then lifts the action. No reset is needed.",
-    "IMEX recovery": "The IMEX daemon ended while memory was shared with other nodes. Start nvidia-imex "
-    "again, on all nodes of this NVLink domain if that is not enough. No reset is needed.",
-}
-
-SEEN = "seen"
-# A GPU that never gave its UUID is filed under the device "", by this name or by its address.
-NAMELESS = "nameless"
-
-# A slowdown that comes and goes counts for as long as it takes this share of the window.
-WINDOW = 60
-MIN_SHARE = 0.25
-
-MIN_MARGIN = 5
-# Some drivers give a margin of zero for a GPU that is cold.
-MIN_HOT_CELSIUS = 60
-
-SLOWDOWNS = {Throttle.HW_THERMAL: "heat", Throttle.HW_POWER_BRAKE: "the power brake"}
-
-# The limits of DCGM's health watch.
-MAX_REMAPPED_ROWS = 512
-MAX_RETIRED_PAGES = 63
-
-# A weak cell gives a few corrected errors, and a storm that stalls the driver gives thousands a second.
-STORM_WINDOW = 600
-MAX_CORRECTED_PER_SECOND = 10
-
-CONTAINED_XID = 94
-UNCONTAINED_XIDS = {48, 95, 140}
-
-
-# MERGED: What the rules that judge one GPU at a time have in common.
+from ringwatch.model.kernel import Unattributed
 
 
 def readable_gpus(facts: Facts) -> tuple[Gpu, ...]:
@@ -55,10 +19,8 @@ def siblings_of(gpu: Gpu, facts: Facts) -> list[Gpu]:
     return [other for other in readable_gpus(facts) if other.model == gpu.model and other.uuid != gpu.uuid]
 
 
-def for_each_gpu(
-    judge: Callable[[Gpu, Facts, RuleHistory], Verdicts],
-) -> Callable[[Facts, RuleHistory], Verdicts]:
-    """Make a rule's check. What was found of a GPU stands while NVML counts it but cannot read it."""
+def for_each_gpu(judge: Callable[[Gpu, Facts, RuleHistory], Verdicts]) -> Check:
+    """Turn a check of one GPU into a check of all. An unreadable GPU keeps its previous finding."""
 
     def check(facts: Facts, history: RuleHistory) -> Verdicts:
         reading = facts.readings.gpu
@@ -66,16 +28,14 @@ def for_each_gpu(
             yield Undecided()
             return
         if reading.unreadable:
-            yield from map(Undecided, history.standing.keys() - {gpu.uuid for gpu in reading.gpus})
+            yield from map(Undecided, history.previous.keys() - {gpu.uuid for gpu in reading.gpus})
         for gpu in reading.gpus:
             yield from judge(gpu, facts, history)
 
     return check
 
 
-# MERGED: A driver that does not answer, or that asks for a reset.
-
-
+@rule(causes.NVML_HUNG)
 def nvml_hung(facts: Facts, _history: RuleHistory) -> Verdicts:
     collector = next((each for each in facts.collectors if each.name == "gpu"), None)
     if collector is None or (not collector.success and collector.duration_seconds is None):
@@ -86,29 +46,7 @@ def nvml_hung(facts: Facts, _history: RuleHistory) -> Verdicts:
         yield causes.NVML_HUNG.found(collector.error)
 
 
-def reset_required(facts: Facts, history: RuleHistory) -> Verdicts:
-    yield from _asked_for(facts, history)
-    for gpu in facts.readings.gpu.unreadable if facts.readings.gpu else ():
-        if gpu.needs_reset:
-            yield causes.GPU_RESET_REQUIRED.found(f"NVML cannot open GPU {gpu.index}: {gpu.error}", gpu.uuid)
-
-
-@for_each_gpu
-def _asked_for(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
-    # None must not leave a finding standing: drivers before 570 never tell, not even after a reset.
-    if gpu.needs_reset:
-        fix = RESET_FIXES.get(gpu.recovery_action or "", "")
-        yield causes.GPU_RESET_REQUIRED.found(_action_of(gpu), gpu.uuid, fix=fix)
-
-
-@for_each_gpu
-def recovery_pending(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
-    if gpu.recovery_action not in (None, "none") and not gpu.needs_reset:
-        fix = RECOVERY_FIXES.get(gpu.recovery_action or "", "")
-        yield causes.GPU_RECOVERY_PENDING.found(_action_of(gpu), gpu.uuid, fix=fix)
-
-
-def unopenable(facts: Facts) -> Iterator[tuple[str, str]]:
+def _unopenable(facts: Facts) -> Iterator[tuple[str, str]]:
     """Yield each GPU that NVML cannot open although it opens others, and has no other verdict on."""
     reading = facts.readings.gpu
     for gpu in reading.unreadable if reading and reading.gpus else ():
@@ -120,16 +58,54 @@ def _action_of(gpu: Gpu) -> str:
     return f"the driver's recovery action for GPU {gpu.index} is: {gpu.recovery_action}"
 
 
-# MERGED: GPUs that are gone, or out of NVML's reach.
+@with_kernel_lines(Unattributed.DRIVER_FAILED, _unopenable)
+@rule(causes.GPU_RESET_REQUIRED)
+def gpu_reset_required(facts: Facts, history: RuleHistory) -> Verdicts:
+    yield from _reset_requested(facts, history)
+    for gpu in facts.readings.gpu.unreadable if facts.readings.gpu else ():
+        if gpu.needs_reset:
+            yield causes.GPU_RESET_REQUIRED.found(f"NVML cannot open GPU {gpu.index}: {gpu.error}", gpu.uuid)
 
 
-def seen(facts: Facts) -> Values:
+@for_each_gpu
+def _reset_requested(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
+    # An unknown action clears the finding: drivers before 570 report none, not even after a reset.
+    if gpu.needs_reset:
+        fix = RESET_FIXES.get(gpu.recovery_action or "", "")
+        yield causes.GPU_RESET_REQUIRED.found(_action_of(gpu), gpu.uuid, fix=fix)
+
+
+@rule(causes.GPU_RECOVERY_PENDING)
+@for_each_gpu
+def gpu_recovery_pending(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
+    if gpu.recovery_action not in (None, "none") and not gpu.needs_reset:
+        fix = RECOVERY_FIXES.get(gpu.recovery_action or "", "")
+        yield causes.GPU_RECOVERY_PENDING.found(_action_of(gpu), gpu.uuid, fix=fix)
+
+
+REBOOT = "Drain the node and reboot it: a reset of the GPU is not enough. The kernel log's Xids tell why."
+RESET_FIXES = {"reboot": REBOOT, "system reboot": REBOOT}
+RECOVERY_FIXES = {
+    "drain P2P": "The fabric has changed this GPU's links. Let the jobs that use NVLink on it end; "
+    "the driver then lifts the action. No reset is needed.",
+    "IMEX recovery": "The IMEX daemon ended while memory was shared with other nodes. Start nvidia-imex "
+    "again, on all nodes of this NVLink domain if that is not enough. No reset is needed.",
+}
+
+
+SEEN = "seen"
+# A GPU whose UUID was never read has its peak under the device "", with this name or its address.
+NAMELESS = "nameless"
+
+
+def _gpus_seen(facts: Facts) -> Values:
     if reading := facts.readings.gpu:
         yield from (((gpu.uuid, SEEN), 1) for gpu in reading.gpus)
         yield from ((("", address), 1) for address in reading.unlisted)
         yield from ((("", f"{NAMELESS} {gpu.index}"), 1) for gpu in reading.unreadable if not gpu.uuid)
 
 
+@rule(causes.GPU_LOST, peaks=_gpus_seen)
 def gpu_lost(facts: Facts, history: RuleHistory) -> Verdicts:
     reading = facts.readings.gpu
     if reading is None:
@@ -154,27 +130,31 @@ def gpu_lost(facts: Facts, history: RuleHistory) -> Verdicts:
 
 
 def _unlisted(address: str, facts: Facts) -> Finding:
-    """It may only be hidden from the agent, unless the kernel log says more."""
+    """Report a GPU that NVML does not list. It may only be hidden, unless the kernel logged a failure."""
     events = facts.readings.kmsg.events if facts.readings.kmsg else ()
     if any((each.event, each.pci_address) == ("init_failed", address) for each in events):
-        return GPU_LOST.found(f"the driver could not start the GPU at {address}, and NVML does not list it")
+        return causes.GPU_LOST.found(
+            f"the driver could not start the GPU at {address}, and NVML does not list it"
+        )
     evidence = f"the driver holds the GPU at {address}, but NVML does not list it"
-    return GPU_LOST.found(evidence, severity=Severity.WARNING)
+    return causes.GPU_LOST.found(evidence, severity=Severity.WARNING)
 
 
 def _missing(uuids: set[str], reading: GpuReading, history: RuleHistory) -> Verdicts:
-    # A new agent cannot name a GPU that it cannot open, so these may be the same ones.
+    # A new agent cannot read the UUID of a GPU that it cannot open, so these may be the missing ones.
     nameless = [gpu for gpu in reading.unreadable if not gpu.uuid]
     may_be_there = sum(not gpu.lost for gpu in nameless) >= len(uuids)
     for uuid in uuids:
         if (uuid, SEEN) not in history.peaks:
             continue
         if not may_be_there:
-            yield GPU_LOST.found("the GPU was here earlier in this boot, and NVML no longer finds it", uuid)
+            yield causes.GPU_LOST.found(
+                "the GPU was here earlier in this boot, and NVML no longer finds it", uuid
+            )
         elif all(gpu.denied or gpu.needs_reset for gpu in nameless):
             yield Undecided(uuid)
         else:
-            yield GPU_LOST.found("NVML can no longer open the GPU", uuid, severity=Severity.WARNING)
+            yield causes.GPU_LOST.found("NVML can no longer open the GPU", uuid, severity=Severity.WARNING)
 
 
 def _unreadable(reading: GpuReading, history: RuleHistory, *, nameless_are_known: bool) -> Verdicts:
@@ -186,35 +166,41 @@ def _unreadable(reading: GpuReading, history: RuleHistory, *, nameless_are_known
         if is_settled:
             continue
         if gpu.lost:
-            yield GPU_LOST.found(f"NVML says that GPU {gpu.index} has fallen off the bus", gpu.uuid)
+            yield causes.GPU_LOST.found(f"NVML says that GPU {gpu.index} has fallen off the bus", gpu.uuid)
         elif reading.gpus and not (gpu.denied or gpu.needs_reset):
             evidence = f"NVML opens the other GPUs, but not GPU {gpu.index}: {gpu.error}"
-            yield GPU_LOST.found(evidence, gpu.uuid, severity=Severity.WARNING)
+            yield causes.GPU_LOST.found(evidence, gpu.uuid, severity=Severity.WARNING)
 
 
 def _fewer_than_expected(reading: GpuReading, expected: int | None, named_already: int) -> Verdicts:
     present = len(reading.every) + len(reading.passed_through)
     if expected is not None and present + named_already < expected:
-        yield GPU_LOST.found(f"this node has {present} GPUs, but `expect` says {expected}")
+        yield causes.GPU_LOST.found(f"this node has {present} GPUs, but `expect` says {expected}")
 
 
-# MERGED: GPUs that are too hot, or that the hardware slows down.
+# A slowdown that comes and goes counts for as long as it takes this share of the window.
+SLOWDOWN_WINDOW = 60
+MIN_SLOWDOWN_SHARE = 0.25
+SLOWDOWNS = {Throttle.HW_THERMAL: "heat", Throttle.HW_POWER_BRAKE: "the power brake"}
 
 
-def throttled_seconds(facts: Facts) -> Values:
+def _throttled_seconds(facts: Facts) -> Values:
     for gpu in readable_gpus(facts):
         yield from (((gpu.uuid, reason), gpu.throttled_seconds.get(reason)) for reason in SLOWDOWNS)
 
 
+@rule(causes.GPU_SLOWDOWN, counters=_throttled_seconds, window=SLOWDOWN_WINDOW, collector="gpu")
 @for_each_gpu
-def slowdown(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
-    def holds(reason: Throttle) -> bool:
+def gpu_slowdown(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
+    def applies(reason: Throttle) -> bool:
         increase = history.increases.get((gpu.uuid, reason))
-        is_frequent = increase is not None and increase.amount >= MIN_SHARE * max(increase.seconds, WINDOW)
+        is_frequent = increase is not None and increase.amount >= MIN_SLOWDOWN_SHARE * max(
+            increase.seconds, SLOWDOWN_WINDOW
+        )
         return is_frequent or reason in (gpu.throttles or ())
 
-    reasons = [words for reason, words in SLOWDOWNS.items() if holds(reason)]
-    if reasons or holds(Throttle.HW_SLOWDOWN):
+    reasons = [words for reason, words in SLOWDOWNS.items() if applies(reason)]
+    if reasons or applies(Throttle.HW_SLOWDOWN):
         why = f" for {' and '.join(reasons)}" if reasons else ""
         yield causes.GPU_SLOWDOWN.found(
             f"the hardware slows GPU {gpu.index} down{why}{_state(gpu)}", gpu.uuid
@@ -223,14 +209,20 @@ def slowdown(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
         yield Undecided(gpu.uuid)
 
 
+MIN_MARGIN_CELSIUS = 5
+# Some drivers give a margin of zero for a GPU that is cold.
+MIN_HOT_CELSIUS = 60
+
+
+@rule(causes.GPU_HOT)
 @for_each_gpu
-def hot(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
+def gpu_hot(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
     margin, throttles = gpu.temperature_margin_celsius, gpu.throttles or ()
     if Throttle.SW_THERMAL in throttles and Throttle.IDLE not in throttles:
         yield causes.GPU_HOT.found(f"the driver slows GPU {gpu.index} down to cool it{_state(gpu)}", gpu.uuid)
     elif gpu.temperature_celsius is None:
         yield Undecided(gpu.uuid)
-    elif margin is not None and margin < MIN_MARGIN and gpu.temperature_celsius >= MIN_HOT_CELSIUS:
+    elif margin is not None and margin < MIN_MARGIN_CELSIUS and gpu.temperature_celsius >= MIN_HOT_CELSIUS:
         yield causes.GPU_HOT.found(
             f"GPU {gpu.index} has {margin:g} °C left to its limit{_state(gpu)}", gpu.uuid
         )
@@ -245,18 +237,23 @@ def _state(gpu: Gpu) -> str:
     return f" ({', '.join(details)})" if details else ""
 
 
-def uncorrected_errors(facts: Facts) -> Values:
-    return (each for gpu in readable_gpus(facts) for each in _uncorrected_errors(gpu))
+CONTAINED_XID = 94
+UNCONTAINED_XIDS = {48, 95, 140}
 
 
-def _uncorrected_errors(gpu: Gpu) -> Values:
-    # The lifetime count tells a new error from a dismissed one even after a reset.
+def _uncorrected_errors(facts: Facts) -> Values:
+    return (each for gpu in readable_gpus(facts) for each in _uncorrected_counts(gpu))
+
+
+def _uncorrected_counts(gpu: Gpu) -> Values:
+    # The lifetime count shows a new error after a dismissed one, even across a reset.
     yield (gpu.uuid, "since reset"), gpu.memory.uncorrected_errors
     yield (gpu.uuid, "lifetime"), gpu.memory.lifetime_uncorrected_errors
 
 
+@rule(causes.GPU_ECC_UNCORRECTABLE, peaks=_uncorrected_errors)
 @for_each_gpu
-def ecc_uncorrectable(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
+def gpu_ecc_uncorrectable(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
     cause, count = causes.GPU_ECC_UNCORRECTABLE, gpu.memory.uncorrected_errors
     if gpu.memory.sram_threshold_exceeded:
         evidence = f"the uncorrectable SRAM errors of GPU {gpu.index} are over NVIDIA's threshold"
@@ -264,7 +261,7 @@ def ecc_uncorrectable(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
     if count is None:
         yield Undecided(gpu.uuid)
     elif count and any(
-        (value or 0) > history.dismissed.get(key, 0) for key, value in _uncorrected_errors(gpu)
+        (value or 0) > history.dismissed.get(key, 0) for key, value in _uncorrected_counts(gpu)
     ):
         evidence = f"GPU {gpu.index} has had {count} uncorrectable ECC error(s) since its last reset"
         contained = cause.found(
@@ -274,9 +271,8 @@ def ecc_uncorrectable(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
         )
         xids = _xids_of(gpu, facts)
         # After a restart the Xid may have left the log, but it still explains the same errors.
-        if (
-            CONTAINED_XID in xids or history.standing.get(gpu.uuid) == contained
-        ) and not xids & UNCONTAINED_XIDS:
+        is_contained = CONTAINED_XID in xids or history.previous.get(gpu.uuid) == contained
+        if is_contained and not xids & UNCONTAINED_XIDS:
             yield contained
         else:
             yield cause.found(evidence, gpu.uuid)
@@ -287,12 +283,18 @@ def _xids_of(gpu: Gpu, facts: Facts) -> set[int]:
     return {xid.code for xid in xids if xid.pci_address == gpu.pci_address}
 
 
-def corrected_errors(facts: Facts) -> Values:
+# A weak cell gives a few corrected errors, and a storm that stalls the driver gives thousands a second.
+STORM_WINDOW = 600
+MAX_CORRECTED_PER_SECOND = 10
+
+
+def _corrected_errors(facts: Facts) -> Values:
     return (((gpu.uuid, "corrected"), gpu.memory.corrected_errors) for gpu in readable_gpus(facts))
 
 
+@rule(causes.GPU_ECC_STORM, counters=_corrected_errors, window=STORM_WINDOW, collector="gpu")
 @for_each_gpu
-def ecc_storm(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
+def gpu_ecc_storm(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
     increase = history.increases.get((gpu.uuid, "corrected"))
     if increase and increase.amount >= MAX_CORRECTED_PER_SECOND * max(increase.seconds, STORM_WINDOW):
         evidence = (
@@ -301,8 +303,9 @@ def ecc_storm(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
         yield causes.GPU_ECC_STORM.found(evidence, gpu.uuid)
 
 
+@rule(causes.GPU_REMAP_PENDING)
 @for_each_gpu
-def remap_pending(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
+def gpu_remap_pending(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
     memory = gpu.memory
     pending = {
         "remap a row of memory": memory.remap_pending,
@@ -317,8 +320,14 @@ def remap_pending(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
         yield Undecided(gpu.uuid)  # Under MIG the answer would never come.
 
 
+# The limits of DCGM's health watch.
+MAX_REMAPPED_ROWS = 512
+MAX_RETIRED_PAGES = 63
+
+
+@rule(causes.GPU_REMAP_FAILED)
 @for_each_gpu
-def remap_failed(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
+def gpu_remap_failed(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
     cause, memory = causes.GPU_REMAP_FAILED, gpu.memory
     pages = (memory.corrected_pages or 0) + (memory.uncorrected_pages or 0)
     if memory.remap_failed:

@@ -1,51 +1,42 @@
-"""A GPU's PCIe link. NVML's maximum is no yardstick: clouds hide that x16 cards sit in x8 slots."""
+"""The rules on a GPU's links: its NVLinks, the NVSwitch fabric behind them, and its PCIe link."""
 
 from collections import Counter
 from collections.abc import Iterator
 
-from ringwatch.health.rule import Facts, RuleHistory, Undecided, Values, Verdicts
+from ringwatch.health.rule import Facts, RuleHistory, Undecided, Values, Verdicts, rule
 from ringwatch.health.rules.gpu import for_each_gpu, readable_gpus, siblings_of
+from ringwatch.health.rules.kmsg import with_kernel_lines
 from ringwatch.model.catalogue import gpu as causes
 from ringwatch.model.findings import Severity
 from ringwatch.model.gpu import Fabric, Gpu, NvLinks
+from ringwatch.model.kernel import Unattributed
 
 ACTIVE = "active"
 TRAINING_SECONDS = 300
 
-NVLINK_WINDOW = 600
-CRC_WINDOW = 60  # the shortest time over which a rate of CRC errors is taken
-MAX_CRC_PER_SECOND = 100  # as in DCGM's health watch
-ERRORS = {
-    "failed_recovery": ("failed recoveries", Severity.CRITICAL),
-    "recovery": ("recoveries", Severity.CRITICAL),
-    "crc": ("CRC errors", Severity.CRITICAL),
-    "replay": ("replays", Severity.WARNING),
-    "symbol": ("symbol errors", Severity.WARNING),
-}
 
-WIDTH, GENERATION = "width", "generation"
-BUSY_UTILIZATION = 0.5
-SLOWEST_WORKING_STATE = 2  # CUDA runs consumer cards in P2
-
-PCIE_WINDOW = 300
-# What a bit error rate of 1e-12 gives on one lane of generation 3. It doubles with each generation.
-REPLAYS_PER_MINUTE = 0.48
-
-
-# MERGED: A GPU's NVLinks, and the NVSwitch fabric behind them.
-
-
-def active_links(facts: Facts) -> Values:
+def _active_nvlinks(facts: Facts) -> Values:
     return (((gpu.uuid, ACTIVE), gpu.nvlinks.active) for gpu in readable_gpus(facts) if gpu.nvlinks)
 
 
+def _unreadable_nvlinks(facts: Facts) -> Iterator[tuple[str, str]]:
+    """Yield each GPU whose NVLinks NVML cannot read, although it reads those of others on the board."""
+    for gpu in readable_gpus(facts):
+        is_unread = gpu.nvlinks is None or gpu.nvlinks.active is None
+        others = (each.nvlinks for each in siblings_of(gpu, facts) if each.nvlinks)
+        if is_unread and gpu.use.mig is False and any(each.switched and each.active for each in others):
+            yield gpu.uuid, f"NVML reads the other GPUs' NVLinks but not those of GPU {gpu.index}"
+
+
+@with_kernel_lines(Unattributed.NVLINK_FAILED, _unreadable_nvlinks)
+@rule(causes.NVLINK_DOWN, peaks=_active_nvlinks)
 @for_each_gpu
-def down(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
+def nvlink_down(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
     if gpu.use.mig:
         return  # MIG turns the links off
     if gpu.use.mig is None or gpu.nvlinks is None or (active := gpu.nvlinks.active) is None:
         yield Undecided(gpu.uuid)
-    elif not (more := _more_than(active, gpu, facts, history)):
+    elif not (more := _why_more_links(active, gpu, facts, history)):
         return
     elif _is_training(gpu):
         yield Undecided(gpu.uuid)
@@ -57,8 +48,8 @@ def down(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
         )
 
 
-def _more_than(active: int, gpu: Gpu, facts: Facts, history: RuleHistory) -> str:
-    """Why more links should be up, in words."""
+def _why_more_links(active: int, gpu: Gpu, facts: Facts, history: RuleHistory) -> str:
+    """Return the evidence that more links should be up, or "" if there is none."""
     best, expected = history.peaks.get((gpu.uuid, ACTIVE), 0), facts.expect.nvlinks
     if active < best:
         return f"it had {best:g} earlier in this boot"
@@ -73,10 +64,10 @@ def _more_than(active: int, gpu: Gpu, facts: Facts, history: RuleHistory) -> str
 
 
 def _is_training(gpu: Gpu) -> bool:
-    """Links take a while after a boot, a reset or a driver reload."""
+    """Return whether the links may still be training after a boot, a reset or a driver reload."""
     if gpu.fabric:
         return gpu.fabric.state != "completed"  # if that lasts, it is `fabric_manager_down`
-    # Where no fabric tells, the energy counter does: it starts from zero with the GPU.
+    # Without a fabric state, estimate the GPU's uptime from its energy counter, which starts from zero.
     return gpu.energy_joules is not None and gpu.energy_joules < TRAINING_SECONDS * (gpu.power_watts or 0)
 
 
@@ -86,32 +77,35 @@ def _may_lead_to_mig(facts: Facts) -> bool:
     return any(gpu.use.mig for gpu in gpus) and not any(gpu.nvlinks and gpu.nvlinks.switched for gpu in gpus)
 
 
-def without_links(facts: Facts) -> Iterator[tuple[str, str]]:
-    """Yield each GPU whose NVLinks NVML cannot read, although it reads those of others on the board."""
-    for gpu in readable_gpus(facts):
-        is_unread = gpu.nvlinks is None or gpu.nvlinks.active is None
-        others = (each.nvlinks for each in siblings_of(gpu, facts) if each.nvlinks)
-        if is_unread and gpu.use.mig is False and any(each.switched and each.active for each in others):
-            yield gpu.uuid, f"NVML reads the other GPUs' NVLinks but not those of GPU {gpu.index}"
+NVLINK_WINDOW = 600
+CRC_WINDOW = 60  # the shortest time over which a rate of CRC errors is taken
+MAX_CRC_PER_SECOND = 100  # as in DCGM's health watch
+NVLINK_ERROR_KINDS = {
+    "failed_recovery": ("failed recoveries", Severity.CRITICAL),
+    "recovery": ("recoveries", Severity.CRITICAL),
+    "crc": ("CRC errors", Severity.CRITICAL),
+    "replay": ("replays", Severity.WARNING),
+    "symbol": ("symbol errors", Severity.WARNING),
+}
 
 
-def error_counts(facts: Facts) -> Values:
+def _nvlink_error_counts(facts: Facts) -> Values:
     for gpu in readable_gpus(facts):
         if gpu.nvlinks:
             yield from (((gpu.uuid, kind), total) for kind, total in gpu.nvlinks.errors.items())
 
 
+@rule(causes.NVLINK_ERRORS, counters=_nvlink_error_counts, window=NVLINK_WINDOW, collector="gpu")
 @for_each_gpu
-def errors(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
-    for kind, (words, severity) in ERRORS.items():
+def nvlink_errors(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
+    for kind, (words, severity) in NVLINK_ERROR_KINDS.items():
         increase = history.increases.get((gpu.uuid, kind))
         if increase is None or not increase.amount:
             continue
         if kind != "crc" or increase.amount >= MAX_CRC_PER_SECOND * max(increase.rising_seconds, CRC_WINDOW):
-            evidence = f"the NVLinks of GPU {gpu.index} had {increase.amount:.0f} {words} in {increase.seconds:.0f} s"
-            yield causes.NVLINK_ERRORS.found(
-                evidence + _worst_link(gpu.nvlinks, kind), gpu.uuid, severity=severity
-            )
+            amount = f"{increase.amount:.0f} {words} in {increase.seconds:.0f} s"
+            evidence = f"the NVLinks of GPU {gpu.index} had {amount}{_worst_link(gpu.nvlinks, kind)}"
+            yield causes.NVLINK_ERRORS.found(evidence, gpu.uuid, severity=severity)
 
 
 def _worst_link(nvlinks: NvLinks | None, kind: str) -> str:
@@ -119,6 +113,8 @@ def _worst_link(nvlinks: NvLinks | None, kind: str) -> str:
     return f" (the highest total is on link {totals.index(max(totals))})" if any(totals) else ""
 
 
+@with_kernel_lines(Unattributed.FABRIC_OUT_OF_SYNC)
+@rule(causes.FABRIC_MANAGER_DOWN)
 @for_each_gpu
 def fabric_manager_down(gpu: Gpu, facts: Facts, _history: RuleHistory) -> Verdicts:
     fabric = gpu.fabric
@@ -150,8 +146,9 @@ def _no_link_reaches_the_switches(facts: Facts) -> bool:
     return not any(gpu.nvlinks and gpu.nvlinks.active for gpu in reading.gpus)
 
 
+@rule(causes.NVLINK_FABRIC_DEGRADED)
 @for_each_gpu
-def fabric_degraded(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
+def nvlink_fabric_degraded(gpu: Gpu, _facts: Facts, _history: RuleHistory) -> Verdicts:
     fabric = gpu.fabric
     if fabric is None:
         yield Undecided(gpu.uuid)
@@ -164,14 +161,21 @@ def _described(fabric: Fabric, summary: str) -> str:
     return f"{summary}: {', '.join(fabric.problems)}" if fabric.problems else summary
 
 
-def pcie_links(facts: Facts) -> Values:
+WIDTH, GENERATION = "width", "generation"
+BUSY_UTILIZATION = 0.5
+SLOWEST_WORKING_STATE = 2  # CUDA runs consumer cards in P2
+
+
+def _pcie_links(facts: Facts) -> Values:
     for gpu in readable_gpus(facts):
         yield (gpu.uuid, WIDTH), gpu.pcie.width
         yield (gpu.uuid, GENERATION), gpu.pcie.generation
 
 
+@rule(causes.GPU_PCIE_DEGRADED, peaks=_pcie_links)
 @for_each_gpu
-def degraded(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
+def gpu_pcie_degraded(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
+    """Compare a link with its past and its siblings, not with NVML's maximum: clouds hide x8 slots."""
     yield from _narrowed(gpu, facts, history)
     yield from _slowed(gpu, facts, history)
 
@@ -184,7 +188,7 @@ def _narrowed(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
     evidence = f"GPU {gpu.index} has {width} PCIe lanes, but"
     if expected is not None and width < expected:
         yield causes.GPU_PCIE_DEGRADED.found(f"{evidence} `expect` says {expected}", gpu.uuid)
-    elif better := _better(gpu, WIDTH, expected or _slot_width(gpu, facts), facts, history):
+    elif better := _why_higher(gpu, WIDTH, expected or _slot_width(gpu, facts), facts, history):
         yield (
             Undecided(gpu.uuid)
             if _saves_power(gpu)
@@ -193,7 +197,7 @@ def _narrowed(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
 
 
 def _slot_width(gpu: Gpu, facts: Facts) -> int | None:
-    """NVML may give the card's own width. The port above it knows better, unless a hypervisor made it up."""
+    """Return the slot's width. NVML may give the card's own, so use the port above it, except in a VM."""
     pci = facts.readings.pci
     devices = pci.gpus if pci and not pci.virtual_machine else ()
     port_width = next((each.port_width for each in devices if each.address == gpu.pci_address), None)
@@ -202,17 +206,17 @@ def _slot_width(gpu: Gpu, facts: Facts) -> int | None:
 
 def _slowed(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdicts:
     generation = gpu.pcie.generation
-    better = _better(gpu, GENERATION, gpu.pcie.max_generation, facts, history) if generation else ""
-    standing = history.standing.get(gpu.uuid)
+    better = _why_higher(gpu, GENERATION, gpu.pcie.max_generation, facts, history) if generation else ""
+    previous = history.previous.get(gpu.uuid)
     if better and not _saves_power(gpu) and (gpu.use.utilization_ratio or 0) >= BUSY_UTILIZATION:
         evidence = f"GPU {gpu.index} works at PCIe {GENERATION} {generation}, but {better}"
         yield causes.GPU_PCIE_DEGRADED.found(evidence, gpu.uuid)
-    elif (better or not generation) and standing and GENERATION in standing.evidence:
-        yield Undecided(gpu.uuid)  # only the next load will tell
+    elif (better or not generation) and previous and GENERATION in previous.evidence:
+        yield Undecided(gpu.uuid)  # An idle link slows down by design, so wait for the next load.
 
 
-def _better(gpu: Gpu, what: str, most: int | None, facts: Facts, history: RuleHistory) -> str:
-    """Where the link's width or generation was or is higher, in words. `most` is what the slot allows."""
+def _why_higher(gpu: Gpu, what: str, limit: int | None, facts: Facts, history: RuleHistory) -> str:
+    """Return the evidence that the width or generation should be higher. `limit` is the slot's."""
     now, best = getattr(gpu.pcie, what), history.peaks.get((gpu.uuid, what), 0)
     if now < best:
         return f"it had {best:g} earlier in this boot"
@@ -220,7 +224,7 @@ def _better(gpu: Gpu, what: str, most: int | None, facts: Facts, history: RuleHi
         return ""
     siblings = siblings_of(gpu, facts)
     for usual, count in Counter(history.peaks.get((each.uuid, what), 0) for each in siblings).most_common(1):
-        if 2 * count > len(siblings) + 1 and now < usual <= (most or 0):
+        if 2 * count > len(siblings) + 1 and now < usual <= (limit or 0):
             return f"{count} others of its model have {usual:g}"
     return ""
 
@@ -229,12 +233,18 @@ def _saves_power(gpu: Gpu) -> bool:
     return (gpu.performance_state or 0) > SLOWEST_WORKING_STATE
 
 
-def replay_counts(facts: Facts) -> Values:
+PCIE_WINDOW = 300
+# What a bit error rate of 1e-12 gives on one lane of generation 3. It doubles with each generation.
+REPLAYS_PER_MINUTE = 0.48
+
+
+def _replay_counts(facts: Facts) -> Values:
     return (((gpu.uuid, "replays"), gpu.pcie.replays) for gpu in readable_gpus(facts))
 
 
+@rule(causes.GPU_PCIE_REPLAYS, counters=_replay_counts, window=PCIE_WINDOW, collector="gpu")
 @for_each_gpu
-def replays(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
+def gpu_pcie_replays(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
     increase, link = history.increases.get((gpu.uuid, "replays")), gpu.pcie
     if increase is None:
         return
@@ -242,7 +252,7 @@ def replays(gpu: Gpu, _facts: Facts, history: RuleHistory) -> Verdicts:
     allowed = REPLAYS_PER_MINUTE * 2 ** (generation - 3) * lanes * max(increase.seconds, PCIE_WINDOW) / 60
     if increase.amount > allowed:
         evidence = (
-            f"the PCIe link of GPU {gpu.index} repeated {increase.amount:.0f} packets in {increase.seconds:.0f} s, "
-            f"where {allowed:.0f} are allowed"
+            f"the PCIe link of GPU {gpu.index} repeated {increase.amount:.0f} packets "
+            f"in {increase.seconds:.0f} s, where {allowed:.0f} are allowed"
         )
         yield causes.GPU_PCIE_REPLAYS.found(evidence, gpu.uuid)

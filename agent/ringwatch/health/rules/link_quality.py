@@ -1,11 +1,15 @@
-"""Whether RoCE traffic travels in a lossless priority, and arrives whole."""
+"""The rules on links that are up, but damage, pause or drop traffic.
+
+Only the physical layer's error counters count. Timeouts, resends and failed requests also rise when a peer
+dies, when a job is killed, and when this agent probes a broken node.
+"""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringwatch.health.rule import Facts, Key, RuleHistory, Undecided, Values, Verdicts
+from ringwatch.health.rule import Facts, Key, RuleHistory, Undecided, Values, Verdicts, rule
 from ringwatch.health.rules.link_state import drop_counters
-from ringwatch.health.rules.links import Link, Links, increase_of
+from ringwatch.health.rules.links import Link, Links
 from ringwatch.model.catalogue import network as causes
 from ringwatch.model.findings import Finding
 from ringwatch.model.network import MICROSECONDS, PAUSE_CLASSES, PRIORITIES, Interface, RdmaPort
@@ -13,36 +17,17 @@ from ringwatch.model.text import first_few
 
 ERROR_WINDOW = 900
 
-# The most that a sound link has in a window.
+# The most that a healthy link has in a window.
 STRAY_ERRORS = 30  # 120 an hour
 STRAY_BITS = 360  # one in 1e12 at 400 Gb/s
 INFINIBAND_LIMITS = {
     "symbol_error": STRAY_ERRORS,
     "port_rcv_errors": STRAY_ERRORS,
     "link_error_recovery": 2,
-    # Each of these is a threshold that the card has seen passed.
+    # Each of these counts the times that the card's own threshold was exceeded.
     "local_link_integrity_errors": 0,
     "excessive_buffer_overrun_errors": 0,
 }
-
-PAUSE_WINDOW = 120
-MAX_PAUSED_SHARE = 0.5
-TRICKLE_BYTES_PER_SECOND = 10e6  # under a thousandth of a 100 Gb/s link
-
-STORMS = "tx_pause_storm_error_events"
-STOPPED_BY_SWITCH = (
-    "The switch is stopping this port, so the cause lies in the fabric and not in this node. Look for "
-    "another node that sends the pauses, and at the switch's PFC watchdog."
-)
-
-ICRC_ERRORS = "rx_icrc_encapsulated"
-MAX_NAMED = 3
-
-
-# MERGED: Links that damage data.
-# MERGED:
-# MERGED: Only the physical layer's counters count. Timeouts, resends and failed requests also rise when a peer
-# MERGED: dies, when a job is killed, and when this agent probes a broken node.
 
 
 class ErrorCounter(NamedTuple):
@@ -52,24 +37,24 @@ class ErrorCounter(NamedTuple):
     limit: int
 
 
-def error_totals(facts: Facts) -> Values:
+def _error_totals(facts: Facts) -> Values:
     for link in Links(facts).cables():
         yield from ((each.key, each.value) for each in error_counters(link))
         yield from _training_counters(link)
 
 
+@rule(causes.PORT_ERRORS, counters=_error_totals, window=ERROR_WINDOW)
 def port_errors(facts: Facts, history: RuleHistory) -> Verdicts:
-    network = Links(facts)
-    yield from network.unread()
-    for link in network.cables():
+    links = Links(facts)
+    yield from links.unread()
+    for link in links.cables():
         # Errors come in a burst as a link drops or trains, and those are other findings.
-        if link.up is False or any(increase_of(history, key) for key, _ in _training_counters(link)):
+        if link.up is False or any(history.increase_of(key) for key, _ in _training_counters(link)):
             continue
-        risen = [each for each in error_counters(link) if increase_of(history, each.key) > each.limit]
-        if risen:
-            amounts = ", ".join(f"{each.name} by {increase_of(history, each.key):.0f}" for each in risen)
-            yield link.found(causes.PORT_ERRORS, f"has raised {amounts} within {ERROR_WINDOW // 60} minutes")
-        elif _has_gone_blind(link, history):
+        increases = ((each, history.increase_of(each.key)) for each in error_counters(link))
+        if risen := {each.name: increase for each, increase in increases if increase > each.limit}:
+            yield link.found(causes.PORT_ERRORS, _has_raised(risen))
+        elif _has_lost_counter(link, history):
             yield Undecided(link.place)
 
 
@@ -84,24 +69,36 @@ def error_counters(link: Link) -> Iterator[ErrorCounter]:
         yield ErrorCounter(name, link.interface_key(name), interface.ethtool.get(name), STRAY_BITS)
 
 
+def _has_raised(increases: dict[str, float]) -> str:
+    amounts = ", ".join(f"{name} by {increase:.0f}" for name, increase in increases.items())
+    return f"has raised {amounts} within {ERROR_WINDOW // 60} minutes"
+
+
 def _training_counters(link: Link) -> Values:
     yield from drop_counters(link)
     yield link.key("up"), link.up  # it rises as the link comes up
 
 
-def _has_gone_blind(link: Link, history: RuleHistory) -> bool:
-    """Whether a counter that the standing finding names has stopped at its ceiling, or cannot be read."""
-    if not (finding := history.standing.get(link.place)):
+def _has_lost_counter(link: Link, history: RuleHistory) -> bool:
+    """Return whether a counter that the previous finding names is now saturated or unreadable."""
+    if not (finding := history.previous.get(link.place)):
         return False
     stopped = link.port.saturated_counters if link.port else ()
     named = (each for each in error_counters(link) if each.name in finding.evidence)
     return any(each.value is None or each.name in stopped for each in named)
 
 
-# MERGED: Ports that pause frames have brought to a standstill.
+PAUSE_WINDOW = 120
+MAX_PAUSED_SHARE = 0.5
+TRICKLE_BYTES_PER_SECOND = 10e6  # under a thousandth of a 100 Gb/s link
+STORMS = "tx_pause_storm_error_events"
+STOPPED_BY_SWITCH = (
+    "The switch is stopping this port, so the cause lies in the fabric and not in this node. Look for "
+    "another node that sends the pauses, and at the switch's PFC watchdog."
+)
 
 
-def pause_totals(facts: Facts) -> Values:
+def _pause_totals(facts: Facts) -> Values:
     for link in Links(facts).cables():
         statistics = link.interface.ethtool if link.interface else {}
         if STORMS in statistics:
@@ -111,10 +108,12 @@ def pause_totals(facts: Facts) -> Values:
             yield link.interface_key(traffic), statistics.get(traffic)
 
 
+@rule(causes.PFC_STORM, counters=_pause_totals, window=PAUSE_WINDOW, collector="netdev")
 def pfc_storm(facts: Facts, history: RuleHistory) -> Verdicts:
-    network = Links(facts)
-    yield from network.unread()
-    for link in network.cables():
+    """Report a port that pause frames have brought to a standstill."""
+    links = Links(facts)
+    yield from links.unread()
+    for link in links.cables():
         if not (link.interface and link.interface.ethtool):
             yield Undecided(link.place)
         elif (storms := history.increases.get(link.interface_key(STORMS))) and storms.amount:
@@ -140,7 +139,7 @@ def _standstills(link: Link, history: RuleHistory) -> Iterator[Finding]:
 
 
 def _pausable(link: Link) -> Iterator[tuple[str, str, str]]:
-    """Each class that has pauses on, with the statistics of its time paused and of the traffic held up."""
+    """Yield each class that can be paused, with the names of its pause time and traffic statistics."""
     statistics = link.interface.ethtool if link.interface else {}
     for name, traffic in PAUSE_CLASSES.items() if statistics else ():
         for way, other_way in (("rx", "tx"), ("tx", "rx")):
@@ -148,20 +147,24 @@ def _pausable(link: Link) -> Iterator[tuple[str, str, str]]:
                 yield name, pause, f"{other_way}_{traffic}"
 
 
+MAX_NAMED = 3
+
+
+@rule(causes.PFC_MISMATCH)
 def pfc_mismatch(facts: Facts, history: RuleHistory) -> Verdicts:
-    """One finding for the node, since all its cards are set up alike."""
+    """Report RoCE traffic in a priority without PFC: once for the node, whose cards are set up alike."""
     if facts.readings.rdma is None or facts.readings.netdev is None:
         yield Undecided()
-    network = Links(facts)
+    links = Links(facts)
     rails = {(rail.device, rail.port) for rail in facts.rails}
     mismatches = [
         mismatch
-        for link in network.port_links()
+        for link in links.port_links()
         if link.port
         and link.port.link_layer == "Ethernet"
         and link.up
         and (link.device, link.port.port) in rails
-        for card in network.cards_of(link)
+        for card in links.cards_of(link)
         if (mismatch := _mismatch(link.port, card))
     ]
     if mismatches:
@@ -184,29 +187,25 @@ def _mismatch(port: RdmaPort, card: Interface) -> str:
     return f"{card.name} {sorting}, but has PFC on {lossless}"
 
 
-def discard_counters(facts: Facts) -> Values:
+def _discard_totals(facts: Facts) -> Values:
     for link in Links(facts).cables():
         yield from ((key, value) for _, key, value in _discards(link))
         if link.interface:
             yield link.interface_key(STORMS), link.interface.ethtool.get(STORMS)
 
 
+@rule(causes.LOSSLESS_DISCARDS, counters=_discard_totals, window=ERROR_WINDOW, collector="netdev")
 def lossless_discards(facts: Facts, history: RuleHistory) -> Verdicts:
-    network = Links(facts)
-    yield from network.unread()
-    for link in network.cables():
+    links = Links(facts)
+    yield from links.unread()
+    for link in links.cables():
         if not (link.interface and link.interface.ethtool):
             yield Undecided(link.place)
-        elif not increase_of(
-            history, link.interface_key(STORMS)
-        ):  # A card that gives up pausing drops by design.
-            increases = ((name, increase_of(history, key)) for name, key, _ in _discards(link))
-            if amounts := ", ".join(
-                f"{name} by {increase:.0f}" for name, increase in increases if increase > STRAY_ERRORS
-            ):
-                yield link.found(
-                    causes.LOSSLESS_DISCARDS, f"has raised {amounts} within {ERROR_WINDOW // 60} minutes"
-                )
+        # A card that has given up pausing drops packets by design.
+        elif not history.increase_of(link.interface_key(STORMS)):
+            increases = ((name, history.increase_of(key)) for name, key, _ in _discards(link))
+            if risen := {name: increase for name, increase in increases if increase > STRAY_ERRORS}:
+                yield link.found(causes.LOSSLESS_DISCARDS, _has_raised(risen))
 
 
 def _discards(link: Link) -> Iterator[tuple[str, Key, int | None]]:
@@ -217,32 +216,31 @@ def _discards(link: Link) -> Iterator[tuple[str, Key, int | None]]:
                 yield name, link.interface_key(name), statistics.get(name)
 
 
-def icrc_counters(facts: Facts) -> Values:
-    network = Links(facts)
-    for link in network.port_links():
+ICRC_ERRORS = "rx_icrc_encapsulated"
+
+
+def _icrc_totals(facts: Facts) -> Values:
+    links = Links(facts)
+    for link in links.port_links():
         if link.port and link.port.link_layer == "Ethernet" and ICRC_ERRORS in link.port.hw_counters:
             yield link.key(ICRC_ERRORS), link.port.hw_counters[ICRC_ERRORS]
-            yield from _own_troubles(network, link)
+            yield from _cable_errors(links, link)
 
 
+@rule(causes.ROCE_ICRC_ERRORS, counters=_icrc_totals, window=ERROR_WINDOW)
 def roce_icrc_errors(facts: Facts, history: RuleHistory) -> Verdicts:
-    network = Links(facts)
-    yield from network.unread()
-    for link in network.port_links():
-        increase = increase_of(history, link.key(ICRC_ERRORS))
+    links = Links(facts)
+    yield from links.unread()
+    for link in links.port_links():
+        increase = history.increase_of(link.key(ICRC_ERRORS))
         # What the port's own cable damages is `port_errors`.
-        if (
-            increase > STRAY_ERRORS
-            and sum(increase_of(history, key) for key, _ in _own_troubles(network, link)) == 0
-        ):
-            yield link.found(
-                causes.ROCE_ICRC_ERRORS,
-                f"has raised {ICRC_ERRORS} by {increase:.0f} within {ERROR_WINDOW // 60} minutes",
-            )
+        cable_errors = (history.increase_of(key) for key, _ in _cable_errors(links, link))
+        if increase > STRAY_ERRORS and not any(cable_errors):
+            yield link.found(causes.ROCE_ICRC_ERRORS, _has_raised({ICRC_ERRORS: increase}))
 
 
-def _own_troubles(network: Links, link: Link) -> Values:
-    for card in network.cards_of(link):
+def _cable_errors(links: Links, link: Link) -> Values:
+    for card in links.cards_of(link):
         cable = Link(card.name, card.name, None, card)
         yield from ((each.key, each.value) for each in error_counters(cable))
         yield from drop_counters(cable)

@@ -1,37 +1,32 @@
-"""What a card's firmware reports to devlink. What its driver logs is `nic_firmware_fault`."""
+"""The rules on the state of ports, interfaces and bonds: down, flapping, slow, unresponsive or failed.
+
+A link that was never up may have no cable, and is not reported.
+"""
 
 from collections import Counter
 from collections.abc import Iterable, Iterator
 
-from ringwatch.health.rule import Facts, Key, RuleHistory, Undecided, Values, Verdicts
-from ringwatch.health.rules.links import BOND_KINDS, Link, Links, increase_of
+from ringwatch.health.rule import Facts, Key, RuleHistory, Undecided, Values, Verdicts, rule
+from ringwatch.health.rules.links import BOND_KINDS, Link, Links
 from ringwatch.model.catalogue import network as causes
 from ringwatch.model.findings import Component, Severity
 from ringwatch.model.health import device_names
 from ringwatch.model.network import BYTES_PER_GIGABIT, HealthReporter, Interface, RdmaPort
 
-FLAP_WINDOW = 3600
-MIN_DROPS = 3
-PHYSICAL_DROPS = "link_down_events_phy"
 
-FIRMWARE_WINDOW = 3600
-
-
-# MERGED: Ports and interfaces that carry no traffic. One that was never up may have no cable, and is left alone.
-
-
-def ports_up(facts: Facts) -> Values:
+def _ports_up(facts: Facts) -> Values:
     return _up(Links(facts).port_links())
 
 
-def interfaces_up(facts: Facts) -> Values:
+def _interfaces_up(facts: Facts) -> Values:
     return _up(Links(facts).interface_links())
 
 
+@rule(causes.IB_PORT_DOWN, peaks=_ports_up)
 def ib_port_down(facts: Facts, history: RuleHistory) -> Verdicts:
-    network = Links(facts)
-    yield from network.unread_ports()
-    for link in network.port_links():
+    links = Links(facts)
+    yield from links.unread_ports()
+    for link in links.port_links():
         if not (port := link.port) or not _was_up(link, history):
             continue
         if port.up is None or (link.training and not port.up) or _is_ahead_of_interface(port, link.interface):
@@ -42,10 +37,11 @@ def ib_port_down(facts: Facts, history: RuleHistory) -> Verdicts:
             yield link.found(causes.IB_PORT_DOWN, f"was active, and is now {_states(port)}{why}")
 
 
+@rule(causes.NO_SUBNET_MANAGER, peaks=_ports_up)
 def no_subnet_manager(facts: Facts, history: RuleHistory) -> Verdicts:
-    network = Links(facts)
-    yield from network.unread_ports()
-    for link in network.port_links():
+    links = Links(facts)
+    yield from links.unread_ports()
+    for link in links.port_links():
         if not (port := link.port) or port.up is None or link.training:
             yield Undecided(link.place)
         elif _awaits_subnet_manager(port):
@@ -56,13 +52,14 @@ def no_subnet_manager(facts: Facts, history: RuleHistory) -> Verdicts:
             )
 
 
+@rule(causes.NETDEV_DOWN, peaks=_interfaces_up)
 def netdev_down(facts: Facts, history: RuleHistory) -> Verdicts:
     if facts.readings.netdev is None:
         yield Undecided()
-    network = Links(facts)
-    for link in network.interface_links():
+    links = Links(facts)
+    for link in links.interface_links():
         interface = link.interface
-        if not interface or interface.up or not _was_up(link, history) or network.is_member(interface):
+        if not interface or interface.up or not _was_up(link, history) or links.is_member(interface):
             continue
         if link.training:
             yield Undecided(link.place)
@@ -80,7 +77,10 @@ def _was_up(link: Link, history: RuleHistory) -> bool:
 
 
 def _is_ahead_of_interface(port: RdmaPort, interface: Interface | None) -> bool:
-    """A RoCE port goes down with its card's interface, whose next reading tells whether a pod took it."""
+    """Detect a RoCE port that is down while its interface was last read as up.
+
+    The interface's next reading will show whether a pod has taken it.
+    """
     if port.up or port.link_layer != "Ethernet" or interface is None:
         return False
     return interface.up and bool(port.pci_address) and interface.pci_address == port.pci_address
@@ -94,26 +94,25 @@ def _states(port: RdmaPort) -> str:
     return f"{port.state} ({port.physical_state})" if port.physical_state else port.state
 
 
-# MERGED: Bonds that work with less than all of their members. One that has none left is down, not degraded.
-
-
-def sizes(facts: Facts) -> Values:
+def _bond_sizes(facts: Facts) -> Values:
     return (((bond.name, "members"), len(members)) for bond, members in _bonds(facts))
 
 
+@rule(causes.BOND_DEGRADED, peaks=_bond_sizes)
 def bond_degraded(facts: Facts, history: RuleHistory) -> Verdicts:
+    """Report a bond that works with only some of its members. One that has none left is down."""
     if facts.readings.netdev is None:
         yield Undecided()
-    # Where each member has an RDMA port of its own, `ib_port_down` tells of its cable.
+    # Where each member has an RDMA port of its own, `ib_port_down` reports its cable.
     ports = facts.readings.rdma.ports if facts.readings.rdma else ()
-    told = {port.pci_address for port in ports if port.up is False and port.pci_address}
+    ports_down = {port.pci_address for port in ports if port.up is False and port.pci_address}
     for bond, members in _bonds(facts):
         if not bond.up:
             continue
         troubles = {member.name: trouble for member in members if (trouble := _trouble(member))}
         left = f"{len(members) - len(troubles)} of {len(members)}"
         for member in members:
-            if member.name in troubles and member.pci_address not in told:
+            if member.name in troubles and member.pci_address not in ports_down:
                 evidence = f"{member.name} {troubles[member.name]}, which leaves {bond.name} {left} members"
                 yield causes.BOND_DEGRADED.found(evidence, member.name)
         if len(members) < (most := history.peaks.get((bond.name, "members"), 0)):
@@ -135,27 +134,28 @@ def _trouble(member: Interface) -> str:
     return "has a link but is outside the LACP aggregate" if member.bond_state == "unaggregated" else ""
 
 
-# MERGED: Links that keep dropping. Counters see the short drops that fall between two readings.
+FLAP_WINDOW = 3600
+MIN_DROPS = 3
+PHYSICAL_DROPS = "link_down_events_phy"
 
 
-def drop_totals(facts: Facts) -> Values:
+def _drop_totals(facts: Facts) -> Values:
     return (each for link in Links(facts).cables() for each in drop_counters(link))
 
 
+@rule(causes.PORT_FLAPPING, counters=_drop_totals, window=FLAP_WINDOW)
 def port_flapping(facts: Facts, history: RuleHistory) -> Verdicts:
-    network = Links(facts)
-    yield from network.unread()
-    for link in network.cables():
-        drops = max(
-            (history.increases[key].amount for key, _ in drop_counters(link) if key in history.increases),
-            default=0,
-        )
+    """Report a link that keeps dropping. Counters see the short drops between two readings."""
+    links = Links(facts)
+    yield from links.unread()
+    for link in links.cables():
+        drops = max((history.increase_of(key) for key, _ in drop_counters(link)), default=0)
         if drops >= MIN_DROPS:
             yield link.found(causes.PORT_FLAPPING, f"has dropped its link {drops:.0f} times within an hour")
 
 
 def drop_counters(link: Link) -> Iterator[tuple[Key, int | None]]:
-    """Each counts the same drops. Any may be absent, or have stopped at its ceiling."""
+    """Yield the counters of a link's drops. All count the same drops; any may be absent or saturated."""
     port, interface = link.port, link.interface
     if port and port.link_layer != "Ethernet":
         yield link.key("link_downed"), port.counters.get("link_downed")
@@ -171,17 +171,16 @@ def drop_counters(link: Link) -> Iterator[tuple[Key, int | None]]:
         yield link.key("link_downed"), port.counters.get("link_downed")
 
 
-# MERGED: Ports that have trained at a lower rate, as a cable with a bad lane makes them.
-
-
-def rates(facts: Facts) -> Values:
+def _rates(facts: Facts) -> Values:
     return ((link.key("rate"), _rate(port)) for link, port in _unbonded(Links(facts)))
 
 
+@rule(causes.PORT_SLOW, peaks=_rates)
 def port_slow(facts: Facts, history: RuleHistory) -> Verdicts:
-    network = Links(facts)
-    yield from network.unread_ports()
-    ports = _unbonded(network)
+    """Report a port that has trained at a lower rate, as a cable with a bad lane makes it."""
+    links = Links(facts)
+    yield from links.unread_ports()
+    ports = _unbonded(links)
     for link, port in ports:
         key, rate = link.key("rate"), _rate(port)
         if rate is None:
@@ -202,9 +201,9 @@ def port_slow(facts: Facts, history: RuleHistory) -> Verdicts:
                 )
 
 
-def _unbonded(network: Links) -> list[tuple[Link, RdmaPort]]:
-    """A bond's rate may follow the number of its members, which is `bond_degraded`."""
-    return [(link, link.port) for link in network.port_links() if link.port and not link.is_bond]
+def _unbonded(links: Links) -> list[tuple[Link, RdmaPort]]:
+    """List the ports that are no bonds. A bond's rate may follow its number of members."""
+    return [(link, link.port) for link in links.port_links() if link.port and not link.is_bond]
 
 
 def _rate(port: RdmaPort) -> float | None:
@@ -212,7 +211,7 @@ def _rate(port: RdmaPort) -> float | None:
 
 
 def _are_siblings(one: RdmaPort, other: RdmaPort) -> bool:
-    """Storage and front-end cards, which are slower by design, are mostly of another model or fabric."""
+    """Match ports by model and fabric, since storage and front-end cards are slower by design."""
     kinds = {(port.model, port.link_layer, port.subnet_prefix) for port in (one, other)}
     return bool(one.model) and len(kinds) == 1
 
@@ -221,9 +220,7 @@ def _gigabits(rate: float) -> str:
     return f"{rate / BYTES_PER_GIGABIT:g} Gb/s"
 
 
-# MERGED: Cards that leave a read unanswered.
-
-
+@rule(causes.PORT_UNRESPONSIVE)
 def port_unresponsive(facts: Facts, history: RuleHistory) -> Verdicts:
     rdma, netdev = facts.readings.rdma, facts.readings.netdev
     silent = dict.fromkeys([*rdma.stalled, *rdma.blocked]) if rdma else {}
@@ -242,20 +239,25 @@ def port_unresponsive(facts: Facts, history: RuleHistory) -> Verdicts:
                 component=Component.NETDEV,
             )
 
-    for finding in history.standing.values():
+    for finding in history.previous.values():
         if finding.component is Component.RDMA and rdma is None:
             yield Undecided(finding.device)
         elif finding.component is Component.NETDEV and netdev is None:
-            # The stuck request holds the kernel's network lock, so the whole sensor fails from then on.
+            # The stuck request holds the kernel's network lock, so the whole collector fails from then on.
             yield finding
 
 
-def firmware_error_totals(facts: Facts) -> Values:
+FIRMWARE_WINDOW = 3600
+
+
+def _firmware_error_totals(facts: Facts) -> Values:
     reporters = facts.readings.rdma.reporters if facts.readings.rdma else None
     return ((_key(facts, each), each.errors) for each in reporters or ())
 
 
+@rule(causes.NIC_HEALTH_ERROR, counters=_firmware_error_totals, window=FIRMWARE_WINDOW, collector="rdma")
 def nic_health_error(facts: Facts, history: RuleHistory) -> Verdicts:
+    """Report what a card's firmware reports to devlink. What its driver logs is `nic_firmware_fault`."""
     rdma = facts.readings.rdma
     if rdma is None or rdma.reporters is None:
         yield Undecided()
@@ -263,12 +265,13 @@ def nic_health_error(facts: Facts, history: RuleHistory) -> Verdicts:
     yield from map(Undecided, rdma.stalled)
     for each in rdma.reporters:
         device, name = key = _key(facts, each)
-        # The state alone proves nothing: `fw` never leaves it, and `fw_fatal` can keep it through a reload.
+        # The error state alone proves nothing: `fw` never leaves it, and `fw_fatal` can keep it through a
+        # reload.
         works = any(port.up for port in rdma.ports if port.pci_address == each.pci_address)
         if each.name == "fw_fatal" and not each.healthy and not works:
             evidence = f"devlink's reporter {name} is in error"
             yield causes.NIC_HEALTH_ERROR.found(evidence, device, severity=Severity.CRITICAL)
-        elif increase := increase_of(history, key):
+        elif increase := history.increase_of(key):
             evidence = (
                 f"the error count of devlink's reporter {name} has risen by {increase:.0f} within an hour"
             )

@@ -1,9 +1,9 @@
-"""Which ports and interfaces are the node's to answer for, and which of them are one cable."""
+"""Lists the links that the network rules judge, and joins an RDMA port and its interface into one cable."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringwatch.health.rule import Facts, Key, RuleHistory, Undecided
+from ringwatch.health.rule import Facts, Key, Undecided
 from ringwatch.model.findings import Cause, Component, Finding, Severity, place_of
 from ringwatch.model.network import Interface, RdmaPort
 
@@ -21,7 +21,7 @@ class Link(NamedTuple):
 
     @property
     def place(self) -> str:
-        """As its findings have it."""
+        """The link's name in findings."""
         return place_of(self.device, self.port.port if self.port else None)
 
     @property
@@ -35,20 +35,20 @@ class Link(NamedTuple):
 
     @property
     def training(self) -> bool:
-        """A RoCE port comes up with its interface. An InfiniBand port needs none."""
+        """Whether it may still be coming up. A RoCE port follows its interface; InfiniBand needs none."""
         is_ethernet = self.port is None or self.port.link_layer == "Ethernet"
         view = self.interface if self.interface and is_ethernet else self.port
         return view is not None and view.training
 
     def key(self, name: str) -> Key:
-        """With the card's place, since a name can pass to another card whose past this is not."""
+        """Make a history key. It includes the PCI address, since a name can pass to another card."""
         if self.port:
             return self.device, f"{self.port.pci_address}/{self.port.port} {name}"
         assert self.interface
         return self.device, f"{self.interface.pci_address or self.interface.index} {name}"
 
     def interface_key(self, name: str) -> Key:
-        """For an interface's counter. What it counted while a pod had the card is no rise."""
+        """Make a key for an interface's counter. It changes when the interface returns from a pod."""
         assert self.interface
         return self.key(f"{name} {self.interface.arrived}")
 
@@ -61,6 +61,8 @@ class Link(NamedTuple):
 
 
 class Links:
+    """The node's own links in one set of facts, without spare cards and those that pods have."""
+
     def __init__(self, facts: Facts) -> None:
         self._facts = facts
         self._rdma, self._netdev = facts.readings.rdma, facts.readings.netdev
@@ -75,7 +77,7 @@ class Links:
                 yield Link(port.device, f"{port.device} port {port.port}", port, self._card_of(port))
 
     def interface_links(self) -> Iterator[Link]:
-        """The interfaces in use that no RDMA port stands for. Of a stack, only the lowest."""
+        """Yield the interfaces in use that belong to no RDMA port. Of stacked ones, yield the lowest."""
         unread = (nic.netdev for nic in self._facts.nics if nic.port and self._is_unread(nic.device))
         lowest = filter(None, [*map(self._card_of, self._ports), *map(self._beneath, unread)])
         of_ports = {name for each in lowest for name in (each.name, each.master)}
@@ -86,11 +88,11 @@ class Links:
                 yield Link(each.name, each.name, None, each)
 
     def cables(self) -> Iterator[Link]:
-        """Without bonds, whose counters repeat their members'."""
+        """Yield all links but bonds, whose counters repeat their members'."""
         return (link for link in (*self.port_links(), *self.interface_links()) if not link.is_bond)
 
     def cards_of(self, link: Link) -> list[Interface]:
-        """The link's interface, or its members if it is a bond."""
+        """Return the link's interface, or its members if it is a bond."""
         if not link.interface or not link.is_bond:
             return [link.interface] if link.interface else []
         return [each for each in self.interfaces.values() if each.master == link.interface.name]
@@ -100,7 +102,7 @@ class Links:
         return (Undecided(device) for device in devices if self._is_unread(device))
 
     def unread(self) -> Iterator[Undecided]:
-        """For a rule that takes both sensors' readings."""
+        """Yield Undecided for what the RDMA or the netdev collector could not read."""
         if self._netdev is None:
             yield Undecided()
         yield from self.unread_ports()
@@ -112,7 +114,7 @@ class Links:
         return self._rdma is None or device in self._rdma.stalled
 
     def _card_of(self, port: RdmaPort) -> Interface | None:
-        """The interface that has the port's counters. The one with its address may be a VLAN or a bridge."""
+        """Find the interface that has the port's counters, beneath any VLAN or bridge with its address."""
         interface = self._beneath(port.netdev)
         if interface and interface.kind == "bridge":
             lower = (
@@ -131,7 +133,7 @@ class Links:
         return interface
 
     def _is_in_use(self, interface: Interface) -> bool:
-        """An idle card is somebody's spare, or waits for a pod. A pod hands it back switched off."""
+        """Return whether the node uses the interface. An idle one is a spare, or waits for a pod."""
         nic = self._nics.get((interface.name, None))
         if nic and nic.away:
             return False
@@ -147,7 +149,7 @@ class Links:
         )
 
     def _is_lent(self, port: RdmaPort) -> bool:
-        """A RoCE port follows its interface, which a pod that has it brings down and up as it pleases."""
+        """Return whether a pod has this RoCE port's interface, and so may bring the port down at will."""
         if port.link_layer != "Ethernet":
             return False
         if (nic := self._nics.get((port.device, port.port))) and nic.away:
@@ -166,7 +168,3 @@ class Links:
 
 def _is_bond(interface: Interface | None) -> bool:
     return interface is not None and interface.kind in BOND_KINDS
-
-
-def increase_of(history: RuleHistory, key: Key) -> float:
-    return history.increases[key].amount if key in history.increases else 0

@@ -1,9 +1,17 @@
-"""The rules on the PCI bus."""
+"""The rules on the PCI bus: dead RDMA cards, degraded PCIe links, and obstacles to GPUDirect RDMA."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringwatch.health.rule import Facts, Key, Rule, RuleHistory, Undecided, Values, Verdicts
+from ringwatch.health.rule import (
+    Facts,
+    Key,
+    RuleHistory,
+    Undecided,
+    Values,
+    Verdicts,
+    rule,
+)
 from ringwatch.model.catalogue import bus as causes
 from ringwatch.model.findings import Component, Severity
 from ringwatch.model.health import component_of, device_names
@@ -11,20 +19,15 @@ from ringwatch.model.network import RdmaReading
 from ringwatch.model.pci import CardState, PciCard, PciDevice, PciReading
 from ringwatch.model.snapshot import incidental_cards
 
-DEATHS = {
+DEAD_STATES = {
     CardState.SILENT: "does not answer on the bus",
     CardState.NOT_STARTED: "has its driver, but no RDMA device or interface",
 }
 RDMA_DEVICE = "RDMA device"
 
-CONSUMER_BRANDS = ("GeForce", "TITAN")  # which have no GPUDirect RDMA
 
-
-# MERGED: An RDMA card that is dead on the bus, or gone from it.
-
-
-def cards_seen(facts: Facts) -> Values:
-    """A cloud may take a guest's virtual function away for a while, so those are not missed."""
+def _cards_seen(facts: Facts) -> Values:
+    """Record the cards of this boot, except virtual functions: a cloud may take one away for a while."""
     names = device_names(facts.parts_of(Component.RDMA))
     with_ports = {port.pci_address for port in facts.readings.rdma.ports} if facts.readings.rdma else set()
     for card in facts.readings.pci.cards if facts.readings.pci else ():
@@ -33,6 +36,7 @@ def cards_seen(facts: Facts) -> Values:
             yield (names[card.address], RDMA_DEVICE), 1 if card.address in with_ports else None
 
 
+@rule(causes.NIC_DEAD, peaks=_cards_seen)
 def nic_dead(facts: Facts, history: RuleHistory) -> Verdicts:
     if (pci := facts.readings.pci) is None or facts.held:
         yield Undecided()
@@ -42,8 +46,8 @@ def nic_dead(facts: Facts, history: RuleHistory) -> Verdicts:
         device = names.get(card.address, "")
         if card.state is None:
             yield Undecided(device)
-        elif card.state in DEATHS:
-            yield causes.NIC_DEAD.found(f"the card {card.address} {DEATHS[card.state]}", device)
+        elif card.state in DEAD_STATES:
+            yield causes.NIC_DEAD.found(f"the card {card.address} {DEAD_STATES[card.state]}", device)
         elif _was_left_without_a_driver(card, pci):
             evidence = f"the card {card.address} has no driver, though others of its model work"
             yield causes.NIC_DEAD.found(evidence, device, severity=Severity.WARNING)
@@ -56,14 +60,17 @@ def nic_dead(facts: Facts, history: RuleHistory) -> Verdicts:
 
 
 def _was_left_without_a_driver(card: PciCard, pci: PciReading) -> bool:
-    """So it is after the driver has given up on it. With none at work, the driver is just not loaded."""
+    """Detect a card that its driver gave up on. If none of its model works, no driver is loaded."""
     return card.state is CardState.NO_DRIVER and any(
         other.model == card.model and other.state is CardState.PRESENT for other in pci.cards
     )
 
 
 def _lost_rdma_device(card: PciCard, device: str, pci: PciReading, rdma: RdmaReading | None) -> Verdicts:
-    """A bond leaves one RDMA device for all functions of a card, and a driver reload none on any card."""
+    """Report a card without an RDMA device, unless a bond or a driver reload explains it.
+
+    A bond leaves one RDMA device for all functions of a card, and a reload leaves none on any card.
+    """
     if rdma is None or rdma.stalled:
         yield Undecided(device)
         return
@@ -73,10 +80,7 @@ def _lost_rdma_device(card: PciCard, device: str, pci: PciReading, rdma: RdmaRea
         yield causes.NIC_DEAD.found(f"the card {card.address} has lost its RDMA device", device)
 
 
-# MERGED: A PCIe link that is narrower or slower than it could be. A GPU's own link has a rule of its own.
-
-
-class Measure(NamedTuple):
+class _Measure(NamedTuple):
     """The width or the speed of one hop on the way to a device."""
 
     name: str
@@ -95,11 +99,13 @@ class Measure(NamedTuple):
         return self.name, f"{self.address} {self.form.format('N')}"
 
 
-def best_links(facts: Facts) -> Values:
+def _link_values(facts: Facts) -> Values:
     return ((measure.key, measure.value) for measure in _measures(facts))
 
 
+@rule(causes.PCIE_DEGRADED, peaks=_link_values)
 def pcie_degraded(facts: Facts, history: RuleHistory) -> Verdicts:
+    """Report a link that is narrower or slower than it could be. A GPU's own link has another rule."""
     if (pci := facts.readings.pci) is None:
         yield Undecided()
         return
@@ -122,18 +128,18 @@ def pcie_degraded(facts: Facts, history: RuleHistory) -> Verdicts:
             )
 
 
-def _measures(facts: Facts) -> Iterator[Measure]:
-    """Of the devices that other sensors read, which leaves out management ports."""
+def _measures(facts: Facts) -> Iterator[_Measure]:
+    """Yield the links of the devices that other collectors report, which leaves out management ports."""
     names = device_names(part for part in facts.parts if part.component is not Component.NETDEV)
     for device in facts.readings.pci.devices if facts.readings.pci else ():
         if name := names.get(device.address):
             for hop, link in enumerate(device.links):
-                yield Measure(name, device, hop, "x{}", link.width, link.max_width)
+                yield _Measure(name, device, hop, "x{}", link.width, link.max_width)
                 if isinstance(device, PciCard):  # a switch that serves only GPUs may slow down with them
-                    yield Measure(name, device, hop, "{} GT/s", link.speed, link.max_speed)
+                    yield _Measure(name, device, hop, "{} GT/s", link.speed, link.max_speed)
 
 
-def _shortfall(measure: Measure, value: float, pci: PciReading, history: RuleHistory) -> str:
+def _shortfall(measure: _Measure, value: float, pci: PciReading, history: RuleHistory) -> str:
     if value < (best := history.peaks[measure.key]):
         return f"ran at {measure.form.format(f'{best:g}')} earlier"
     # A hypervisor makes up the bridges, and what they can do.
@@ -142,8 +148,8 @@ def _shortfall(measure: Measure, value: float, pci: PciReading, history: RuleHis
     return f"both ends can do {measure.form.format(f'{measure.maximum:g}')}"
 
 
-def _is_like_its_siblings(measure: Measure, measures: list[Measure]) -> bool:
-    """The other functions of the same card share its link, and so tell nothing."""
+def _is_like_its_siblings(measure: _Measure, measures: list[_Measure]) -> bool:
+    """Compare with other cards of the model. Functions of the same card share the link, so skip them."""
     siblings = {
         other.value
         for other in measures
@@ -153,9 +159,7 @@ def _is_like_its_siblings(measure: Measure, measures: list[Measure]) -> bool:
     return siblings == {measure.value}
 
 
-# MERGED: What keeps a card from reading a GPU's memory directly.
-
-
+@rule(causes.GPUDIRECT_MISSING)
 def gpudirect_missing(facts: Facts, _history: RuleHistory) -> Verdicts:
     pci = facts.readings.pci
     if pci is None or facts.readings.rdma is None:
@@ -166,6 +170,7 @@ def gpudirect_missing(facts: Facts, _history: RuleHistory) -> Verdicts:
         )
 
 
+@rule(causes.ACS_ENABLED)
 def acs_enabled(facts: Facts, _history: RuleHistory) -> Verdicts:
     pci = facts.readings.pci
     if pci is None or facts.readings.rdma is None:
@@ -181,6 +186,9 @@ def acs_enabled(facts: Facts, _history: RuleHistory) -> Verdicts:
         yield Undecided()
 
 
+CONSUMER_BRANDS = ("GeForce", "TITAN")  # which have no GPUDirect RDMA
+
+
 def _could_use_gpudirect(facts: Facts) -> bool:
     models = (part.model for part in facts.parts_of(Component.GPU))
     has_gpus = any(not any(brand in model for brand in CONSUMER_BRANDS) for model in models)
@@ -192,11 +200,3 @@ def _active_cards(facts: Facts) -> set[str]:
     ports = rdma.ports if rdma else ()
     active = {port.pci_address for port in ports if port.up}
     return (active - {""} - incidental_cards(facts.readings)) | (pci.cards_in_pods if pci else set())
-
-
-PCI_RULES = [
-    Rule(causes.NIC_DEAD, nic_dead, cards_seen),
-    Rule(causes.PCIE_DEGRADED, pcie_degraded, best_links),
-    Rule(causes.GPUDIRECT_MISSING, gpudirect_missing),
-    Rule(causes.ACS_ENABLED, acs_enabled),
-]
