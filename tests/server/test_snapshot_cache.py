@@ -1,4 +1,4 @@
-"""What the unsigned pages answer before the first snapshot, and when the last one has grown old."""
+"""What the unsigned routes answer before the first snapshot, and when the last one has grown old."""
 
 import asyncio
 import gzip
@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.snapshot import Readings, Snapshot
-from ringwatch.server import app as pages_module
+from ringwatch.server import app
 from ringwatch.server.app import SnapshotCache
 
 MAX_AGE = 45
@@ -22,18 +22,18 @@ SNAPSHOT = Snapshot(
 )  # fmt: skip
 
 
-async def statuses(pages):
+async def statuses(cache):
     found = {}
     for route in ROUTES:
         try:
-            found[route] = (await getattr(pages, route)(make_mocked_request("GET", "/"))).status
+            found[route] = (await getattr(cache, route)(make_mocked_request("GET", "/"))).status
         except web.HTTPException as error:
             found[route] = error.status
     return found
 
 
-async def metrics_of(pages):
-    return (await pages.metrics(make_mocked_request("GET", "/"))).body
+async def metrics_of(cache):
+    return (await cache.metrics(make_mocked_request("GET", "/"))).body
 
 
 async def test_a_starting_agent_is_alive_but_not_ready():
@@ -42,15 +42,15 @@ async def test_a_starting_agent_is_alive_but_not_ready():
 
 async def test_an_old_snapshot_gives_503_until_the_next(monkeypatch):
     clock = SimpleNamespace(monotonic=lambda: 0)
-    monkeypatch.setattr(pages_module, "time", clock)
-    pages = SnapshotCache(MAX_AGE)
-    await pages.publish(SNAPSHOT)
+    monkeypatch.setattr(app, "time", clock)
+    cache = SnapshotCache(MAX_AGE)
+    await cache.publish(SNAPSHOT)
     clock.monotonic = lambda: MAX_AGE
-    assert await statuses(pages) == dict.fromkeys(ROUTES, 200)
+    assert await statuses(cache) == dict.fromkeys(ROUTES, 200)
     clock.monotonic = lambda: MAX_AGE + 1
-    assert await statuses(pages) == dict.fromkeys(ROUTES, 503)
-    await pages.publish(SNAPSHOT)
-    assert await statuses(pages) == dict.fromkeys(ROUTES, 200)
+    assert await statuses(cache) == dict.fromkeys(ROUTES, 503)
+    await cache.publish(SNAPSHOT)
+    assert await statuses(cache) == dict.fromkeys(ROUTES, 200)
 
 
 @pytest.mark.parametrize(
@@ -65,44 +65,44 @@ async def test_an_old_snapshot_gives_503_until_the_next(monkeypatch):
     ],
 )
 async def test_metrics_are_gzipped_for_those_who_accept_it(accepted, gzipped):
-    pages = SnapshotCache(MAX_AGE)
-    await pages.publish(SNAPSHOT)
-    response = await pages.metrics(make_mocked_request("GET", "/", {"Accept-Encoding": accepted}))
+    cache = SnapshotCache(MAX_AGE)
+    await cache.publish(SNAPSHOT)
+    response = await cache.metrics(make_mocked_request("GET", "/", {"Accept-Encoding": accepted}))
     assert response.headers.get("Content-Encoding") == ("gzip" if gzipped else None)
     assert b"ringwatch_build_info" in (gzip.decompress(response.body) if gzipped else response.body)
 
 
 async def test_each_snapshot_is_served_as_if_none_had_come_before():
-    async def scrape(pages, snapshot):
-        await pages.publish(snapshot)
-        return await metrics_of(pages)
+    async def scrape(cache, snapshot):
+        await cache.publish(snapshot)
+        return await metrics_of(cache)
 
-    pages = SnapshotCache(MAX_AGE)
+    cache = SnapshotCache(MAX_AGE)
     for version in ("550", "550", "560", None, "560"):
         gpu = version and GpuReading(driver_version=version)
         snapshot = replace(SNAPSHOT, readings=Readings(gpu=gpu))
-        text = await scrape(pages, snapshot)
+        text = await scrape(cache, snapshot)
         assert text == await scrape(SnapshotCache(MAX_AGE), snapshot)
         assert (f'version="{version}"'.encode() in text) == bool(version)
 
 
 async def test_the_last_snapshot_is_served_whole_while_the_next_is_rendered(monkeypatch):
-    monkeypatch.setattr(pages_module, "TURN_SECONDS", -1)
-    pages = SnapshotCache(MAX_AGE)
-    await pages.publish(SNAPSHOT)
-    before, answered = await metrics_of(pages), 0
-    publishing = asyncio.create_task(pages.publish(replace(SNAPSHOT, version="2")))
+    monkeypatch.setattr(app, "SLICE_SECONDS", -1)
+    cache = SnapshotCache(MAX_AGE)
+    await cache.publish(SNAPSHOT)
+    before, answered = await metrics_of(cache), 0
+    publishing = asyncio.create_task(cache.publish(replace(SNAPSHOT, version="2")))
     while not publishing.done():
-        assert (await metrics_of(pages), pages.snapshot()) == (before, SNAPSHOT)
+        assert (await metrics_of(cache), cache.snapshot()) == (before, SNAPSHOT)
         answered += 1
         await asyncio.sleep(0)
     assert answered > before.count(b"# TYPE")
-    assert b'version="2"' in await metrics_of(pages)
+    assert b'version="2"' in await metrics_of(cache)
 
 
 async def test_a_snapshot_that_is_slow_to_render_does_not_replace_a_newer_one(monkeypatch):
-    monkeypatch.setattr(pages_module, "TURN_SECONDS", -1)
-    pages = SnapshotCache(MAX_AGE)
+    monkeypatch.setattr(app, "SLICE_SECONDS", -1)
+    cache = SnapshotCache(MAX_AGE)
     larger = replace(SNAPSHOT, backends=("tcp",), readings=Readings(gpu=GpuReading(driver_version="550")))
-    await asyncio.gather(pages.publish(larger), pages.publish(SNAPSHOT))
-    assert pages.snapshot() == SNAPSHOT
+    await asyncio.gather(cache.publish(larger), cache.publish(SNAPSHOT))
+    assert cache.snapshot() == SNAPSHOT

@@ -1,4 +1,8 @@
-"""Reads an agent's state."""
+"""Calls an agent over HTTP, for peers and for commands.
+
+`Transport` sends one request, `AgentClient` calls the signed routes, and `StatusClient` reads the others.
+Every failure becomes a `PeerError` with a one-line message.
+"""
 
 import asyncio
 import contextlib
@@ -23,36 +27,31 @@ from ringwatch.model.text import ThrottledWarning
 
 Reply = TypeVar("Reply")
 
-MAX_BODY_BYTES = 256 << 10
-
 
 log = logging.getLogger(__name__)
 
 PEER_PATH = "/peer/rings"
-MAX_TARGETS = 8192  # more than any cluster's members, whose addresses can keep changing
-
-
-# MERGED: Carries one request to an agent, and puts into one line whatever goes wrong on the way.
+MAX_BODY_BYTES = 256 << 10
 
 
 class RefusedError(PeerError):
-    """The agent is there, and does not accept this caller's token."""
+    """The agent answers, but does not accept the caller's token."""
 
     mismatch = Mismatch.TOKEN
 
 
 class ClockError(RefusedError):
-    """The agent refuses a request whose time is far from its own."""
+    """The agent refuses the request because the two clocks are too far apart."""
 
     mismatch = Mismatch.CLOCK
 
 
 class UnreachableError(PeerError):
-    """Nothing that the agent said has arrived."""
+    """No reply has arrived."""
 
 
 class TlsError(UnreachableError):
-    """Something is there, but the two ends differ on TLS."""
+    """The port is open, but the TLS handshake fails."""
 
     mismatch = Mismatch.TLS
 
@@ -64,12 +63,13 @@ class Response(NamedTuple):
     content: bytes
 
     def body(self) -> bytes:
+        """Return the content of a successful reply. Raises PeerError for any other."""
         if "html" in self.headers.get("Content-Type", ""):
             raise PeerError(f"{self.agent} answered {self.status} with a web page: is that an agent's port?")
         if self.status != HTTPStatus.OK:
             kind = RefusedError if self.status == HTTPStatus.UNAUTHORIZED else PeerError
-            said = self.content[:200].decode(errors="replace").strip()
-            raise kind(f"the agent at {self.agent} answered {self.status}: {said!r}")
+            text = self.content[:200].decode(errors="replace").strip()
+            raise kind(f"the agent at {self.agent} answered {self.status}: {text!r}")
         return self.content
 
     def decoded(self, reply: type[Reply]) -> Reply:
@@ -80,6 +80,8 @@ class Response(NamedTuple):
 
 
 class Transport:
+    """An HTTP session for calls to agents, with TLS if `trust` is given. The clients send through it."""
+
     def __init__(self, trust: Trust | None = None, max_reply_bytes: int = MAX_BODY_BYTES) -> None:
         self._trust = trust
         self._max_reply_bytes = max_reply_bytes
@@ -99,8 +101,8 @@ class Transport:
     async def send(
         self, agent: Address | Member, path: str, headers: Mapping[str, str], body: bytes | None = None
     ) -> Response:
-        """A POST, or without a body a GET. Call it within `deadline`."""
-        address = address_of(agent)
+        """Send a POST, or a GET if there is no body. Call it within `deadline`."""
+        address = _address_of(agent)
         tls: dict[str, Any] = {}
         if trust := self._trust:
             tls = {"ssl": trust.authorities.current, "server_hostname": trust.server_name or _host_of(agent)}
@@ -118,8 +120,8 @@ class Transport:
 
 @contextlib.asynccontextmanager
 async def deadline(agent: Address | Member, timeout: float) -> AsyncIterator[None]:
-    """Raises UnreachableError when the time is up, or the network fails."""
-    who = f"the agent at {address_of(agent)}"
+    """Raise UnreachableError when the time is up, or the network fails."""
+    who = f"the agent at {_address_of(agent)}"
     try:
         async with asyncio.timeout(timeout):
             yield
@@ -135,17 +137,17 @@ async def deadline(agent: Address | Member, timeout: float) -> AsyncIterator[Non
         raise UnreachableError(f"the call to {who} broke off ({type(error).__name__})") from None
 
 
-def address_of(agent: Address | Member) -> Address:
+def _address_of(agent: Address | Member) -> Address:
     return agent if isinstance(agent, Address) else Address(agent.address, agent.port)
 
 
 def _host_of(agent: Address | Member) -> str:
-    """A member is dialled by address, but its certificate has the name under which it is listed."""
+    """Return the name to expect in the certificate: a member's listed name, not the address dialled."""
     return agent.host if isinstance(agent, Address) else agent.name.removesuffix(f":{agent.port}").strip("[]")
 
 
 def _reason(error: OSError) -> str:
-    """asyncio rewords the system's errors. The resolver's, which are negative, keep their own words."""
+    """Return the system's words for the error, which asyncio rewords. A resolver's errno is negative."""
     return os.strerror(error.errno) if error.errno and error.errno > 0 else error.strerror or str(error)
 
 
@@ -155,10 +157,15 @@ def _tls_reason(error: BaseException | None) -> str:
     return "it seems to have TLS off"
 
 
-# MERGED: Calls an agent's signed routes.
+MAX_TARGETS = 8192  # more than any cluster's members, whose addresses can keep changing
 
 
 class AgentClient:
+    """Calls agents' signed routes, for the ring service and for commands.
+
+    It remembers each agent's signing target, which the agent sends with its first 401.
+    """
+
     def __init__(self, transport: Transport, tokens: Callable[[], Sequence[bytes]]) -> None:
         self._transport = transport
         self._tokens = tokens
@@ -166,6 +173,7 @@ class AgentClient:
         self._warn = ThrottledWarning(log)
 
     async def call(self, member: Member, request: Request, reply: type[Reply], timeout: float) -> Reply:
+        """Send a request to a peer, and log it if the peer's token or TLS settings differ."""
         try:
             return await self.post(member, PEER_PATH, request, reply, timeout)
         except (RefusedError, TlsError) as error:
@@ -175,17 +183,22 @@ class AgentClient:
     async def post(
         self, agent: Address | Member, path: str, request: object, reply: type[Reply], timeout: float
     ) -> Reply:
-        """Of two tokens, the second is for an agent that a rotation has yet to bring the first."""
+        """Sign and send a request. The second token is for an agent that a rotation has not reached yet."""
         body = msgspec.json.encode(request)
         async with deadline(agent, timeout):
             for token in self._tokens() or [b""]:
-                target = self._targets.get(address_of(agent), "unknown")
+                target = self._targets.get(_address_of(agent), "unknown")
                 response = await self._exchange(agent, path, body, token, target)
-                if response.status == HTTPStatus.UNAUTHORIZED and (told := self._learn(response)) != target:
-                    response = await self._exchange(agent, path, body, token, told)
+                if response.status == HTTPStatus.UNAUTHORIZED:
+                    current = self._remember_target(response)
+                    if current != target:
+                        response = await self._exchange(agent, path, body, token, current)
                 if response.status != HTTPStatus.UNAUTHORIZED:
                     break
-        if response.status == HTTPStatus.UNAUTHORIZED and abs(ahead := _lead(response)) >= signing.MAX_SKEW:
+        if (
+            response.status == HTTPStatus.UNAUTHORIZED
+            and abs(ahead := _clock_offset(response)) >= signing.MAX_SKEW
+        ):
             raise ClockError(
                 f"the clock here is {abs(ahead):.0f} s {'behind' if ahead > 0 else 'ahead of'} that of the "
                 f"agent at {response.agent}, which allows {signing.MAX_SKEW} s"
@@ -207,21 +220,23 @@ class AgentClient:
                 )
         return response
 
-    def _learn(self, refusal: Response) -> str:
-        told = refusal.headers.get(signing.TARGET, "")
+    def _remember_target(self, refusal: Response) -> str:
+        target = refusal.headers.get(signing.TARGET, "")
         if len(self._targets) >= MAX_TARGETS:
             self._targets.clear()
-        self._targets[refusal.agent] = told[:64] if told.isascii() and told.isalnum() else "unknown"
+        self._targets[refusal.agent] = target[:64] if target.isascii() and target.isalnum() else "unknown"
         return self._targets[refusal.agent]
 
 
-def _lead(response: Response) -> float:
-    """By how many seconds the agent's clock is ahead of this one, or 0 if it does not say."""
+def _clock_offset(response: Response) -> float:
+    """Return how many seconds the agent's clock is ahead of ours, or 0 if the reply has no date."""
     date = email.utils.parsedate_tz(response.headers.get("Date", ""))
     return email.utils.mktime_tz(date) - time.time() if date else 0
 
 
 class StatusClient:
+    """Reads agents' unsigned routes, for `ringwatch status` and `ringwatch bundle`."""
+
     def __init__(self, transport: Transport, tokens: Sequence[bytes]) -> None:
         self._transport = transport
         self._tokens = tokens
@@ -230,7 +245,7 @@ class StatusClient:
         return (await self.get(agent, path, timeout)).decoded(reply)
 
     async def get(self, agent: Address | Member, path: str, timeout: float) -> Response:
-        """A token travels as it is, so it goes only to an agent that asks for it."""
+        """Send a GET. The status token is sent as it is, so it goes only to an agent that answers 401."""
         async with deadline(agent, timeout):
             response = await self._transport.send(agent, path, {})
             for token in self._tokens:

@@ -1,4 +1,4 @@
-"""The routes that tell an agent's state, and their replies. The whole state is a Snapshot."""
+"""The API's paths, requests and replies. The reply at STATUS_PATH is a whole `Snapshot`."""
 
 from typing import Annotated
 
@@ -9,24 +9,8 @@ from ringwatch.model.protocol import NodeResult, Progress
 from ringwatch.model.rings import Member
 from ringwatch.model.state import Hold
 
+# `ringwatch clear`
 CLEAR_PATH = "/api/v1/clear"
-
-HOLD_PATH, RELEASE_PATH = "/api/v1/hold", "/api/v1/release"
-LONGEST_HOLD = 31 * 24 * 3600
-HOLD_NAME = r"\A[\w.:@-]{1,64}\Z"
-
-HoldName = Annotated[str, Meta(pattern=HOLD_NAME)]
-
-PROBES_PATH = "/api/v1/probes"
-POLL_PATH = f"{PROBES_PATH}/poll"
-CANCEL_PATH = f"{PROBES_PATH}/cancel"
-
-STATUS_PATH = "/api/v1/status"
-SUMMARY_PATH = "/api/v1/summary"
-MEMBERS_PATH = "/api/v1/members"
-
-
-# MERGED: The messages of `ringwatch clear`.
 
 
 class ClearRequest(Struct, frozen=True):
@@ -43,12 +27,16 @@ class ClearReply(Struct, frozen=True):
     elsewhere: list[str] = []  # the other devices that have a finding of this cause
 
 
-# MERGED: The messages of `ringwatch hold` and `ringwatch release`.
+# `ringwatch hold` and `ringwatch release`
+HOLD_PATH, RELEASE_PATH = "/api/v1/hold", "/api/v1/release"
+MAX_HOLD_SECONDS = 31 * 24 * 3600
+HOLD_NAME = r"\A[\w.:@-]{1,64}\Z"
+HoldName = Annotated[str, Meta(pattern=HOLD_NAME)]
 
 
 class HoldRequest(Struct, frozen=True, kw_only=True):
     name: HoldName
-    seconds: Annotated[float, Meta(gt=0, le=LONGEST_HOLD)]
+    seconds: Annotated[float, Meta(gt=0, le=MAX_HOLD_SECONDS)]
     keep_readings: bool = False
 
 
@@ -62,7 +50,10 @@ class HoldReply(Struct, frozen=True):
     unsaved: str = ""  # why a restart of the agent would undo this
 
 
-# MERGED: The messages of `ringwatch probe`. The first request is an Order.
+# `ringwatch probe`, which first sends a ProbeRequest
+PROBES_PATH = "/api/v1/probes"
+POLL_PATH = f"{PROBES_PATH}/poll"
+CANCEL_PATH = f"{PROBES_PATH}/cancel"
 
 
 class ProbeId(Struct, frozen=True):
@@ -73,17 +64,23 @@ class ProbeReply(Struct, frozen=True, kw_only=True):
     id: str = ""
     progress: Progress = Progress()
     nodes: list[NodeResult] | None = None  # once it is done
-    refusal: str = ""  # what is wrong with the order
+    refusal: str = ""  # what is wrong with the request
+
+
+# `ringwatch status`
+STATUS_PATH = "/api/v1/status"
+SUMMARY_PATH = "/api/v1/summary"
+MEMBERS_PATH = "/api/v1/members"
 
 
 class Members(Struct, frozen=True):
-    me: str  # the name of the one that answers
+    me: str  # the name of the member that answers
     members: list[Member]
-    nodes: dict[str, str]  # node names by member, for those that it has met
+    nodes: dict[str, str]  # node names by member, for the members that it has been in contact with
 
 
 class Summary(Struct, frozen=True, kw_only=True):
-    """Small enough to be fetched from thousands of agents."""
+    """A node's verdict and findings, small enough to fetch from thousands of agents."""
 
     findings: tuple[Finding, ...]
     node: str

@@ -13,7 +13,7 @@ MAX_NONCE_LENGTH = 64
 
 
 class UnauthorizedError(Exception):
-    """The message is sent to the caller, so it says nothing of the token."""
+    """A request is refused. The caller sees the message, so it must say nothing of the token."""
 
 
 def sign_request(token: bytes, target: str, path: str, body: bytes, now: float) -> dict[str, str]:
@@ -22,7 +22,7 @@ def sign_request(token: bytes, target: str, path: str, body: bytes, now: float) 
 
 
 def sign_reply(token: bytes, request_signature: str, body: bytes) -> str:
-    """Offers tell a worker where to send, so a reply needs as much trust as a request."""
+    """Sign a reply too, since a peer's offer decides where a worker sends its traffic."""
     return _mac(token, ["reply", request_signature], body)
 
 
@@ -31,15 +31,15 @@ def matches(signature: str, expected: str) -> bool:
 
 
 class Verifier:
-    """Accepts each request once.
+    """Checks signatures for `SignatureAuth`, and accepts each request only once.
 
-    A request is signed for one run of one agent, which `target` names and a 401 tells. So it cannot be
-    played to another agent, nor to this one after a restart has emptied its memory of nonces.
+    A request is signed for `target`, a random name for one run of one agent, which callers learn from a 401.
+    So it cannot be replayed to another agent, or to this one after a restart has lost the nonces.
     """
 
     def __init__(self, wall: Callable[[], float] = time.time) -> None:
         self._wall = wall
-        # By the time that is signed with them. One large table would be copied over and over as they expire.
+        # Grouped by the request's time: a single large set would be copied again and again as nonces expire.
         self._nonces: dict[int, set[str]] = {}
         self.target = secrets.token_hex(16)
 

@@ -1,4 +1,4 @@
-"""The listener and its routes."""
+"""The HTTP application: binds the listeners, keeps the latest snapshot rendered, and serves the routes."""
 
 import asyncio
 import contextlib
@@ -27,46 +27,7 @@ log = logging.getLogger(__name__)
 
 ACCEPTS_GZIP = re.compile(r"\bgzip(?!\s*;\s*q=0(?!\.0*[1-9]))", re.IGNORECASE)  # a weight of 0 refuses it
 GZIP_LEVEL, GZIP_FORMAT = 3, 16 + zlib.MAX_WBITS
-TURN_SECONDS = 0.0002
-
-SHUTDOWN_TIMEOUT = 0.1
-MAX_HEADERS = 64
-BACKLOG = 1024
-LOOPBACK = "127.0.0.1"
-ADVICE = {
-    errno.EADDRINUSE: "the port is in use; stop what holds it, or pick another with --listen",
-    errno.EADDRNOTAVAIL: "this machine does not have that address",
-}
-
-
-# MERGED: Gives a traceback to the agent's own bugs only.
-# MERGED:
-# MERGED: aiohttp logs one for every malformed request too, so a port scan would bury the lines that matter.
-
-
-@web.middleware
-async def report_bugs(request: web.Request, handler: Handler) -> web.StreamResponse:
-    try:
-        return await handler(request)
-    except web.HTTPException:
-        raise
-    except Exception:
-        log.exception("internal error in %s %s", request.method, request.path)
-        raise web.HTTPInternalServerError from None
-
-
-def _as_one_debug_line(record: logging.LogRecord) -> bool:
-    """The error's own words quote the malformed header, which can have a token in it."""
-    log.debug("%s: %s", record.getMessage(), type(record.exc_info[1]).__name__ if record.exc_info else "")
-    return False
-
-
-# For aiohttp. With `report_bugs` around the routes, what it has left to log is the clients' doing.
-protocol_log = log.getChild("protocol")
-protocol_log.addFilter(_as_one_debug_line)
-
-
-# MERGED: Holds the latest snapshot, rendered. A request reads nothing from the machine.
+SLICE_SECONDS = 0.0002  # how long rendering may keep the event loop from answering a request
 
 
 class _Rendered(NamedTuple):
@@ -76,17 +37,22 @@ class _Rendered(NamedTuple):
     made: float
 
 
-async def _in_turns(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
-    """Lets the event loop answer requests now and then."""
-    turn_ends = 0.0
+async def _with_pauses(pieces: Iterable[bytes]) -> AsyncIterator[bytes]:
+    """Yield the pieces, and now and then let the event loop answer requests."""
+    slice_ends = 0.0
     for piece in pieces:
-        if time.monotonic() > turn_ends:
+        if time.monotonic() > slice_ends:
             await asyncio.sleep(0)
-            turn_ends = time.monotonic() + TURN_SECONDS
+            slice_ends = time.monotonic() + SLICE_SECONDS
         yield piece
 
 
 class SnapshotCache:
+    """The latest snapshot and its rendered metrics, so that no request reads from the machine.
+
+    `Agent` publishes each snapshot here, and the routes read it.
+    """
+
     def __init__(self, max_age: float, detail: Collection[str] = (), *, dcgm: bool = False) -> None:
         self._renderer = Renderer(detail, dcgm=dcgm)
         self._max_age = max_age
@@ -94,11 +60,11 @@ class SnapshotCache:
         self._rendering = asyncio.Lock()  # or an older snapshot could finish after a newer one
 
     async def publish(self, snapshot: Snapshot) -> None:
-        """Until this returns, requests get the snapshot before."""
+        """Render the snapshot and serve it. Until this returns, requests get the previous one."""
         async with self._rendering:
             plain, gzipped = [], []
             gzip = zlib.compressobj(GZIP_LEVEL, wbits=GZIP_FORMAT)
-            async for piece in _in_turns(self._renderer.render(snapshot)):
+            async for piece in _with_pauses(self._renderer.render(snapshot)):
                 plain.append(piece)
                 gzipped.append(gzip.compress(piece))
             gzipped.append(gzip.flush())
@@ -112,11 +78,11 @@ class SnapshotCache:
         return web.Response(body=latest.metrics, headers=headers)
 
     def snapshot(self) -> Snapshot:
-        """Raises 503 while there is no fresh one."""
+        """Return the latest snapshot. Raises 503 while there is no fresh one."""
         return self._fresh().snapshot
 
     async def healthz(self, _request: web.Request) -> web.Response:
-        """Fails only if the agent has stopped making snapshots, which a restart would mend."""
+        """Fail only if the agent has stopped making snapshots, which a restart would fix."""
         if self._latest:
             self._fresh()
         return web.Response(text="ok\n")
@@ -133,9 +99,19 @@ class SnapshotCache:
         return self._latest
 
 
+SHUTDOWN_TIMEOUT = 0.1
+MAX_HEADERS = 64
+BACKLOG = 1024
+LOOPBACK = "127.0.0.1"
+ADVICE = {
+    errno.EADDRINUSE: "the port is in use; stop what holds it, or pick another with --listen",
+    errno.EADDRNOTAVAIL: "this machine does not have that address",
+}
+
+
 @contextlib.contextmanager
 def listening(address: Address, *, on_loopback: bool) -> Iterator[list[socket.socket]]:
-    """The first of the sockets is for `address`."""
+    """Bind `address`, and loopback too if asked. The first socket is the one for `address`."""
     with contextlib.ExitStack() as stack:
         listeners = [stack.enter_context(_bind(address))]
         if on_loopback and listeners[0].getsockname()[0] not in (LOOPBACK, *WILDCARDS):
@@ -160,21 +136,45 @@ def _bind(address: Address) -> socket.socket:
     return listener
 
 
+@web.middleware
+async def report_bugs(request: web.Request, handler: Handler) -> web.StreamResponse:
+    """Log a handler's unexpected exception with its traceback, and answer 500."""
+    try:
+        return await handler(request)
+    except web.HTTPException:
+        raise
+    except Exception:
+        log.exception("internal error in %s %s", request.method, request.path)
+        raise web.HTTPInternalServerError from None
+
+
+def _as_one_debug_line(record: logging.LogRecord) -> bool:
+    """Log only the error's type. Its message quotes the malformed header, which may hold a token."""
+    log.debug("%s: %s", record.getMessage(), type(record.exc_info[1]).__name__ if record.exc_info else "")
+    return False
+
+
+# aiohttp logs a traceback for every malformed request, so a port scan would bury the lines that matter.
+# `report_bugs` has logged our own errors, so all that reaches this logger is the clients' doing.
+protocol_log = log.getChild("protocol")
+protocol_log.addFilter(_as_one_debug_line)
+
+
 async def serve(
     listeners: Sequence[socket.socket],
     tls: Tls | None,
-    pages: SnapshotCache,
+    cache: SnapshotCache,
     status: StatusRoutes,
     signed: list[web.RouteDef],
 ) -> None:
-    """Until it is cancelled."""
+    """Serve every route on the listeners until cancelled."""
     connections = Connections(tls.identity if tls else None)
     app = web.Application(client_max_size=MAX_BODY_BYTES, middlewares=[connections.watch, report_bugs])
     app.add_routes(
         [
-            web.get("/metrics", pages.metrics),
-            web.get("/healthz", pages.healthz),
-            web.get("/readyz", pages.readyz),
+            web.get("/metrics", cache.metrics),
+            web.get("/healthz", cache.healthz),
+            web.get("/readyz", cache.readyz),
             *status.routes(),
             *signed,
         ]

@@ -1,4 +1,4 @@
-"""Decides who may read the page and the status API."""
+"""Decides who may call the agent: signatures on the routes that act, `status_access` on those that read."""
 
 import asyncio
 import base64
@@ -23,14 +23,13 @@ log = logging.getLogger(__name__)
 
 BODY_TIMEOUT = 10
 
-CHALLENGE = {"WWW-Authenticate": 'Basic realm="ringwatch", charset="UTF-8"'}
-MUST_DIFFER = "browsers send the status token as it is, so it must differ from the others"
-
-
-# MERGED: Lets only signed requests through to the routes that make the agent act.
-
 
 class SignatureAuth:
+    """Lets only signed requests reach the routes that make the agent act. `signed_routes` wraps each.
+
+    An agent that has no token accepts unsigned requests, from loopback only.
+    """
+
     def __init__(self) -> None:
         self._verifier = signing.Verifier()
         self._warn = ThrottledWarning(log)
@@ -38,7 +37,7 @@ class SignatureAuth:
     def route(
         self, tokens: Sequence[Token], message: Any, act: Callable[[Any], Awaitable[object]]
     ) -> Handler:
-        """A handler that passes the body, decoded as `message`, to `act`, and signs what that returns."""
+        """Make a handler that decodes the body as `message`, passes it to `act`, and signs the reply."""
         decoder = msgspec.json.Decoder(message)
 
         async def handle(request: web.Request) -> web.Response:
@@ -60,6 +59,8 @@ class SignatureAuth:
         return handle
 
     def unknown_route(self, tokens: Sequence[Token]) -> Handler:
+        """Make a handler that answers 404, but only to a caller that has the token."""
+
         async def handle(request: web.Request) -> web.Response:
             await self._admit(request, tokens)
             raise web.HTTPNotFound(text="this release has no such route")
@@ -77,13 +78,13 @@ class SignatureAuth:
             if tokens:
                 current = [value for token in tokens for value in token.current]
                 return body, self._verifier.verify(current, request.headers, request.path, body)
-            # A page in a browser on this machine can post to loopback too, but always names its origin.
+            # A page in a browser on this machine can post to loopback too, but it always sends Origin.
             if not is_loopback(request.remote or "") or "Origin" in request.headers:
                 raise signing.UnauthorizedError(
                     "this agent has no token, so it only takes calls from loopback"
                 )
         except signing.UnauthorizedError as error:
-            # Every caller's first request is refused, to tell it the target. Only a later refusal is news.
+            # A caller learns the target from the refusal of its first request, so that one is not logged.
             if request.headers.get(signing.TARGET) == self._verifier.target:
                 self._warn(f"refused a request from {request.remote}: {error}")
             raise web.HTTPUnauthorized(
@@ -92,7 +93,13 @@ class SignatureAuth:
         return body, None
 
 
+CHALLENGE = {"WWW-Authenticate": 'Basic realm="ringwatch", charset="UTF-8"'}
+MUST_DIFFER = "browsers send the status token as it is, so it must differ from the others"
+
+
 class StatusAccess:
+    """Applies the setting `status_access` to the page and the status API. `StatusRoutes` calls it."""
+
     def __init__(self, mode: str, tokens: Tokens) -> None:
         if mode == "token" and not tokens.status.current:
             raise SettingsError(
@@ -121,7 +128,7 @@ class StatusAccess:
                 raise web.HTTPUnauthorized(text="this needs the status token\n", headers=CHALLENGE)
 
     def _warn_of_a_bad_rotation(self) -> None:
-        """Only in the log: a refusal would tell the reader what else the token opens."""
+        """Log, but do not refuse: a refusal would reveal that the token also signs requests."""
         signs = _status_token_signs(self._tokens)
         if signs and not self._has_warned:
             log.error("%s; until it does, this agent cannot start again", MUST_DIFFER)
@@ -133,7 +140,7 @@ def _status_token_signs(tokens: Tokens) -> bool:
 
 
 def _offered_token(authorization: str) -> bytes:
-    """A bearer token, or a browser's password under any user name."""
+    """Return the bearer token, or a browser's password under any user name."""
     scheme, _, credentials = authorization.encode(errors="surrogateescape").partition(b" ")
     if scheme.lower() == b"bearer":
         return credentials.strip()

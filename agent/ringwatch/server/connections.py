@@ -19,52 +19,62 @@ log = logging.getLogger(__name__)
 
 MAX_CONNECTIONS = 256  # well under the usual limit of 1,024 descriptors, which probes need too
 FIRST_REQUEST_TIMEOUT = 10
-IDLE_TIMEOUT = 150  # to read a reply and ask again; longer than the usual scrape intervals
+IDLE_TIMEOUT = 150  # to read a reply and send the next request; longer than the usual scrape intervals
 ACCEPT_PAUSE = 0.5
-DROP_UNSENT = struct.pack("ii", 1, 0)  # or the kernel would keep it for a client that never reads
+DROP_UNSENT = struct.pack("ii", 1, 0)  # or the kernel keeps unsent data for a client that never reads
 
 
 class _Connection:
-    def __init__(self, line: socket.socket, host: str) -> None:
-        self.line = line
+    """One client's socket, with a timer that closes it if no request comes."""
+
+    def __init__(self, sock: socket.socket, host: str) -> None:
+        self.sock = sock
         self.host = host
         self.request: web.Request | None = None
-        self._timer = asyncio.get_running_loop().call_later(FIRST_REQUEST_TIMEOUT, self.end)
+        self._timer = asyncio.get_running_loop().call_later(FIRST_REQUEST_TIMEOUT, self.close)
 
     @property
-    def is_waiting_for_us(self) -> bool:
-        """Only a signed request stays so for long, such as a peer's during a ring."""
+    def awaits_reply(self) -> bool:
+        """Whether a whole request is being handled. Only a signed one takes long, as during a ring."""
         return self.request is not None and self.request.content.is_eof()
 
-    def begin(self, request: web.Request) -> None:
+    def begin_request(self, request: web.Request) -> None:
         self._timer.cancel()
         self.request = request
 
-    def rest(self) -> None:
+    def end_request(self) -> None:
         self.request = None
-        self._timer = asyncio.get_running_loop().call_later(IDLE_TIMEOUT, self.end)
+        self._timer = asyncio.get_running_loop().call_later(IDLE_TIMEOUT, self.close)
 
-    def end(self) -> None:
-        """The transport owns the socket, and closes it on seeing this, in a TLS handshake too."""
+    def close(self) -> None:
+        """Shut the socket down. The transport owns it and then closes it, even in a TLS handshake."""
         self._timer.cancel()
         with contextlib.suppress(OSError):
-            self.line.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, DROP_UNSENT)
-            self.line.shutdown(socket.SHUT_RDWR)
+            self.sock.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, DROP_UNSENT)
+            self.sock.shutdown(socket.SHUT_RDWR)
 
 
 class Connections:
+    """The open connections, limited in number and in idle time, which aiohttp cannot do.
+
+    `serve` runs `accept` on each listener, and installs `watch` as a middleware.
+    """
+
     def __init__(self, identity: ReloadedFile[ssl.SSLContext] | None) -> None:
         self._identity = identity
         self._open: dict[int, _Connection] = {}  # by descriptor, the longest unused first
         self._warn = ThrottledWarning(log)
 
     async def accept(self, listener: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
-        """Until it is cancelled. asyncio's `sock_accept` logs a traceback if a caller comes just then."""
+        """Accept connections until cancelled.
+
+        This avoids asyncio's `sock_accept`, which logs a traceback if a client connects as it is cancelled.
+        """
         loop, failed = asyncio.get_running_loop(), asyncio.Event()
 
-        def take_one() -> None:
+        def accept_one() -> None:
             try:
-                line, (host, *_) = listener.accept()
+                sock, (host, *_) = listener.accept()
             except (BlockingIOError, ConnectionError):
                 return
             except OSError as error:
@@ -72,13 +82,13 @@ class Connections:
                 failed.set()
                 return
             self._make_room()
-            self._open[line.fileno()] = _Connection(line, host)
-            handshakes.create_task(self._connect(line, protocol))
+            self._open[sock.fileno()] = _Connection(sock, host)
+            handshakes.create_task(self._connect(sock, protocol))
 
         listener.setblocking(False)
         async with asyncio.TaskGroup() as handshakes:
             while True:
-                loop.add_reader(listener, take_one)
+                loop.add_reader(listener, accept_one)
                 try:
                     await failed.wait()
                 finally:
@@ -88,30 +98,32 @@ class Connections:
 
     @web.middleware
     async def watch(self, request: web.Request, handler: Handler) -> web.StreamResponse:
-        line = request.get_extra_info("socket")
-        if not line or not (connection := self._open.pop(line.fileno(), None)):
-            return await handler(request)  # it has been ended meanwhile
-        self._open[line.fileno()] = connection
-        connection.begin(request)
+        """Stop the connection's timer during a request, and mark it as the most recently used."""
+        sock = request.get_extra_info("socket")
+        if not sock or not (connection := self._open.pop(sock.fileno(), None)):
+            return await handler(request)  # the connection was closed meanwhile
+        self._open[sock.fileno()] = connection
+        connection.begin_request(request)
         try:
             return await handler(request)
         finally:
-            connection.rest()
+            connection.end_request()
 
-    async def _connect(self, line: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
+    async def _connect(self, sock: socket.socket, protocol: Callable[[], asyncio.Protocol]) -> None:
         context = self._identity.current if self._identity else None
         try:
-            await asyncio.get_running_loop().connect_accepted_socket(protocol, line, ssl=context)
+            await asyncio.get_running_loop().connect_accepted_socket(protocol, sock, ssl=context)
         except OSError as error:
             log.debug("a connection ended before its first request: %r", error)
             # Or a cycle would keep the 256 KiB buffer of each failed handshake until a full collection.
             error.__traceback__ = None
 
     def _make_room(self) -> None:
-        for descriptor in [key for key, each in self._open.items() if each.line.fileno() < 0]:
-            self._open.pop(descriptor).end()
+        """At the limit, close a connection of the host that has most. One that awaits a reply goes last."""
+        for descriptor in [key for key, each in self._open.items() if each.sock.fileno() < 0]:
+            self._open.pop(descriptor).close()
         if len(self._open) >= MAX_CONNECTIONS:
             held = Counter(each.host for each in self._open.values())
-            victim = max(self._open.values(), key=lambda each: (not each.is_waiting_for_us, held[each.host]))
+            victim = max(self._open.values(), key=lambda each: (not each.awaits_reply, held[each.host]))
             self._warn(f"{len(self._open)} connections are open, so one from {victim.host} is closed")
-            self._open.pop(victim.line.fileno()).end()
+            self._open.pop(victim.sock.fileno()).close()

@@ -1,4 +1,4 @@
-"""The page and the status API. They only read, and `status_access` covers them all."""
+"""The API's routes and their handlers: the signed ones that make the agent act, and those that only read."""
 
 import asyncio
 import contextlib
@@ -53,22 +53,18 @@ from ringwatch.views.summary import verdict
 
 log = logging.getLogger(__name__)
 
-MAX_HOLDS = 256
-POLL_INTERVAL = 0.05
-
-LEASE_SECONDS = 10
-POLL_WAIT = 0.5
-
 
 class ClearHandler:
+    """Handles `ringwatch clear`: clears findings, and reports those that come straight back."""
+
     def __init__(
         self,
-        keepers: Sequence[Callable[[Finding], None]],
+        forgetters: Sequence[Callable[[Finding], None]],
         findings: Callable[[], Sequence[Finding]],
         commit: Callable[[], Awaitable[None]],
     ) -> None:
-        """Each of the `keepers` forgets a finding. `commit` judges the node, and saves it."""
-        self._keepers = keepers
+        """Each of `forgetters` makes one part forget a finding. `commit` judges the node and saves it."""
+        self._keepers = forgetters
         self._findings = findings
         self._commit = commit
 
@@ -79,29 +75,35 @@ class ClearHandler:
             for forget in self._keepers:
                 forget(finding)
         await self._commit()
-        alike = [finding for finding in self._findings() if finding.cause == request.cause]
-        remaining = list(filter(request.matches, alike))
-        still_ill = {finding.place for finding in remaining}
+        same_cause = [finding for finding in self._findings() if finding.cause == request.cause]
+        remaining = list(filter(request.matches, same_cause))
+        still_found = {finding.place for finding in remaining}
         return ClearReply(
-            cleared=[finding for finding in before if finding.place not in still_ill],
+            cleared=[finding for finding in before if finding.place not in still_found],
             remaining=remaining,
-            elsewhere=[each.place or "the node" for each in alike if not request.matches(each)],
+            elsewhere=[each.place or "the node" for each in same_cause if not request.matches(each)],
         )
 
 
+MAX_HOLDS = 256
+POLL_INTERVAL = 0.05
+
+
 class HoldHandler:
+    """Handles `ringwatch hold` and `release`. It answers a hold once the devices are closed."""
+
     def __init__(
         self,
         holds: Holds,
-        manager: ProbeManager,
-        machine: CollectorManager,
+        probes: ProbeManager,
+        collectors: CollectorManager,
         commit: Callable[[], Awaitable[None]],
         state: StateKeeper,
     ) -> None:
         """`commit` publishes and saves the agent's state."""
         self._holds = holds
-        self._probe_manager = manager
-        self._collector_manager = machine
+        self._probe_manager = probes
+        self._collector_manager = collectors
         self._commit = commit
         self._state = state
 
@@ -134,23 +136,30 @@ class HoldHandler:
         )
 
 
+LEASE_SECONDS = 10
+POLL_WAIT = 0.5
+
+
 class ProbeHandler:
+    """Handles `ringwatch probe`: starts a preflight run, and keeps it going while the caller polls."""
+
     def __init__(self, preflight: Callable[[ProbeRequest], PreflightRun]) -> None:
         self._preflight = preflight
         self._tasks = LeasedTasks[ProbeReply](LEASE_SECONDS)
         self._running: dict[str, PreflightRun] = {}
 
     async def run(self) -> None:
+        """Wait until cancelled, and then cancel the probes that still run."""
         try:
             await asyncio.Future()
         finally:
             await self._tasks.close()
 
-    async def begin(self, order: ProbeRequest) -> ProbeReply:
-        if unknown := [name for name in order.backends if name not in BACKENDS]:
+    async def begin(self, request: ProbeRequest) -> ProbeReply:
+        if unknown := [name for name in request.backends if name not in BACKENDS]:
             return ProbeReply(refusal=f"the agent has no backend {unknown[0]}; it has {', '.join(BACKENDS)}")
         probe_id = secrets.token_hex(16)
-        self._tasks.begin(probe_id, probe_id, functools.partial(self._carry_out, probe_id, order))
+        self._tasks.begin(probe_id, probe_id, functools.partial(self._run_probe, probe_id, request))
         return ProbeReply(id=probe_id)
 
     async def poll(self, probe: ProbeId) -> ProbeReply:
@@ -162,9 +171,11 @@ class ProbeHandler:
     async def cancel(self, probe: ProbeId) -> None:
         self._tasks.dismiss(probe.id)
 
-    async def _carry_out(self, probe_id: str, order: ProbeRequest) -> ProbeReply:
-        log.info("asked to %s %s nodes", "soak" if order.soak_seconds else "probe", len(order.nodes) or "all")
-        preflight = self._running[probe_id] = self._preflight(order)
+    async def _run_probe(self, probe_id: str, request: ProbeRequest) -> ProbeReply:
+        log.info(
+            "asked to %s %s nodes", "soak" if request.soak_seconds else "probe", len(request.nodes) or "all"
+        )
+        preflight = self._running[probe_id] = self._preflight(request)
         try:
             nodes = await preflight.run()
         except UnknownNodeError as error:
@@ -182,22 +193,25 @@ class Handlers(NamedTuple):
 
 
 def signed_routes(handlers: Handlers, tokens: Tokens) -> list[web.RouteDef]:
-    gate = SignatureAuth()
+    """List the routes that make the agent act, each with the tokens that it accepts."""
+    auth = SignatureAuth()
     peers = [tokens.peer] if tokens.peer.value else []
-    people = [token for token in (tokens.peer, tokens.probe) if token.value]
+    operators = [token for token in (tokens.peer, tokens.probe) if token.value]
     return [
-        web.post(PEER_PATH, gate.route(peers, Request, handlers.rings.answer)),
-        web.post(HOLD_PATH, gate.route(people, HoldRequest, handlers.holds.hold)),
-        web.post(RELEASE_PATH, gate.route(people, ReleaseRequest, handlers.holds.release)),
-        web.post(CLEAR_PATH, gate.route(peers or people, ClearRequest, handlers.clearing.clear)),
-        web.post(PROBES_PATH, gate.route(people, ProbeRequest, handlers.probes.begin)),
-        web.post(POLL_PATH, gate.route(people, ProbeId, handlers.probes.poll)),
-        web.post(CANCEL_PATH, gate.route(people, ProbeId, handlers.probes.cancel)),
-        web.route("*", "/peer/{rest:(?s:.*)}", gate.unknown_route(peers)),
+        web.post(PEER_PATH, auth.route(peers, Request, handlers.rings.answer)),
+        web.post(HOLD_PATH, auth.route(operators, HoldRequest, handlers.holds.hold)),
+        web.post(RELEASE_PATH, auth.route(operators, ReleaseRequest, handlers.holds.release)),
+        web.post(CLEAR_PATH, auth.route(peers or operators, ClearRequest, handlers.clearing.clear)),
+        web.post(PROBES_PATH, auth.route(operators, ProbeRequest, handlers.probes.begin)),
+        web.post(POLL_PATH, auth.route(operators, ProbeId, handlers.probes.poll)),
+        web.post(CANCEL_PATH, auth.route(operators, ProbeId, handlers.probes.cancel)),
+        web.route("*", "/peer/{rest:(?s:.*)}", auth.unknown_route(peers)),
     ]
 
 
 class StatusRoutes:
+    """The page and the status API. They only read, and `status_access` covers them all."""
+
     def __init__(
         self,
         access: StatusAccess,
@@ -208,7 +222,7 @@ class StatusRoutes:
         self._access = access
         self._handlers = {
             STATUS_PATH: _as_json(snapshot),
-            SUMMARY_PATH: _as_json(lambda: summarise(snapshot())),
+            SUMMARY_PATH: _as_json(lambda: _summary(snapshot())),
             MEMBERS_PATH: _as_json(lambda: Members(snapshot().member, list(members()), node_names())),
             "/": page_handler(snapshot, members),
         }
@@ -224,7 +238,7 @@ def _as_json(read: Callable[[], object]) -> Handler:
     return handle
 
 
-def summarise(snapshot: Snapshot) -> Summary:
+def _summary(snapshot: Snapshot) -> Summary:
     judged = verdict(snapshot)
     return Summary(
         findings=snapshot.findings,
