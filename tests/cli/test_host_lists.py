@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from ringwatch.cli.host_lists import LONGEST_NAME, expand
+from ringwatch.cli.host_lists import MAX_NAME_LENGTH, expand
 from ringwatch.model.protocol import MAX_NODES
 
 
@@ -73,4 +73,4 @@ def test_any_text_is_refused_or_gives_a_bounded_list_of_plain_names(text):
     except ValueError:
         return
     assert 0 < len(set(names)) == len(names) <= MAX_NODES
-    assert all(re.fullmatch(rf"[a0-9-]{{1,{LONGEST_NAME}}}", name) for name in names)
+    assert all(re.fullmatch(rf"[a0-9-]{{1,{MAX_NAME_LENGTH}}}", name) for name in names)

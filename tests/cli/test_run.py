@@ -6,6 +6,8 @@ import os
 import re
 import signal
 import socket
+import subprocess
+import sys
 import time
 import urllib.request
 from pathlib import Path
@@ -20,6 +22,31 @@ from tests.labs.support import require_programs, wait_for
 
 EXIT_SECONDS = 2
 SLACK = 3
+
+
+def imported_by(*arguments):
+    """The modules that a command has loaded when it ends."""
+    report = "import atexit, sys; atexit.register(lambda: print(*sys.modules, file=sys.stderr))"
+    script = f"{report}; import ringwatch.cli; ringwatch.cli.main()"
+    result = subprocess.run(
+        [sys.executable, "-c", script, *arguments], capture_output=True, text=True, check=True
+    )
+    return set(result.stderr.split())
+
+
+def test_the_list_of_commands_loads_none_of_them():
+    assert {
+        name for name in imported_by("--help") if name.startswith(("ringwatch.cli.", "rich", "aiohttp"))
+    } == {"ringwatch.cli.output"}
+
+
+def test_the_agent_loads_neither_rich_nor_another_command():
+    script = "import sys, ringwatch.cli.run, ringwatch.daemon.process; print(*sys.modules)"
+    loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()
+    assert {name for name in loaded if name.startswith(("ringwatch.cli.", "rich"))} == {
+        "ringwatch.cli.output",
+        "ringwatch.cli.run",
+    }
 
 
 def refusal(*flags, **variables):

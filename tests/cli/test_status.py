@@ -14,8 +14,9 @@ import pytest
 from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
-from ringwatch.cli.output import table
+from ringwatch.cli.output import Line
 from ringwatch.cli.status import Answers, Silent, cluster_lines
+from ringwatch.cli.tables import column, table
 from tests.labs.agent import RINGWATCH, TOKEN, Agent, clean_environment, free_port, ringwatch
 from tests.labs.cluster import loopback_cluster
 from tests.labs.full_node import full_node
@@ -217,9 +218,14 @@ def test_nor_does_a_complaint_that_cannot_be_written(tmp_path, rest):
     assert subprocess.run(command, env=clean_environment(), cwd=tmp_path, check=False).returncode == 3
 
 
+def test_a_cell_is_text_and_its_row_keeps_its_colour():
+    lines = table([column("[b]A"), column("B")], [(("[red]x[/]", ":smile:"), "cyan")])
+    assert lines == [Line("[b]A       B"), Line("[red]x[/]  :smile:", "cyan")]
+
+
 def test_a_wide_table_folds_and_loses_nothing():
     owner = "pod " + "n" * 63 + "/" + "p" * 63
-    lines = table(("GPU", "OWNER"), [("0", f"\x1b{owner}")], [None])
+    lines = table([column("GPU"), column("OWNER")], [(("0", f"\x1b{owner}"), None)])
     assert max(len(line.text) for line in lines) == 80
     assert "".join("".join(line.text.split()) for line in lines[1:]) == "0" + owner.replace(" ", "")
 

@@ -1,4 +1,4 @@
-"""The `ringwatch` command. Each subcommand imports what it needs only when it runs."""
+"""The `ringwatch` command: loads a subcommand, and turns errors into exit statuses."""
 
 import contextlib
 import errno
@@ -25,19 +25,20 @@ Examples:
 Exit status: 0 nothing wrong, 1 a finding, 2 bad usage or input, 3 could not tell.
 """
 OUTPUT_ERRORS = (errno.EPIPE, errno.ENOSPC, errno.EDQUOT)
-COMMANDS = (
-    "bundle",
-    "clear",
-    "demo",
-    "diagnose",
-    "doctor",
-    "hold",
-    "probe",
-    "release",
-    "remove-conditions",
-    "run",
-    "status",
-)
+# Each command, with its line in `ringwatch --help`. Its module and its function have the same name.
+COMMANDS = {
+    "bundle": "Save a node's state as one archive, for a vendor.",
+    "clear": "Make the agent forget a finding.",
+    "demo": "Watch four agents on this machine find a cut link.",
+    "diagnose": "Name the cause of a failed job from its logs.",
+    "doctor": "Check this node or container for what would fail a job.",
+    "hold": "Keep the agent off the GPUs and network cards.",
+    "probe": "Run rings now, and say which nodes are fit for a job.",
+    "release": "Lift a hold.",
+    "remove-conditions": "Remove ringwatch's conditions from Kubernetes Nodes.",
+    "run": "Run the agent.",
+    "status": "Show a node's findings, GPUs, ports and latest rings.",
+}
 
 
 class Commands(click.Group):
@@ -45,6 +46,10 @@ class Commands(click.Group):
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)
+
+    def format_commands(self, ctx: click.Context, formatter: click.HelpFormatter) -> None:
+        with formatter.section("Commands"):
+            formatter.write_dl(list(COMMANDS.items()))
 
     def get_command(self, ctx: click.Context, cmd_name: str) -> click.Command | None:
         if cmd_name not in COMMANDS:
@@ -54,7 +59,7 @@ class Commands(click.Group):
         return cast(click.Command, getattr(module, name))
 
     def invoke(self, ctx: click.Context) -> object:
-        """Click ends with status 1 on an interrupt or a closed pipe, and a prolog would drain the node."""
+        """Exit with 3 on an interrupt or a closed pipe. Click's 1 would make a prolog drain the node."""
         try:
             return super().invoke(ctx)
         except KeyboardInterrupt:
@@ -79,22 +84,23 @@ def main() -> None:
     try:
         ringwatch(prog_name="ringwatch")
     except SettingsError as error:
-        _end(f"ringwatch: {error}", ExitStatus.BAD_INPUT)
+        _exit_with(f"ringwatch: {error}", ExitStatus.BAD_INPUT)
     except Exception as error:  # noqa: BLE001 - Python's own status, 1, would read as a finding
         if isinstance(error, OSError) and error.errno in OUTPUT_ERRORS:
             _abandon_output(error)
-        _end(traceback.format_exc().rstrip(), ExitStatus.CANNOT_TELL)
+        _exit_with(traceback.format_exc().rstrip(), ExitStatus.CANNOT_TELL)
 
 
-def _end(last_words: str, exit_status: ExitStatus) -> NoReturn:
+def _exit_with(message: str, exit_status: ExitStatus) -> NoReturn:
     try:
-        click.echo(last_words, err=True)
+        click.echo(message, err=True)
     except OSError as error:
         _abandon_output(error)
     sys.exit(exit_status)
 
 
 def _abandon_output(error: OSError) -> NoReturn:
+    """Exit with 3 because the output cannot be written."""
     if error.errno != errno.EPIPE:  # a reader such as `head` has what it wanted
         with contextlib.suppress(OSError):
             click.echo(f"ringwatch: cannot write the output: {error.strerror}", err=True)

@@ -1,39 +1,38 @@
-"""Calls a running agent for a command, and ends the command with one line if that fails."""
+"""How commands reach a running agent: the shared options, and calls that exit with one line on failure."""
 
 import asyncio
 import contextlib
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, NoReturn, TypeVar
+from typing import Any, NoReturn, TypeVar
 
 import click
 from click.core import ParameterSource
 
+from ringwatch.api.client import (
+    AgentClient,
+    RefusedError,
+    StatusClient,
+    TlsError,
+    Transport,
+    UnreachableError,
+)
 from ringwatch.cli.output import ExitStatus, echo
 from ringwatch.config import values
 from ringwatch.config.secrets import PEER, PROBE, STATUS, Trust, read_token, read_trust
 from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Address
-
-if TYPE_CHECKING:
-    from ringwatch.api.client import AgentClient, StatusClient, Transport
+from ringwatch.model.protocol import PeerError
 
 Command = Callable[..., Any]
+Reply = TypeVar("Reply")
 
 FILE = click.Path(path_type=Path, readable=False)
 
-Reply = TypeVar("Reply")
-
-TIMEOUT = 30
-MAX_REPLY_BYTES = 64 << 20  # a probe of thousands of nodes
-
-
-# MERGED: The options by which commands find a running agent.
-
 
 def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Parameter, str | None], object]:
-    """An option's callback, so that flags take the same forms as settings."""
+    """Make an option's callback from a setting's parser, so that both take the same forms."""
 
     def callback(_context: click.Context, _parameter: click.Parameter, raw: str | None) -> object:
         try:
@@ -45,7 +44,7 @@ def parsed(parse: Callable[[str], object]) -> Callable[[click.Context, click.Par
 
 
 def agent_options(command: Command) -> Command:
-    """For a command that makes the agent act."""
+    """Add the options of a command that makes the agent act."""
     token_file = click.option(
         "--token-file",
         metavar="FILE",
@@ -57,7 +56,7 @@ def agent_options(command: Command) -> Command:
 
 
 def reader_options(command: Command) -> Command:
-    """For a command that only reads the agent."""
+    """Add the options of a command that only reads from the agent."""
     token_file = click.option(
         "--status-token-file",
         "token_file",
@@ -82,7 +81,7 @@ def _with_address(command: Command) -> Command:
 
 
 def _with_tls(command: Command) -> Command:
-    """Only `chosen_trust` needs these, so they go past the command."""
+    """Add the TLS options. Only `_chosen_trust` reads them, so they go to the context, not the command."""
 
     def keep(context: click.Context, parameter: click.Parameter, value: object) -> None:
         context.meta[str(parameter.name)] = value
@@ -101,12 +100,16 @@ def _with_tls(command: Command) -> Command:
     return ca_file(server_name(command))
 
 
-def chosen_trust() -> Trust | None:
+def _chosen_trust() -> Trust | None:
     chosen = click.get_current_context().meta
     ca_file, server_name = chosen["tls_ca_file"], chosen["tls_server_name"]
     if server_name and not ca_file:
         raise SettingsError("--tls-server-name needs --tls-ca-file, without which nothing is encrypted")
     return read_trust(ca_file, server_name) if ca_file else None
+
+
+TIMEOUT = 30
+MAX_REPLY_BYTES = 64 << 20  # a probe of thousands of nodes
 
 
 def call_agent(
@@ -118,42 +121,30 @@ def call_agent(
     *,
     probe_token: bool = True,
 ) -> Reply:
-    """One call, as `talk_to_agent` makes it."""
+    """Send one signed request and return the reply, or exit as `talk_to_agent` does."""
     return talk_to_agent(
         token_file, lambda client: client.post(agent, path, request, reply, TIMEOUT), probe_token=probe_token
     )
 
 
 def talk_to_agent(
-    token_file: Path | None, talk: Callable[["AgentClient"], Awaitable[Reply]], *, probe_token: bool = True
+    token_file: Path | None, talk: Callable[[AgentClient], Awaitable[Reply]], *, probe_token: bool = True
 ) -> Reply:
-    """Return what `talk` does, or say in one line why the agent gave no reply and exit."""
-    from ringwatch.api.client import AgentClient  # noqa: PLC0415
-
+    """Run `talk` with a signing client and return its result. On failure, print one line and exit."""
     token = _either_token(token_file) if probe_token else read_token(PEER, token_file)
     advice = f"check {PROBE if probe_token else PEER} or --token-file"
     return _over_transport(lambda transport: talk(AgentClient(transport, lambda: token)), advice)
 
 
-def read_agent(token_file: Path | None, read: Callable[["StatusClient"], Awaitable[Reply]]) -> Reply:
-    """Like `talk_to_agent`."""
-    from ringwatch.api.client import StatusClient  # noqa: PLC0415
-
+def read_agent(token_file: Path | None, read: Callable[[StatusClient], Awaitable[Reply]]) -> Reply:
+    """Run `read` with a status client and return its result. On failure, print one line and exit."""
     token = read_token(STATUS, token_file)
     advice = f"check {STATUS} or --status-token-file"
     return _over_transport(lambda transport: read(StatusClient(transport, token)), advice)
 
 
-def _over_transport(talk: Callable[["Transport"], Awaitable[Reply]], token_advice: str) -> Reply:
-    from ringwatch.api.client import (  # noqa: PLC0415
-        RefusedError,
-        TlsError,
-        Transport,
-        UnreachableError,
-    )
-    from ringwatch.model.protocol import PeerError  # noqa: PLC0415
-
-    trust = chosen_trust()
+def _over_transport(talk: Callable[[Transport], Awaitable[Reply]], token_advice: str) -> Reply:
+    trust = _chosen_trust()
 
     async def run() -> Reply:
         async with contextlib.aclosing(Transport(trust, MAX_REPLY_BYTES)) as transport:
@@ -162,21 +153,22 @@ def _over_transport(talk: Callable[["Transport"], Awaitable[Reply]], token_advic
     try:
         return asyncio.run(run())
     except RefusedError as error:
-        _give_up(f"{error}; {token_advice}", ExitStatus.BAD_INPUT)
+        _fail(f"{error}; {token_advice}", ExitStatus.BAD_INPUT)
     except TlsError as error:
-        _give_up(f"{error}; check --tls-ca-file and --tls-server-name", ExitStatus.CANNOT_TELL)
+        _fail(f"{error}; check --tls-ca-file and --tls-server-name", ExitStatus.CANNOT_TELL)
     except UnreachableError as error:
-        _give_up(f"{error}; check that it runs, and --agent", ExitStatus.CANNOT_TELL)
+        _fail(f"{error}; check that it runs, and --agent", ExitStatus.CANNOT_TELL)
     except PeerError as error:
-        _give_up(str(error), ExitStatus.CANNOT_TELL)
+        _fail(str(error), ExitStatus.CANNOT_TELL)
 
 
-def _give_up(why: str, status: ExitStatus) -> NoReturn:
+def _fail(why: str, status: ExitStatus) -> NoReturn:
     echo(f"ringwatch: {why}", err=True)
     sys.exit(status)
 
 
 def _either_token(file: Path | None) -> tuple[bytes, ...]:
+    """Prefer the probe token from the environment, unless `--token-file` is on the command line."""
     from_flag = click.get_current_context().get_parameter_source("token_file") is ParameterSource.COMMANDLINE
     probe_token = () if from_flag else read_token(PROBE, None)
     return probe_token or read_token(PEER, file)

@@ -1,4 +1,4 @@
-"""`ringwatch bundle`."""
+"""`ringwatch bundle`: packs an agent's status and metrics, with summaries of them, into an archive."""
 
 import contextlib
 import io
@@ -25,6 +25,7 @@ from ringwatch.config.secrets import PEER, PROBE, STATUS, read_token
 from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Address
 from ringwatch.model.snapshot import ProbeRecord, Snapshot
+from ringwatch.views.units import utc
 
 EXAMPLES = """\b
 Examples:
@@ -32,9 +33,6 @@ Examples:
   ringwatch bundle --agent gpu07 --output ticket-4711.tar.gz
   kubectl exec POD -- ringwatch bundle --output - > gpu07.tar.gz
 """
-
-REMOVED = "[token removed]"
-SHORTEST_SECRET = 8  # a shorter token is found in innocent words, and the gaps would give it away
 
 
 @click.command(epilog=EXAMPLES)
@@ -51,13 +49,12 @@ def bundle(agent: Address, token_file: Path | None, output: Path | None) -> None
 
     It has no token, but it does have the names of nodes, pods and jobs, addresses and serial numbers.
     """
-
     if output == Path("-") and sys.stdout.isatty():
         raise SettingsError("an archive is not for a terminal: send it to a file or a pipe")
-    found = read_agent(token_file, lambda client: gather(client, agent))
-    node = file_name(found.snapshot.node)
+    found = read_agent(token_file, lambda client: _fetch(client, agent))
+    node = _file_name(found.snapshot.node)
     name = f"ringwatch-{node}-{datetime.fromtimestamp(found.snapshot.time, UTC):%Y%m%dT%H%M%SZ}"
-    archive = build_archive(name, found, known_tokens(token_file))
+    archive = _build_archive(name, found, _known_tokens(token_file))
     if output == Path("-"):
         click.echo(archive, nl=False)
     else:
@@ -81,35 +78,36 @@ def _write_new(file: Path, content: bytes) -> None:
         raise SettingsError(f"cannot write {file}: {error.strerror}; name another with --output") from None
 
 
-# MERGED: What goes into a bundle.
-
-
 class Evidence(NamedTuple):
     snapshot: Snapshot
     status: bytes  # as the agent sent it, with whatever a newer release has added
     metrics: bytes
 
 
-async def gather(client: StatusClient, agent: Address) -> Evidence:
+async def _fetch(client: StatusClient, agent: Address) -> Evidence:
     status = await client.get(agent, STATUS_PATH, TIMEOUT)
     snapshot = status.decoded(Snapshot)
     return Evidence(snapshot, status.body(), (await client.get(agent, "/metrics", TIMEOUT)).body())
 
 
-def known_tokens(status_token_file: Path | None) -> set[str]:
-    """The agent serves no token. But it quotes logs, where anybody may have written one."""
+REMOVED = "[token removed]"
+MIN_SECRET_LENGTH = 8  # a shorter token occurs in ordinary words, and the gaps would reveal it
+
+
+def _known_tokens(status_token_file: Path | None) -> set[str]:
+    """Collect the tokens to redact. The agent serves none, but it quotes logs, which may hold one."""
     found: set[bytes] = set()
     for variable in (PEER, PROBE, STATUS):
         named = os.environ.get(f"{variable}_FILE")
         for file in (None, Path(named) if named else None, status_token_file):
             with contextlib.suppress(SettingsError):
                 found.update(read_token(variable, file))
-    return {token.decode(errors="replace") for token in found if len(token) >= SHORTEST_SECRET}
+    return {token.decode(errors="replace") for token in found if len(token) >= MIN_SECRET_LENGTH}
 
 
-def build_archive(folder: str, evidence: Evidence, secrets: Collection[str]) -> bytes:
-    # The snapshot is cleaned before it is laid out, which could break a token across lines.
-    status = _without(secrets, evidence.status.decode())
+def _build_archive(folder: str, evidence: Evidence, secrets: Collection[str]) -> bytes:
+    # The snapshot is redacted before it is laid out, since wrapping could split a token across lines.
+    status = _redacted(secrets, evidence.status.decode())
     try:
         snapshot = msgspec.json.decode(status, type=Snapshot)
     except msgspec.DecodeError:
@@ -122,7 +120,7 @@ def build_archive(folder: str, evidence: Evidence, secrets: Collection[str]) -> 
         "versions.txt": _text(_versions(snapshot)),
         "probes.txt": _text(_probes(snapshot)),
         "status.json": msgspec.json.format(status) + "\n",
-        "metrics.txt": _without(secrets, evidence.metrics.decode(errors="replace")),
+        "metrics.txt": _redacted(secrets, evidence.metrics.decode(errors="replace")),
         **dict(_logs(snapshot)),
     }
     buffer = io.BytesIO()
@@ -134,7 +132,7 @@ def build_archive(folder: str, evidence: Evidence, secrets: Collection[str]) -> 
     return buffer.getvalue()
 
 
-def _without(secrets: Collection[str], text: str) -> str:
+def _redacted(secrets: Collection[str], text: str) -> str:
     for secret in sorted(secrets, key=len, reverse=True):
         text = text.replace(json.dumps(secret, ensure_ascii=False)[1:-1], REMOVED)
     return text
@@ -148,7 +146,7 @@ def _versions(snapshot: Snapshot) -> Iterator[str]:
     gpus, rdma = snapshot.known_gpus, snapshot.readings.rdma
     versions = {
         "node": snapshot.node,
-        "time": _time(snapshot.time),
+        "time": utc(snapshot.time),
         "ringwatch agent": snapshot.version,
         "ringwatch command": __version__,
         "server": snapshot.platform.product,
@@ -171,7 +169,7 @@ def _probes(snapshot: Snapshot) -> Iterator[str]:
         yield f"{lane.backend} on rail {lane.rail} ({lane.device}): {lane.state}"
         for probe in lane.history:
             ring = probe.ring
-            yield f"  {_time(probe.time)} {probe.result}"
+            yield f"  {utc(probe.time)} {probe.result}"
             yield from (f"    {ring.describe(hop)}" for hop in ring.hops)
             for name, why in ring.left_out.items():
                 yield f"    {ring.node(name)} was left out: {why.detail or why.reason}"
@@ -185,16 +183,12 @@ def _logs(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
         for probe in (*lane.history, lane.last_logged_failure):
             if probe and probe.report and probe.report.log_tail:
                 name = f"{lane.backend}-{lane.device}-{stamp(probe)}-{probe.result}"
-                yield f"logs/{file_name(name)}.log", _text(probe.report.log_tail.splitlines())
+                yield f"logs/{_file_name(name)}.log", _text(probe.report.log_tail.splitlines())
 
 
-def file_name(text: str) -> str:
+def _file_name(text: str) -> str:
     return re.sub(r"[^\w.-]", "_", text, flags=re.ASCII)[:128]
 
 
 def _listed(facts: dict[str, str]) -> str:
     return ", ".join(f"{name} {value}" for name, value in facts.items() if value)
-
-
-def _time(seconds: float) -> str:
-    return f"{datetime.fromtimestamp(seconds, UTC):%Y-%m-%d %H:%M:%S} UTC"

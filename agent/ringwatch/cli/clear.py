@@ -1,4 +1,4 @@
-"""`ringwatch clear`."""
+"""`ringwatch clear`: makes the agent forget a finding."""
 
 import sys
 from pathlib import Path
@@ -25,7 +25,7 @@ Examples:
 @click.argument("device", required=False)
 @agent_options
 def clear(agent: Address, token_file: Path | None, cause: str, device: str | None) -> None:
-    """Have the agent forget a finding, and the past that led to it. It takes the peers' token."""
+    """Make the agent forget a finding, and the history that led to it. It takes the peers' token."""
     request = ClearRequest(cause, device)
     reply = call_agent(agent, token_file, CLEAR_PATH, request, ClearReply, probe_token=False)
     for finding in reply.cleared:

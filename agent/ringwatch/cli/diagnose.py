@@ -1,29 +1,26 @@
-"""`ringwatch diagnose`."""
+"""`ringwatch diagnose`: reads a failed job's logs, and prints the cause."""
 
 import os
-import shutil
 import sys
-import textwrap
 from pathlib import Path
-from typing import TYPE_CHECKING
 
 import click
 
 from ringwatch.cli.output import (
-    WIDEST,
     ExitStatus,
+    Line,
     echo,
     exit_status,
+    explained_finding_lines,
+    fill_terminal,
     json_option,
-    print_findings,
     print_json,
+    print_lines,
 )
+from ringwatch.diagnose import advice, files, job_logs, ranking
+from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.catalogue.job import UNRECOGNISED_FAILURE
 from ringwatch.model.findings import Severity
-
-if TYPE_CHECKING:
-    from ringwatch.diagnose.ranking import Diagnosis
-
 
 EXAMPLES = """\b
 Examples:
@@ -31,12 +28,6 @@ Examples:
   ringwatch diagnose slurm-4711.out.gz
   kubectl logs --prefix --tail=-1 -l job-name=train | ringwatch diagnose -
 """
-LIBRARY_DIRECTORIES = (
-    "/usr/lib/x86_64-linux-gnu",
-    "/usr/lib/aarch64-linux-gnu",
-    "/usr/lib64",
-    "/usr/local/lib",
-)
 
 
 @click.command(epilog=EXAMPLES)
@@ -44,13 +35,6 @@ LIBRARY_DIRECTORIES = (
 @json_option
 def diagnose(logs: tuple[str, ...], as_json: bool) -> None:
     """Name the cause of a failed job from its logs: files, directories, or - for standard input."""
-    from ringwatch.diagnose import (  # noqa: PLC0415
-        advice,
-        files,
-        job_logs,
-    )
-    from ringwatch.diagnose.ranking import diagnose  # noqa: PLC0415 - not for the daemon
-
     if not logs and sys.stdin and sys.stdin.isatty():
         raise click.UsageError("name a log or a directory of logs, or pipe one in")
     missing = [path for path in logs if path != files.STANDARD_INPUT and _is_missing(path)]
@@ -65,20 +49,20 @@ def diagnose(logs: tuple[str, ...], as_json: bool) -> None:
     if not job.read:
         sys.exit(ExitStatus.BAD_INPUT)
 
-    result = diagnose(job.matches, nccl_directory=_directory_without_link())
+    result = ranking.diagnose(job.matches, nccl_directory=_directory_without_link())
     summary = _summary(result, is_whole=job.is_whole)
     if as_json:
         print_json(result.findings, summary=summary, read=job.read, problems=job.problems)
     else:
-        width = min(shutil.get_terminal_size().columns, WIDEST)
-        wrapped = textwrap.fill(summary, width, break_long_words=False, break_on_hyphens=False)
-        echo(wrapped + "\n" * bool(result.findings))
-        print_findings(result.findings, advice.MEANINGS)
+        echo(fill_terminal(summary) + "\n" * bool(result.findings))
+        for finding in result.findings:
+            meaning = advice.MEANINGS.get(finding.cause) or CATALOGUE[finding.cause].meaning
+            print_lines([*explained_finding_lines(finding, meaning), Line("")])
     sys.exit(exit_status(result.findings, could_tell=job.is_whole and result.healthy is not None))
 
 
 def _is_missing(path: str) -> bool:
-    """Any other trouble, such as a permission, is reported when the file is read."""
+    """Check only that the path exists. Other errors, such as a permission, show when it is read."""
     try:
         os.lstat(path)
     except OSError as error:
@@ -86,7 +70,7 @@ def _is_missing(path: str) -> bool:
     return False
 
 
-def _summary(result: "Diagnosis", *, is_whole: bool) -> str:
+def _summary(result: ranking.Diagnosis, *, is_whole: bool) -> str:
     causes = [each.cause for each in result.findings if each.severity is not Severity.INFO]
     if any(each.cause == UNRECOGNISED_FAILURE.name for each in result.findings[:1]):
         return "The log shows a failure, and no known cause matches."
@@ -105,11 +89,19 @@ def _summary(result: "Diagnosis", *, is_whole: bool) -> str:
     )
 
 
+LIBRARY_DIRECTORIES = (
+    "/usr/lib/x86_64-linux-gnu",
+    "/usr/lib/aarch64-linux-gnu",
+    "/usr/lib64",
+    "/usr/local/lib",
+)
+
+
 def _directory_without_link() -> str:
-    """Where this machine has NCCL under its versioned name alone."""
+    """Return the directory that has libnccl.so.2 but no libnccl.so, or "" if there is none."""
     directories = [*filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":")), *LIBRARY_DIRECTORIES]
     for directory in directories:
-        # Unlike Path.exists, this takes a directory that may not be read for one that lacks the file.
+        # Unlike Path.exists, this does not raise for a directory that may not be read.
         if os.access(Path(directory, "libnccl.so.2"), os.F_OK):
             return "" if os.access(Path(directory, "libnccl.so"), os.F_OK) else directory
     return ""

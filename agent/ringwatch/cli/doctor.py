@@ -1,5 +1,6 @@
-"""`ringwatch doctor`."""
+"""`ringwatch doctor`: runs the checks of doctor/, and prints them."""
 
+import asyncio
 import logging
 import os
 import sys
@@ -21,6 +22,7 @@ from ringwatch.cli.output import (
 from ringwatch.config import sources, values
 from ringwatch.config.settings import SettingsError
 from ringwatch.doctor.check import Check, CheckStatus
+from ringwatch.doctor.examination import examine
 from ringwatch.model.findings import ranked
 
 EXAMPLES = """\b
@@ -29,15 +31,6 @@ Examples:
   ringwatch doctor --python /opt/conda/bin/python
   NCCL_IB_HCA=mlx5_0 ringwatch doctor --no-ring --json
 """
-
-NAME_WIDTH = 20
-SECTIONS = {
-    CheckStatus.PASSED: ("Passed", "green"),
-    CheckStatus.NOT_CHECKED: ("Not checked", None),
-    CheckStatus.NO_ANSWER: ("No answer", "yellow"),
-    CheckStatus.NOTED: ("Worth knowing", "cyan"),
-    CheckStatus.FAILED: ("Failed", "red"),
-}
 
 
 @click.command(epilog=EXAMPLES)
@@ -66,25 +59,29 @@ def doctor(config: Path | None, timeout: str, no_ring: bool, as_json: bool, **fl
         seconds = values.period(timeout)
     except ValueError as error:
         raise SettingsError(f"--timeout: {error}") from None
-    logging.disable(logging.WARNING)  # what a sensor would log is in the list
-
-    import asyncio  # noqa: PLC0415
-
-    from ringwatch.doctor.examination import examine  # noqa: PLC0415
+    logging.disable(logging.WARNING)  # a collector's failure is shown as a check
 
     result = asyncio.run(examine(settings, dict(os.environ), timeout=seconds, ring=not no_ring))
     if as_json:
         checks = [{"name": each.name, "status": each.status, "detail": each.detail} for each in result.checks]
         print_json(result.findings, checks=checks, nccl=result.plan and result.plan.for_programs())
     else:
-        print_checks(result.checks)
+        _print_checks(result.checks)
     sys.exit(exit_status(result.findings, could_tell=result.could_tell))
 
 
-# MERGED: Prints doctor's checks for people. What failed comes last, where a terminal leaves it in sight.
+NAME_WIDTH = 20
+SECTIONS = {
+    CheckStatus.PASSED: ("Passed", "green"),
+    CheckStatus.NOT_CHECKED: ("Not checked", None),
+    CheckStatus.NO_ANSWER: ("No answer", "yellow"),
+    CheckStatus.NOTED: ("Worth knowing", "cyan"),
+    CheckStatus.FAILED: ("Failed", "red"),
+}
 
 
-def print_checks(checks: Sequence[Check]) -> None:
+def _print_checks(checks: Sequence[Check]) -> None:
+    """Print the checks by status. Failures come last, where they stay on the screen."""
     for status, (title, colour) in SECTIONS.items():
         if section := [check for check in checks if check.status is status]:
             echo(title, colour=colour)

@@ -1,9 +1,8 @@
-"""`ringwatch hold` and `ringwatch release`."""
+"""`ringwatch hold` and `ringwatch release`: keep the agent off the devices, and let it back."""
 
 import re
 import sys
 from collections.abc import Callable
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Any
 
@@ -12,7 +11,7 @@ import click
 from ringwatch.api.messages import (
     HOLD_NAME,
     HOLD_PATH,
-    LONGEST_HOLD,
+    MAX_HOLD_SECONDS,
     RELEASE_PATH,
     HoldReply,
     HoldRequest,
@@ -22,6 +21,7 @@ from ringwatch.cli.agent import agent_options, call_agent, parsed
 from ringwatch.cli.output import ExitStatus, echo
 from ringwatch.config import values
 from ringwatch.config.values import Address
+from ringwatch.views.units import utc
 
 EXAMPLES = """\b
 Examples:
@@ -42,8 +42,8 @@ def _name(raw: str) -> str:
 
 
 def _duration(raw: str) -> float:
-    if (seconds := values.period(raw)) > LONGEST_HOLD:
-        raise ValueError(f"a hold lasts {LONGEST_HOLD // 3600}h at most")
+    if (seconds := values.period(raw)) > MAX_HOLD_SECONDS:
+        raise ValueError(f"a hold lasts {MAX_HOLD_SECONDS // 3600}h at most")
     return seconds
 
 
@@ -52,7 +52,7 @@ name_option: Callable[[Any], Any] = click.option(
     default="default",
     show_default=True,
     callback=parsed(_name),
-    help="Holds of different names are released apart.",
+    help="Each name is a hold of its own, and is released separately.",
 )
 
 
@@ -93,8 +93,6 @@ def _warn_if_unsaved(reply: HoldReply, harm: str) -> None:
 def _print_holds(reply: HoldReply) -> None:
     for name, each in reply.holds.items():
         what = "probes" if each.keep_readings else "probes and GPU readings"
-        click.echo(
-            f"{name} holds {what} until {datetime.fromtimestamp(each.until, UTC):%Y-%m-%d %H:%M:%S} UTC"
-        )
+        click.echo(f"{name} holds {what} until {utc(each.until)}")
     if not reply.holds:
         click.echo("nothing is held")

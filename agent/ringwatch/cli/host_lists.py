@@ -1,4 +1,4 @@
-"""Slurm's host lists, such as `gpu[01-16,20],rack[1-2]-n[1-4]`."""
+"""Expands Slurm's host lists, such as `gpu[01-16,20],rack[1-2]-n[1-4]`."""
 
 import itertools
 import math
@@ -6,14 +6,14 @@ import re
 
 from ringwatch.model.protocol import MAX_NODES
 
-LONGEST_NAME = 260  # a host name and a port
+MAX_NAME_LENGTH = 260  # a host name and a port
 ENTRY = re.compile(r"(?:\[[^\[\]]*\]|[^\[\],\s])+")
 BRACKETS = re.compile(r"\[([^\[\]:]*)\]")  # with a colon, they hold an IPv6 address
 RANGE = re.compile(r"(\d{1,18})(?:-(\d{1,18}))?", re.ASCII)
 
 
 def expand(text: str) -> tuple[str, ...]:
-    """Each name once, in order. Raises ValueError, and does so before it has expanded too much."""
+    """Return each name once, in order. Raises ValueError, for a huge list before it is expanded."""
     if ENTRY.sub("", text).replace(",", "").strip():
         raise ValueError("the brackets do not match; a list looks like gpu[01-16,20],login1")
     names: list[str] = []
@@ -27,16 +27,16 @@ def expand(text: str) -> tuple[str, ...]:
 def _expand_entry(entry: str, room: int) -> list[str]:
     if not entry.isprintable():
         raise ValueError(f"{entry!r} has an invisible or control character in it")
-    pieces = BRACKETS.split(entry)  # text and the insides of brackets, by turns
+    pieces = BRACKETS.split(entry)  # text and the insides of brackets, alternating
     choices = [_numbers(piece, room) if index % 2 else [piece] for index, piece in enumerate(pieces)]
     _check_count(math.prod(map(len, choices)), room)
-    if sum(max(map(len, each)) for each in choices) > LONGEST_NAME:
-        raise ValueError(f"a name has {LONGEST_NAME} characters at most")
+    if sum(max(map(len, each)) for each in choices) > MAX_NAME_LENGTH:
+        raise ValueError(f"a name has {MAX_NAME_LENGTH} characters at most")
     return ["".join(parts) for parts in itertools.product(*choices)]
 
 
 def _numbers(ranges: str, room: int) -> list[str]:
-    """As in Slurm, the first number of a range sets the width of all."""
+    """Expand ranges such as `01-16,20`. As in Slurm, a range's first number sets the width of all."""
     numbers: list[str] = []
     for each in ranges.split(","):
         match = RANGE.fullmatch(each.strip())

@@ -1,4 +1,4 @@
-"""`ringwatch probe`."""
+"""`ringwatch probe`: starts a probe on the agent, polls it until it is done, and prints the result."""
 
 import asyncio
 import contextlib
@@ -11,10 +11,11 @@ import time
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import click
 from msgspec.structs import replace
+from rich.cells import cell_len
 
 from ringwatch.api.client import AgentClient, UnreachableError
 from ringwatch.api.messages import CANCEL_PATH, POLL_PATH, PROBES_PATH, ProbeId, ProbeReply
@@ -34,6 +35,7 @@ from ringwatch.cli.output import (
     printable,
     wrapped,
 )
+from ringwatch.cli.tables import column, table
 from ringwatch.config import values
 from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Address
@@ -54,9 +56,6 @@ from ringwatch.model.rings import Member
 from ringwatch.model.text import natural_key
 from ringwatch.views.units import gigabits
 
-if TYPE_CHECKING:
-    from ringwatch.api.client import AgentClient
-
 EXAMPLES = """\b
 Examples:
   ringwatch probe                                # every node
@@ -69,27 +68,6 @@ Exit status: 0 all passed, 1 a named node has a fault of its own,
 2 bad input, 3 something was not probed, or failed for no known node.
 """
 
-CANCEL_TIMEOUT = 2
-ADDRESSES_TRIED = 4
-STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
-
-PLAIN_PAUSE = 2  # between lines that differ
-PLAIN_REMINDER = 60
-ERASE_LINE = "\r\x1b[K"
-
-NOT_SINGLED_OUT = "This does not show that the node is at fault:"
-AFTERWORDS = {
-    Grade.FAULTY: "Its finding is turned off.",
-    Grade.FAILED: "The checks that followed did not show that this node is the cause.",
-    Grade.PASSED: "It then passed with other nodes.",
-}
-
-WIDEST_NAME = 24
-NARROWEST_CELL = 7  # with its gap; eight fit beside the widest name
-MARKS = {Grade.FAULTY: "FAULT", Grade.FAILED: "failed", Grade.NOT_PROBED: "?"}
-COLOURS = {Grade.FAULTY: "red", Grade.FAILED: "yellow", Grade.NOT_PROBED: "yellow", Grade.PASSED: "green"}
-NO_SUCH_RAIL = "-"
-
 
 def _backends(raw: str) -> tuple[str, ...]:
     if not (names := values.choices("auto", *BACKENDS)(raw)):
@@ -97,10 +75,10 @@ def _backends(raw: str) -> tuple[str, ...]:
     return () if "auto" in names else names
 
 
-def _time_up_to(most: int) -> Callable[[str], float]:
+def _time_up_to(maximum: int) -> Callable[[str], float]:
     def parse(raw: str) -> float:
-        if (seconds := values.period(raw)) > most:
-            raise ValueError(f"the most is {most // 3600}h")
+        if (seconds := values.period(raw)) > maximum:
+            raise ValueError(f"the most is {maximum // 3600}h")
         return seconds
 
     return parse
@@ -117,11 +95,11 @@ def _time_up_to(most: int) -> Callable[[str], float]:
 )  # fmt: skip
 @click.option(
     "--soak", "soak_seconds", metavar="TIME", callback=parsed(_time_up_to(LONGEST_SOAK)),
-    help="Ring for so long. With no failed hop and no new link error, clear the latched link findings.",
+    help="Probe for this long. With no failed hop and no new link error, clear the latched link findings.",
 )  # fmt: skip
 @click.option(
     "--job", metavar="ID", envvar="SLURM_JOB_ID", show_envvar=True, callback=parsed(values.text),
-    help="The caller's own Slurm job, or pod as NAMESPACE/NAME. Its allocation is no obstacle.",
+    help="The caller's own Slurm job, or pod as NAMESPACE/NAME. Its allocation blocks no probe.",
 )  # fmt: skip
 @click.option(
     "--timeout", "timeout_seconds", metavar="TIME", default=f"{DEFAULT_TIMEOUT // 60}m", show_default=True,
@@ -131,61 +109,56 @@ def _time_up_to(most: int) -> Callable[[str], float]:
 @agent_options
 def probe(agent: Address, token_file: Path | None, *, as_json: bool, **options: Any) -> None:
     """Run rings now on every rail, and say which nodes are fit for a job."""
-
-    order = ProbeRequest(**{name: value for name, value in options.items() if value is not None})
-    reply = talk_to_agent(token_file, lambda client: _follow(client, agent, order))
+    request = ProbeRequest(**{name: value for name, value in options.items() if value is not None})
+    reply = talk_to_agent(token_file, lambda client: _follow(client, agent, request))
     if reply.nodes is None:
         raise SettingsError(printable(reply.refusal))
     if as_json:
         print_as_json(reply.nodes)
     else:
-        print_for_people(reply.nodes, soak=bool(order.soak_seconds))
+        print_for_people(reply.nodes, soak=bool(request.soak_seconds))
     sys.exit(status_of(reply.nodes))
 
 
-async def _follow(client: "AgentClient", agent: Address, order: ProbeRequest) -> ProbeReply:
-
-    line = ProgressLine(order.soak_seconds)
-    try:
-        return await converse(client, agent, order, line.show)
-    finally:
-        line.erase()
+CANCEL_TIMEOUT = 2
+ADDRESSES_TRIED = 4
+STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-# MERGED: Starts a probe on the agent, asks after it until it is done, and calls it off on the way out.
-
-
-async def converse(
-    client: AgentClient, agent: Address, order: ProbeRequest, show: Callable[[Progress], None]
-) -> ProbeReply:
-    loop = asyncio.get_running_loop()
-    talk = asyncio.create_task(_talk(client, agent, order, show))
+async def _follow(client: AgentClient, agent: Address, request: ProbeRequest) -> ProbeReply:
+    """Run the probe and show its progress. SIGINT and SIGTERM cancel it."""
+    line = ProgressLine(request.soak_seconds)
+    polling = asyncio.create_task(_poll_until_done(client, agent, request, line.show))
     for number in STOP_SIGNALS:
-        loop.add_signal_handler(number, talk.cancel)
-    await asyncio.wait([talk])
-    if talk.cancelled():
+        asyncio.get_running_loop().add_signal_handler(number, polling.cancel)
+    await asyncio.wait([polling])
+    line.erase()
+    if polling.cancelled():
         raise PeerError("interrupted; the probe is called off")
-    return talk.result()
+    return polling.result()
 
 
-async def _talk(
-    client: AgentClient, agent: Address, order: ProbeRequest, show: Callable[[Progress], None]
+async def _poll_until_done(
+    client: AgentClient, agent: Address, request: ProbeRequest, show: Callable[[Progress], None]
 ) -> ProbeReply:
-    chosen, reply = await _begin(client, agent, order)
+    chosen, reply = await _begin(client, agent, request)
     probe = ProbeId(reply.id)
     try:
         while reply.nodes is None and not reply.refusal:
             reply = await client.post(chosen, POLL_PATH, probe, ProbeReply, TIMEOUT)
             show(reply.progress)
     except asyncio.CancelledError:
-        with contextlib.suppress(PeerError):  # its lease ends it a little later
+        with contextlib.suppress(PeerError):  # if this fails, the probe ends when its lease expires
             await client.post(chosen, CANCEL_PATH, probe, type(None), CANCEL_TIMEOUT)
         raise
     return reply
 
 
-async def _begin(client: AgentClient, agent: Address, order: ProbeRequest) -> tuple[Member, ProbeReply]:
-    """A name may stand for every agent, as a headless Service's does, and only one will know the probe."""
+async def _begin(client: AgentClient, agent: Address, request: ProbeRequest) -> tuple[Member, ProbeReply]:
+    """Start the probe, and return the address that took it.
+
+    The name may resolve to many agents, as a headless Service's does, and only this one can be polled.
+    """
     try:
         found = await asyncio.get_running_loop().getaddrinfo(agent.host, None, type=socket.SOCK_STREAM)
     except (OSError, UnicodeError) as error:
@@ -194,14 +167,18 @@ async def _begin(client: AgentClient, agent: Address, order: ProbeRequest) -> tu
     *others, last = (Member(str(agent), address, agent.port) for address in addresses)
     for member in others:
         with contextlib.suppress(UnreachableError):
-            return member, await client.post(member, PROBES_PATH, order, ProbeReply, TIMEOUT)
-    return last, await client.post(last, PROBES_PATH, order, ProbeReply, TIMEOUT)
+            return member, await client.post(member, PROBES_PATH, request, ProbeReply, TIMEOUT)
+    return last, await client.post(last, PROBES_PATH, request, ProbeReply, TIMEOUT)
 
 
-# MERGED: Progress on standard error: one line that is rewritten on a terminal, and a few plain ones in a log.
+PLAIN_PAUSE = 2  # between lines that differ
+PLAIN_REMINDER = 60
+ERASE_LINE = "\r\x1b[K"
 
 
 class ProgressLine:
+    """Shows progress on standard error: one line rewritten on a terminal, or a few plain ones in a log."""
+
     def __init__(self, soak_seconds: float) -> None:
         self._soak_seconds = soak_seconds
         self._on_terminal = sys.stderr.isatty()
@@ -212,8 +189,8 @@ class ProgressLine:
         if not progress.nodes:
             return
         elapsed = time.monotonic() - self._start
-        verb = f"Soaking for {_clock(self._soak_seconds)}" if self._soak_seconds else "Probing"
-        text = f"{verb}: {progress.done} of {progress.nodes} done after {_clock(elapsed)}"
+        verb = f"Soaking for {_minutes(self._soak_seconds)}" if self._soak_seconds else "Probing"
+        text = f"{verb}: {progress.done} of {progress.nodes} done after {_minutes(elapsed)}"
         if self._on_terminal:
             _write(ERASE_LINE + text)
         elif elapsed - self._shown_at >= (PLAIN_REMINDER if progress == self._shown else PLAIN_PAUSE):
@@ -225,7 +202,7 @@ class ProgressLine:
             _write(ERASE_LINE)
 
 
-def _clock(seconds: float) -> str:
+def _minutes(seconds: float) -> str:
     return f"{seconds // 60:.0f}:{int(seconds % 60):02}"
 
 
@@ -236,7 +213,12 @@ def _write(text: str) -> None:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())
 
 
-# MERGED: What a probe came to: for people, for programs, and as an exit status.
+UNPROVEN = "This does not show that the node is at fault:"
+REMARKS = {
+    Grade.FAULTY: "Its finding is turned off.",
+    Grade.FAILED: "The checks that followed did not show that this node is the cause.",
+    Grade.PASSED: "It then passed with other nodes.",
+}
 
 
 def status_of(nodes: Sequence[NodeResult]) -> ExitStatus:
@@ -248,9 +230,9 @@ def print_as_json(nodes: Sequence[NodeResult]) -> None:
 
 
 def print_for_people(nodes: Sequence[NodeResult], *, soak: bool) -> None:
-    """What went wrong comes after the tables, where a terminal leaves it in sight."""
+    """Print the tables, and then what went wrong, so that it stays on the screen."""
     backends = sorted({lane.backend for node in nodes for lane in node.lanes})
-    lines = [line for backend in backends for line in table(backend, nodes)]
+    lines = [line for backend in backends for line in _rail_table(backend, nodes)]
     lines += _section("Cleared", _cleared(nodes))
     lines += _section("Not probed", _not_probed(nodes))
     lines += _section("Failed hops", _unexplained(nodes))
@@ -261,7 +243,7 @@ def print_for_people(nodes: Sequence[NodeResult], *, soak: bool) -> None:
 
 def _finding(finding: NodeFinding) -> list[Line]:
     place = f"{finding.node} {finding.device}".rstrip()
-    caveat = NOT_SINGLED_OUT if finding.severity is Severity.INFO else ""
+    caveat = UNPROVEN if finding.severity is Severity.INFO else ""
     shown = replace(finding, device=place, evidence=f"{caveat} {finding.evidence}".lstrip())
     return [*finding_lines(shown), Line("")]
 
@@ -271,7 +253,7 @@ def _cleared(nodes: Sequence[NodeResult]) -> list[str]:
 
 
 def _not_probed(nodes: Sequence[NodeResult]) -> list[str]:
-    """A job on a node keeps all of its rails from being probed, which takes only one entry."""
+    """List why lanes were not probed. Rails with the same reason, such as a job, share one entry."""
     entries = []
     for node in nodes:
         entries += [f"{node.node}: {each.detail or each.reason}" for each in node.obstacles]
@@ -286,7 +268,10 @@ def _not_probed(nodes: Sequence[NodeResult]) -> list[str]:
 
 
 def _unexplained(nodes: Sequence[NodeResult]) -> list[str]:
-    """A lane that passed is listed too, unless a named node's trouble on that rail accounts for its hop."""
+    """List the failed hops that no finding explains.
+
+    A lane that passed in the end is listed too, unless another probed node failed on that rail.
+    """
     troubled = {
         (lane.backend, lane.rail)
         for node in nodes
@@ -300,7 +285,7 @@ def _unexplained(nodes: Sequence[NodeResult]) -> list[str]:
         return any(finding.device == lane.device for finding in node.findings)
 
     return [
-        f"{node.node}, {lane.backend} on {lane.rail}: {lane.failed_hop}. {AFTERWORDS.get(lane.grade, '')}"
+        f"{node.node}, {lane.backend} on {lane.rail}: {lane.failed_hop}. {REMARKS.get(lane.grade, '')}"
         for node in nodes
         for lane in node.lanes
         if lane.failed_hop and not is_explained(node, lane)
@@ -322,41 +307,54 @@ def _section(title: str, entries: Sequence[str]) -> list[Line]:
     return [Line(title), *lines, Line("")] if lines else []
 
 
-# MERGED: The node-by-rail table of one backend.
+MAX_NAME_WIDTH = 24
+MIN_CELL_WIDTH = 7  # with its gap; eight fit beside the widest name
+MARKS = {Grade.FAULTY: "FAULT", Grade.FAILED: "failed", Grade.NOT_PROBED: "?"}
+COLOURS = {Grade.FAULTY: "red", Grade.FAILED: "yellow", Grade.NOT_PROBED: "yellow", Grade.PASSED: "green"}
+NO_SUCH_RAIL = "-"
 
 
-def table(backend: str, nodes: Sequence[NodeResult]) -> Iterator[Line]:
-    """Rails go by number if their names do not fit, and on below if those do not."""
+def _rail_table(backend: str, nodes: Sequence[NodeResult]) -> Iterator[Line]:
+    """Lay out one backend's results by node and rail.
+
+    If the rails' names do not fit, they are numbered. Rails that still do not fit go into further tables.
+    """
     rails = sorted(
         {lane.rail for node in nodes for lane in node.lanes if lane.backend == backend}, key=natural_key
     )
-    margin = min(max(len(printable(node.node)) for node in nodes), WIDEST_NAME)
+    names = [" ".join(printable(node.node).splitlines()) for node in nodes]
+    margin = max(1, min(max(map(cell_len, names)), MAX_NAME_WIDTH))
     headings = {rail: printable(rail) for rail in rails}
-    cell = max(NARROWEST_CELL, *(len(each) + 2 for each in headings.values()))
+    cell = max(MIN_CELL_WIDTH, *(cell_len(each) + 2 for each in headings.values()))
     yield Line(f"{backend} rings, in Gb/s")
-    if cell > NARROWEST_CELL and margin + cell * len(rails) > WIDTH:
-        headings, cell = {rail: f"#{number}" for number, rail in enumerate(rails, 1)}, NARROWEST_CELL
+    if cell > MIN_CELL_WIDTH and margin + cell * len(rails) > WIDTH:
+        headings, cell = {rail: f"#{number}" for number, rail in enumerate(rails, 1)}, MIN_CELL_WIDTH
         for rail, heading in headings.items():
             yield from wrapped(f"  {heading} is ", rail)
-    columns = (WIDTH - margin) // cell
-    for start in range(0, len(rails), columns):
-        shown = rails[start : start + columns]
-        yield Line(" " * margin + "".join(headings[rail].rjust(cell) for rail in shown))
-        for node in nodes:
-            lanes = {lane.rail: lane for lane in node.lanes if lane.backend == backend}
-            absent = MARKS[Grade.NOT_PROBED] if node.obstacles and not lanes else NO_SUCH_RAIL
-            cells = "".join((_mark(lanes[rail]) if rail in lanes else absent).rjust(cell) for rail in shown)
-            worst = min((lane.grade for lane in lanes.values()), key=list(Grade).index, default=None)
-            yield from _row(printable(node.node), margin, cells, COLOURS[worst] if worst else None)
+    per_table = (WIDTH - margin) // cell
+    for start in range(0, len(rails), per_table):
+        shown = rails[start : start + per_table]
+        columns = [column("", margin), *(column(headings[rail], cell, right=True) for rail in shown)]
+        rows = []
+        for node, name in zip(nodes, names, strict=True):
+            marks, colour = _marks(node, backend, shown)
+            rows.append(([name if cell_len(name) <= margin else "", *marks], colour))
+        head, *lines = table(columns, rows, gap=0)
+        yield head
+        for name, line in zip(names, lines, strict=True):
+            if cell_len(name) > margin:  # It gets a line of its own: names often differ only at one end.
+                yield from wrapped("", name, line.colour)
+            yield line
         yield Line("")
 
 
-def _row(name: str, margin: int, cells: str, colour: str | None) -> Iterator[Line]:
-    """A long name has a line of its own, since names tend to differ only at one end."""
-    if len(name) > margin:
-        yield from wrapped("", name, colour)
-        name = ""
-    yield Line(name.ljust(margin) + cells, colour)
+def _marks(node: NodeResult, backend: str, rails: Sequence[str]) -> tuple[list[str], str | None]:
+    """Return a node's cell for each rail, and the colour of its worst lane."""
+    lanes = {lane.rail: lane for lane in node.lanes if lane.backend == backend}
+    absent = MARKS[Grade.NOT_PROBED] if node.obstacles and not lanes else NO_SUCH_RAIL
+    worst = min((lane.grade for lane in lanes.values()), key=list(Grade).index, default=None)
+    marks = [_mark(lanes[rail]) if rail in lanes else absent for rail in rails]
+    return marks, COLOURS[worst] if worst else None
 
 
 def _mark(lane: LaneResult) -> str:

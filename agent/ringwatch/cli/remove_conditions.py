@@ -1,4 +1,4 @@
-"""`ringwatch remove-conditions`."""
+"""`ringwatch remove-conditions`: cleans up the Kubernetes Nodes after an uninstall."""
 
 import asyncio
 import contextlib
@@ -8,10 +8,13 @@ from pathlib import Path
 import click
 
 from ringwatch.cli.output import ExitStatus
+from ringwatch.cluster.conditions import TYPES
+from ringwatch.cluster.kubernetes import nodes
+from ringwatch.cluster.kubernetes.api import ApiError, KubernetesApi
 from ringwatch.config import values
 from ringwatch.config.settings import OPTIONS
 
-AT_ONCE = 8
+MAX_CONCURRENT = 8
 EXAMPLES = """\b
 Examples, in a pod that may list nodes and patch their status:
   ringwatch remove-conditions
@@ -33,7 +36,7 @@ Examples, in a pod that may list nodes and patch their status:
     "--kubernetes-service",
     metavar="NAME",
     type=values.service,
-    help="The removed agents' Service. Nodes that another Service's agents tend are left alone.",
+    help="The removed agents' Service. Nodes of another Service's agents are left alone.",
 )
 def remove_conditions(service_account_dir: Path, kubernetes_service: values.Service | None) -> None:
     """Remove ringwatch's conditions from every Kubernetes Node. Run it in a pod, after an uninstall."""
@@ -44,20 +47,13 @@ def remove_conditions(service_account_dir: Path, kubernetes_service: values.Serv
 
 
 async def _remove_from_all(account_dir: Path, service: values.Service | None) -> list[str]:
-    """Return the errors. One node's does not stop the others."""
-    from ringwatch.cluster.conditions import TYPES  # noqa: PLC0415
-    from ringwatch.cluster.kubernetes import nodes  # noqa: PLC0415
-    from ringwatch.cluster.kubernetes.api import (  # noqa: PLC0415
-        ApiError,
-        KubernetesApi,
-    )
-
-    turns = asyncio.Semaphore(AT_ONCE)
+    """Remove the conditions and return the errors. An error on one node does not stop the others."""
+    slots = asyncio.Semaphore(MAX_CONCURRENT)
     errors = []
 
     async def remove_from(api: KubernetesApi, name: str) -> None:
         try:
-            async with turns:
+            async with slots:
                 await nodes.remove_conditions(api, name, TYPES)
         except ApiError as error:
             errors.append(f"{name}: {error}")

@@ -1,4 +1,4 @@
-"""`ringwatch run`."""
+"""`ringwatch run`: loads the settings, and starts the agent."""
 
 import os
 import signal
@@ -44,12 +44,13 @@ def run(config: Path | None, **flags: str | None) -> None:
 
     Settings come from the file, then RINGWATCH_* variables, then flags. A TIME is 90, 90s or 5m.
     """
-    # Until the daemon takes over. A container's first process would otherwise ignore the signal.
+    # Until the daemon sets its own handler. Without one, a container's first process ignores SIGTERM.
     signal.signal(signal.SIGTERM, lambda *_: sys.exit(ExitStatus.NOTHING_WRONG))
     settings = sources.load(config, os.environ, flags)
     tokens, tls = read_tokens(settings), read_tls(settings)
     configure(settings.log_format, settings.log_level)
 
+    # This import is slow, so it comes after the signal handler and the check of the settings.
     from ringwatch.daemon.process import run  # noqa: PLC0415
 
     run(settings, tokens, tls)

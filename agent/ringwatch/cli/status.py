@@ -1,4 +1,4 @@
-"""`ringwatch status`."""
+"""`ringwatch status`: prints one node's state, or with `--cluster` every member's verdict."""
 
 import asyncio
 import sys
@@ -24,9 +24,9 @@ from ringwatch.cli.output import (
     json_option,
     print_json,
     print_lines,
-    table,
     wrapped,
 )
+from ringwatch.cli.tables import column, table
 from ringwatch.config.values import Address
 from ringwatch.model.findings import Level
 from ringwatch.model.protocol import PeerError
@@ -49,15 +49,6 @@ MARKS = {Result.OK: "+", Result.SKIPPED: ".", Result.SLOW: "s"}
 FAILED = "X"
 LEGEND = "Rounds, oldest first: + passed, X failed, s slow, . skipped"
 
-AT_ONCE = 256
-MEMBER_TIMEOUT = 5
-TITLES = {
-    Level.CRITICAL: "critical",
-    Level.WARNING: "with warnings",
-    Level.UNKNOWN: "cannot tell",
-    Level.OK: "with no fault found",
-}
-
 
 @click.command(epilog=EXAMPLES)
 @click.option("--cluster", is_flag=True, help="Ask every member, and show the worst first.")
@@ -68,11 +59,10 @@ def status(agent: Address, token_file: Path | None, cluster: bool, as_json: bool
 
     It starts no probe. Exit status 1 is a finding, and 3 is something that the agent cannot see.
     """
+    sys.exit((_show_cluster if cluster else _show_node)(agent, token_file, as_json=as_json))
 
-    sys.exit((show_cluster if cluster else show_node)(agent, token_file, as_json=as_json))
 
-
-def show_node(agent: Address, token_file: Path | None, *, as_json: bool) -> ExitStatus:
+def _show_node(agent: Address, token_file: Path | None, *, as_json: bool) -> ExitStatus:
     snapshot = read_agent(token_file, lambda client: client.read(agent, STATUS_PATH, Snapshot, TIMEOUT))
     if as_json:
         print_json(**msgspec.structs.asdict(snapshot))
@@ -83,6 +73,7 @@ def show_node(agent: Address, token_file: Path | None, *, as_json: bool) -> Exit
 
 
 def node_lines(snapshot: Snapshot) -> list[Line]:
+    """Lay out a node's state in 80 columns. `ringwatch bundle` saves the same lines."""
     view = overview(snapshot)
     notices = [
         *(f"The {name} collector fails: {text}" for name, text in view.failed_collectors),
@@ -135,11 +126,11 @@ def _lanes(view: Overview) -> list[Line]:
 
 
 def _section(heads: Sequence[str], rows: Sequence[tuple[RowStatus, Sequence[str]]]) -> list[Line]:
-    """A table whose second column is the state, and beneath it each reason once."""
+    """Lay out a table whose second column is the state, and below it each state's reason once."""
     if not rows:
         return []
-    cells = [(name, status.text, *rest) for status, (name, *rest) in rows]
-    lines = table(heads, cells, [COLOURS.get(status.level) for status, _ in rows])
+    cells = [((name, status.text, *rest), COLOURS.get(status.level)) for status, (name, *rest) in rows]
+    lines = table([column(head) for head in heads], cells)
     reasons: dict[str, list[str]] = {}
     for status, (name, *_) in rows:
         if status.detail:
@@ -153,8 +144,20 @@ def _list(items: Sequence[str]) -> str:
     return ", ".join(items) or ABSENT
 
 
+MAX_CONCURRENT = 256
+MEMBER_TIMEOUT = 5
+TITLES = {
+    Level.CRITICAL: "critical",
+    Level.WARNING: "with warnings",
+    Level.UNKNOWN: "cannot tell",
+    Level.OK: "with no fault found",
+}
+
+
 class Silent(msgspec.Struct, frozen=True):
-    node: str  # or its host, if the agent that lists it has never met it
+    """A member that did not answer."""
+
+    node: str  # or its host, if the listing agent does not know the node's name
     member: str
     why: str
 
@@ -164,7 +167,7 @@ class Answers(NamedTuple):
     silent: list[Silent]
 
 
-def show_cluster(agent: Address, token_file: Path | None, *, as_json: bool) -> ExitStatus:
+def _show_cluster(agent: Address, token_file: Path | None, *, as_json: bool) -> ExitStatus:
     answers = read_agent(token_file, lambda client: _ask_all(client, agent))
     findings = findings_of(answers.nodes)
     if as_json:
@@ -176,13 +179,14 @@ def show_cluster(agent: Address, token_file: Path | None, *, as_json: bool) -> E
 
 
 async def _ask_all(client: StatusClient, agent: Address) -> Answers:
+    """Get the members from one agent, and then each one's summary directly, so that no agent fans out."""
     listed = await client.read(agent, MEMBERS_PATH, Members, TIMEOUT)
-    turns = asyncio.Semaphore(AT_ONCE)
+    slots = asyncio.Semaphore(MAX_CONCURRENT)
 
-    async def ask(name: str, way: Address | Member) -> Summary | Silent:
+    async def ask(name: str, address: Address | Member) -> Summary | Silent:
         try:
-            async with turns:
-                return await client.read(way, SUMMARY_PATH, Summary, MEMBER_TIMEOUT)
+            async with slots:
+                return await client.read(address, SUMMARY_PATH, Summary, MEMBER_TIMEOUT)
         except PeerError as error:
             return Silent(listed.nodes.get(name) or host_of(name), name, str(error))
 
@@ -198,8 +202,8 @@ async def _ask_all(client: StatusClient, agent: Address) -> Answers:
 
 
 def _worst_first(node: Summary) -> tuple[int, int, list[str]]:
-    as_bad = sum(finding.severity.value == node.level.value for finding in node.findings)
-    return list(Level).index(node.level), -as_bad, natural_key(node.node)
+    count_at_level = sum(finding.severity.value == node.level.value for finding in node.findings)
+    return list(Level).index(node.level), -count_at_level, natural_key(node.node)
 
 
 def cluster_lines(answers: Answers) -> list[Line]:
@@ -208,19 +212,19 @@ def cluster_lines(answers: Answers) -> list[Line]:
     counts = [f"{levels[level]} {title}" for level, title in TITLES.items() if levels[level]]
     counts += [f"{len(silent)} silent"] if silent else []
     lines = wrapped("", f"{counted(len(nodes) + len(silent), 'node')}: {', '.join(counts)}")
-    troubled = [each for each in nodes if each.level in (Level.CRITICAL, Level.WARNING)]
-    for each in troubled:
+    with_findings = [each for each in nodes if each.level in (Level.CRITICAL, Level.WARNING)]
+    for each in with_findings:
         lines += [Line(""), *_node(each)]
     if silent:
         lines += [Line(""), Line("Silent, which says nothing of their links:", "yellow")]
         lines += [line for each in silent for line in _silent(each)]
-    alike: dict[str, list[Summary]] = {}
-    for each in nodes[len(troubled) :]:
-        alike.setdefault(each.verdict, []).append(each)
-    for verdict, group in alike.items():
+    by_verdict: dict[str, list[Summary]] = {}
+    for each in nodes[len(with_findings) :]:
+        by_verdict.setdefault(each.verdict, []).append(each)
+    for verdict, group in by_verdict.items():
         lines += [Line(""), *wrapped("", f"{verdict}:", COLOURS.get(group[0].level, "green"))]
         lines += wrapped("  ", " ".join(each.node for each in group))
-    return lines + _fixes(troubled)
+    return lines + _fixes(with_findings)
 
 
 def _node(node: Summary) -> list[Line]:

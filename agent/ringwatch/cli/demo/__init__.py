@@ -1,4 +1,4 @@
-"""`ringwatch demo`: four real agents on this machine, and a link that really breaks."""
+"""`ringwatch demo`: runs four real agents on this machine, cuts one's link, and repairs it."""
 
 import contextlib
 import math
@@ -13,7 +13,8 @@ import click
 from ringwatch.cli.agent import parsed
 from ringwatch.cli.demo import agents, screen
 from ringwatch.cli.demo.agents import DemoAgent
-from ringwatch.cli.demo.network import DemoNetwork, listening, on_loopback, page_at, refusal, serving
+from ringwatch.cli.demo.network import DemoNetwork, on_loopback, why_unavailable
+from ringwatch.cli.demo.relay import listening, page_at, serving
 from ringwatch.cli.demo.screen import AgentError, Finished, Screen, Watch
 from ringwatch.cli.output import ExitStatus
 from ringwatch.config import values
@@ -27,7 +28,7 @@ Examples:
 
 FOR_LONGER = "For time to look around, add `--duration 10m` (to make: DURATION=10m)."
 
-PATIENCE = 60  # for each step, which takes a few seconds unless the machine is very busy
+STEP_TIMEOUT = 60  # for each step, which takes a few seconds unless the machine is very busy
 MIN_PAUSE, MAX_PAUSE = 3, 20  # to read the screen, and to open the page
 LOOPBACK_TIME = 12
 
@@ -45,36 +46,27 @@ def demo(duration: float | None) -> None:
     It needs no root and no GPU, and leaves this machine's interfaces alone.
     It prints the address at which your browser finds an agent's page.
     """
-    interrupted = _note_stop_signals()
-
-    sys.exit(run(duration, interrupted))
+    try:
+        _run(duration, _note_stop_signals())
+    except AgentError as error:
+        click.echo(f"ringwatch: {error}", err=True)
+        sys.exit(ExitStatus.CANNOT_TELL)
+    except BrokenPipeError:
+        # The reader has seen enough, as `head` does. Python would fail on flushing the rest at exit.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
 
 
 def _note_stop_signals() -> Callable[[], bool]:
-    """The demo asks between its steps, since an exception could strike in the middle of the clean-up."""
+    """Return a function that says whether a stop signal came. An exception could interrupt the clean-up."""
     received: list[int] = []
     for stop_signal in (signal.SIGINT, signal.SIGTERM, signal.SIGHUP):
         signal.signal(stop_signal, lambda number, _frame: received.append(number))
     return lambda: bool(received)
 
 
-# MERGED: Sets up the network, the agents and the screen for the story, and takes them down however it ends.
-
-
-def run(duration: float | None, interrupted: Callable[[], bool]) -> ExitStatus:
-    try:
-        _perform(duration, interrupted)
-    except AgentError as error:
-        click.echo(f"ringwatch: {error}", err=True)
-        return ExitStatus.CANNOT_TELL
-    except BrokenPipeError:
-        # The reader has seen enough, as `head` does. Python would fail on flushing the rest at exit.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-    return ExitStatus.NOTHING_WRONG
-
-
-def _perform(duration: float | None, interrupted: Callable[[], bool]) -> None:
-    why_no_fabric = refusal()
+def _run(duration: float | None, interrupted: Callable[[], bool]) -> None:
+    """Set up the network, the agents and the screen, play the demo, and take them down however it ends."""
+    why_no_fabric = why_unavailable()
     with contextlib.ExitStack() as stack:
         relays = None if why_no_fabric else stack.enter_context(listening())
         fabric = None if why_no_fabric else DemoNetwork()
@@ -98,37 +90,35 @@ def _perform(duration: float | None, interrupted: Callable[[], bool]) -> None:
             display.say(f"Watch {victim.node.name} in your browser: {page}", "bold")
             if not duration:
                 display.say(FOR_LONGER)
-        tell(Watch(started, display, interrupted), display, fabric, victim, duration)
+        _play(Watch(started, display, interrupted), display, fabric, victim, duration)
 
 
-# MERGED: What the demo does to the network, and when. The verdicts all come from the agents.
-
-
-def tell(
+def _play(
     watch: Watch, screen: Screen, fabric: DemoNetwork | None, victim: DemoAgent, duration: float | None
 ) -> None:
+    """Wait for the first rings, cut the victim's rail, and repair it. All verdicts come from the agents."""
     _wait_for_first_rings(watch, screen)
     if duration:
         watch.deadline = watch.started + duration
     if fabric:
         pause = min(max((duration or 0) / 15, MIN_PAUSE), MAX_PAUSE)
-        watch.linger(pause)
+        watch.wait(pause)
         _cut(watch, screen, fabric, victim)
-        watch.linger(pause)
+        watch.wait(pause)
         _repair(watch, screen, fabric, victim)
     else:
-        watch.linger(LOOPBACK_TIME)
+        watch.wait(LOOPBACK_TIME)
     if duration:
-        watch.linger(math.inf)
+        watch.wait(math.inf)
 
 
 def _wait_for_first_rings(watch: Watch, screen: Screen) -> None:
-    if (seconds := watch.until(watch.all_pass, PATIENCE)) is not None:
+    if (seconds := watch.until(watch.all_pass, STEP_TIMEOUT)) is not None:
         screen.say(f"All four nodes pass their rings after {seconds:.1f} s.")
         return
     # An agent that does not answer is likelier to be the cause than the partners that it leaves alone.
     culprit = min(watch.agents, key=lambda agent: (agent.passes, agent.status is not None))
-    raise AgentError(culprit, f"is not passing rings after {PATIENCE} s")
+    raise AgentError(culprit, f"is not passing rings after {STEP_TIMEOUT} s")
 
 
 def _cut(watch: Watch, screen: Screen, fabric: DemoNetwork, victim: DemoAgent) -> None:
@@ -139,9 +129,9 @@ def _cut(watch: Watch, screen: Screen, fabric: DemoNetwork, victim: DemoAgent) -
         "The link stays up, and no agent is told.",
         "bold",
     )
-    seconds = watch.until(lambda: victim.lane is not None and victim.lane.state is State.FAULTY, PATIENCE)
+    seconds = watch.until(lambda: victim.lane is not None and victim.lane.state is State.FAULTY, STEP_TIMEOUT)
     if seconds is None:
-        screen.say(f"The agents have not named {name} in {PATIENCE} s.", "bold red")
+        screen.say(f"The agents have not named {name} in {STEP_TIMEOUT} s.", "bold red")
     else:
         screen.say(f"The agents named {name} {seconds:.1f} s after the cut.")
 
@@ -149,8 +139,8 @@ def _cut(watch: Watch, screen: Screen, fabric: DemoNetwork, victim: DemoAgent) -
 def _repair(watch: Watch, screen: Screen, fabric: DemoNetwork, victim: DemoAgent) -> None:
     fabric.repair(victim.node)
     screen.say(f"Repair: the switch forwards for {victim.node.name} again.", "bold")
-    seconds = watch.until(watch.all_pass, PATIENCE)
+    seconds = watch.until(watch.all_pass, STEP_TIMEOUT)
     if seconds is None:
-        screen.say(f"Not every node passes yet, {PATIENCE} s after the repair.", "bold red")
+        screen.say(f"Not every node passes yet, {STEP_TIMEOUT} s after the repair.", "bold red")
     else:
         screen.say(f"All four nodes pass again {seconds:.1f} s after the repair.")

@@ -1,4 +1,4 @@
-"""Runs `ringwatch run` for each node, and reads what it says about itself."""
+"""Runs `ringwatch run` for each of the demo's nodes, and reads its status."""
 
 import contextlib
 import http.client
@@ -24,6 +24,8 @@ STOP_TIMEOUT = 3
 
 
 class DemoAgent:
+    """One agent's process and its latest status. `running` starts it, and `Watch` refreshes it."""
+
     def __init__(self, node: DemoNode, peers: Sequence[DemoNode], folder: Path, token: str) -> None:
         self.node = node
         self.status: Snapshot | None = None  # None while it does not answer
@@ -71,6 +73,7 @@ class DemoAgent:
 
 @contextlib.contextmanager
 def running(nodes: Sequence[DemoNode]) -> Iterator[list[DemoAgent]]:
+    """Start an agent on each node, and stop them all on the way out."""
     token = secrets.token_urlsafe()
     agents: list[DemoAgent] = []
     with tempfile.TemporaryDirectory(prefix="ringwatch-demo-") as folder:

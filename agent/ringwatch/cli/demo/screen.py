@@ -1,4 +1,4 @@
-"""What the demo prints: its story, and below it the table, which on a terminal is redrawn in place."""
+"""What the demo prints: its narration, and below it a table of the agents, which `Watch` keeps current."""
 
 import contextlib
 import math
@@ -19,15 +19,8 @@ from ringwatch.views.rows import lane_rows
 from ringwatch.views.units import ABSENT
 
 STATE_STYLES: dict[str, str] = {State.OK: "green", State.SUSPECT: "yellow", State.FAULTY: "bold red"}
-
 WIDTH = 80
 STYLES = {Severity.CRITICAL: "bold red", Severity.WARNING: "yellow", Severity.INFO: ""}
-
-
-POLL_INTERVAL = 0.2
-
-
-# MERGED: The agents' rings as a table that fits 80 columns.
 
 
 class Row(NamedTuple):
@@ -78,7 +71,7 @@ def table(rows: Sequence[Row]) -> Table:
 
 
 class Screen:
-    """For a pipe or a file, which gets a table only when the cluster's health changes."""
+    """The output for a pipe or a file, which gets a new table only when the cluster's health changes."""
 
     def __init__(self, console: Console) -> None:
         self._console = console
@@ -101,7 +94,7 @@ class Screen:
             self.flush()
 
     def flush(self) -> None:
-        """Print the latest counts too."""
+        """Print the table if it differs from the last one printed, even if only in its counts."""
         if self._latest != self._printed:
             self._printed = self._latest
             self._print(Group("", table(self._latest), ""))
@@ -113,6 +106,8 @@ class Screen:
 
 
 class LiveScreen(Screen):
+    """The output for a terminal, on which the table is redrawn in place."""
+
     def __init__(self, live: Live) -> None:
         super().__init__(live.console)
         self._live = live
@@ -137,16 +132,16 @@ def opened() -> Iterator[Screen]:
 
 
 def _health(rows: Sequence[Row]) -> tuple[bool, set[tuple[str, str]]]:
-    """Whether all is well, and who has which fault. Counts and suspicions change with every ring."""
+    """Return whether all pass, and who has which fault. The rest of a row changes with every ring."""
     all_ok = {row.state for row in rows} == {State.OK}
     return all_ok, {(row.node, row.fault) for row in rows if row.fault != ABSENT}
 
 
-# MERGED: Keeps the screen up to date with the agents while the story waits.
+POLL_INTERVAL = 0.2
 
 
 class Finished(Exception):  # noqa: N818 - it is no error
-    """The time is up, or the user has had enough."""
+    """The time is up, or the user has stopped the demo."""
 
 
 class AgentError(Exception):
@@ -155,6 +150,8 @@ class AgentError(Exception):
 
 
 class Watch:
+    """Polls the agents and updates the screen while the demo waits for something."""
+
     def __init__(self, agents: Sequence[DemoAgent], screen: Screen, interrupted: Callable[[], bool]) -> None:
         self.agents = agents
         self.started = time.monotonic()
@@ -163,25 +160,25 @@ class Watch:
         self._interrupted = interrupted
         self._reported: dict[str, set[str]] = {}  # by node, the causes that hold
 
-    def until(self, condition: Callable[[], bool], grace_period: float) -> float | None:
-        """Return the seconds that it took, or None if it did not happen."""
+    def until(self, condition: Callable[[], bool], timeout: float) -> float | None:
+        """Poll until the condition holds. Return the seconds that it took, or None after the timeout."""
         began = time.monotonic()
-        while time.monotonic() - began < grace_period:
+        while time.monotonic() - began < timeout:
             time.sleep(POLL_INTERVAL)
             if self._interrupted() or time.monotonic() > self.deadline:
                 raise Finished
-            self._look()
+            self._refresh()
             if condition():
                 return time.monotonic() - began
         return None
 
-    def linger(self, seconds: float) -> None:
+    def wait(self, seconds: float) -> None:
         self.until(lambda: False, seconds)
 
     def all_pass(self) -> bool:
         return all(agent.passes for agent in self.agents)
 
-    def _look(self) -> None:
+    def _refresh(self) -> None:
         for agent in self.agents:
             if (code := agent.process.poll()) is not None:
                 ending = f"was killed by signal {-code}" if code < 0 else f"exited with status {code}"
@@ -192,7 +189,7 @@ class Watch:
             self._report_findings(agent)
 
     def _report_findings(self, agent: DemoAgent) -> None:
-        """Every agent's, so that a healthy node that was blamed would show too."""
+        """Print new and cleared findings, of any agent, so that a wrongly blamed node would show too."""
         if agent.status is None:
             return
         node, findings = agent.status.node, agent.status.findings
