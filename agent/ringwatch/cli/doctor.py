@@ -64,7 +64,7 @@ def doctor(config: Path | None, timeout: str, no_ring: bool, as_json: bool, **fl
     result = asyncio.run(examine(settings, dict(os.environ), timeout=seconds, ring=not no_ring))
     if as_json:
         checks = [{"name": each.name, "status": each.status, "detail": each.detail} for each in result.checks]
-        print_json(result.findings, checks=checks, nccl=result.plan and result.plan.for_programs())
+        print_json(result.findings, checks=checks, nccl=result.plan and result.plan.as_json())
     else:
         _print_checks(result.checks)
     sys.exit(exit_status(result.findings, could_tell=result.could_tell))

@@ -1,1 +1,1 @@
-"""One look at a node, or at the inside of a job's container."""
+"""The checks of `ringwatch doctor`, for a node or a job's container. Start at examination.py."""

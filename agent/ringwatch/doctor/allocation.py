@@ -18,28 +18,31 @@ from ringwatch.model.rings import Obstacle, SkipReason
 from ringwatch.probes.admission import ReadOwners
 
 GKE_DRIVER = Path("/usr/local/nvidia/lib64/libcuda.so.1")  # mounted only into a container that has GPUs
-NOT_THE_PODS_OWN = Obstacle(
+POD_SEES_ALL_GPUS = Obstacle(
     SkipReason.GPU_OWNED,
     "this pod sees all GPUs of the node (NVIDIA_VISIBLE_DEVICES=all), and cannot tell which are other pods'; "
     "give it a limit on nvidia.com/gpu",
 )
 
 
-class Permit(NamedTuple):
+class RingGpus(NamedTuple):
     gpus: Sequence[Gpu]
     read_owners: ReadOwners  # lists the other allocations, to which the ring gives way
 
 
-async def permit_for_ring(
+async def gpus_for_ring(
     settings: Settings,
     environment: Mapping[str, str],
     reading: GpuReading,
     visible: Sequence[Gpu],
     timeout: float,
-) -> Permit | Obstacle:
-    """The obstacle's reason is `no_readings` if a scheduler should have answered, and did not."""
+) -> RingGpus | Obstacle:
+    """Return the GPUs that the ring may use, or why it may use none.
+
+    The reason is `no_readings` if a scheduler should have answered and did not.
+    """
     if _slurm_gave_all_of(visible, reading, environment):
-        return Permit(visible, _no_owners)
+        return RingGpus(visible, _no_owners)
     kubelet = kubelet_socket(settings, environment)
     if kubelet and not settings.pod_resources and not os.access(kubelet, os.W_OK):
         if not is_in_pod(environment):
@@ -47,7 +50,7 @@ async def permit_for_ring(
                 SkipReason.GPU_OWNED, "a kubelet runs here, and only root may ask it who has the GPUs"
             )
         if (own := _given_to_pod(visible, reading, environment)) is None:
-            return NOT_THE_PODS_OWN
+            return POD_SEES_ALL_GPUS
         visible, kubelet = own, None
 
     api = api_in_pod(settings, environment) if kubelet else None
@@ -76,7 +79,7 @@ async def permit_for_ring(
         return Obstacle(
             SkipReason.GPU_OWNED, f"{others[0]} has an allocation here; run doctor in a job with GPUs"
         )
-    return Obstacle(SkipReason.NO_READINGS, answer.error) if answer.error else Permit(visible, read_owners)
+    return Obstacle(SkipReason.NO_READINGS, answer.error) if answer.error else RingGpus(visible, read_owners)
 
 
 async def _no_owners() -> OwnersReading:
@@ -84,13 +87,13 @@ async def _no_owners() -> OwnersReading:
 
 
 def _own_job(environment: Mapping[str, str]) -> str:
-    """An SSH session that pam_slurm_adopt has moved into a job has its cgroup, and not its variables."""
+    """Return the caller's Slurm job. An SSH session under pam_slurm_adopt has only the job's cgroup."""
     adopted = re.search(r"slurm[^\n]*/job_(\d+)", Path("/proc/self/cgroup").read_text())
     return environment.get("SLURM_JOB_ID") or (adopted[1] if adopted else "")
 
 
 def _slurm_gave_all_of(visible: Sequence[Gpu], reading: GpuReading, environment: Mapping[str, str]) -> bool:
-    """Slurm confines a step to its GPUs by hiding the others, or else by CUDA_VISIBLE_DEVICES."""
+    """Whether every visible GPU is the job's. Slurm hides the others, or sets CUDA_VISIBLE_DEVICES."""
     listed = environment.get("SLURM_STEP_GPUS") or environment.get("SLURM_JOB_GPUS")
     if not listed or not _own_job(environment):
         return False
@@ -103,7 +106,7 @@ def _slurm_gave_all_of(visible: Sequence[Gpu], reading: GpuReading, environment:
 def _given_to_pod(
     visible: Sequence[Gpu], reading: GpuReading, environment: Mapping[str, str]
 ) -> Sequence[Gpu] | None:
-    """Returns None if the pod may see GPUs that it was not given."""
+    """Return the pod's own GPUs, or None if it may see GPUs that it was not given."""
     listed = environment.get("NVIDIA_VISIBLE_DEVICES", "")
     if listed.startswith("GPU-"):  # a privileged container sees the others as well
         return [gpu for gpu in visible if gpu.uuid in listed.split(",")]

@@ -1,4 +1,4 @@
-"""One line of doctor's list."""
+"""The result of one check, and the helpers with which every check builds it."""
 
 from collections.abc import Iterable
 from enum import StrEnum
@@ -14,7 +14,7 @@ class CheckStatus(StrEnum):
     NOTED = "noted"  # its findings are all `info`
     FAILED = "failed"
     NOT_CHECKED = "not_checked"  # it does not apply here, or takes rights that a job need not have
-    NO_ANSWER = "no_answer"  # it should have been possible, so the run as a whole cannot tell
+    NO_ANSWER = "no_answer"  # it should have worked, so doctor cannot exit with 0
 
 
 class Check(Struct, frozen=True):
@@ -25,7 +25,7 @@ class Check(Struct, frozen=True):
 
 
 def judged(name: str, detail: str, findings: Iterable[Finding] = ()) -> Check:
-    """`detail` says what was seen, and must hold whatever the findings are."""
+    """Make the result of a check that ran. `detail` says what was seen, whatever the findings are."""
     found = ranked(findings)
     if not found:
         return Check(name, CheckStatus.PASSED, detail)
@@ -43,10 +43,10 @@ def no_answer(name: str, why: str) -> Check:
 
 
 def as_note(finding: Finding) -> Finding:
-    """For what would hurt a GPU job, on a machine that will run none."""
+    """Lower a finding to `info`, for a problem of GPU jobs on a machine that will run none."""
     return replace(finding, severity=Severity.INFO)
 
 
 def with_commands(advice: str, *commands: str) -> str:
-    """A fix that ends in lines to paste. They are indented, which keeps them from being wrapped."""
+    """Append commands to a fix. They are indented, which keeps them from being wrapped."""
     return "\n".join([advice, *(COMMAND_INDENT + command for command in commands)])

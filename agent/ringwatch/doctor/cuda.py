@@ -1,4 +1,4 @@
-"""Judges the CUDA driver, and the GPUs that the job's environment leaves visible."""
+"""Checks the CUDA driver, and the GPUs that the job's environment leaves visible."""
 
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -31,7 +31,7 @@ NO_DRIVER_FIX = (
 
 
 def first_gpu(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
-    """The UUID of a GPU that the job sees and can open whole."""
+    """Return the UUID of a GPU that the job sees and that is not split by MIG."""
     visible = visible_gpus(gpus, environment)
     return (
         None

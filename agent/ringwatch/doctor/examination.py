@@ -1,4 +1,4 @@
-"""One run of doctor: looks at everything side by side, under deadlines, and then judges it."""
+"""One run of doctor: reads everything concurrently, under deadlines, and then runs each check."""
 
 import asyncio
 import contextlib
@@ -10,12 +10,11 @@ from ringwatch.collectors.manager import CollectorManager
 from ringwatch.config.nccl import NEWEST
 from ringwatch.config.settings import Settings
 from ringwatch.doctor import cuda, software
-from ringwatch.doctor.allocation import permit_for_ring
+from ringwatch.doctor.allocation import gpus_for_ring
 from ringwatch.doctor.check import Check, CheckStatus, judged, no_answer, not_checked
-from ringwatch.doctor.limits import shm_check
 from ringwatch.doctor.nccl.network import NcclNetwork, network_checks, read_network
 from ringwatch.doctor.nccl.ports import TransportPlan
-from ringwatch.doctor.node import node_checks
+from ringwatch.doctor.node import node_checks, shm_check
 from ringwatch.doctor.rendezvous import is_multi_node, ports_check, try_endpoints
 from ringwatch.doctor.software import Inspector, Nccl, Software, find_software
 from ringwatch.health.monitor import HealthMonitor
@@ -46,8 +45,8 @@ class Examination(NamedTuple):
 async def examine(
     settings: Settings, environment: Mapping[str, str], *, timeout: float, ring: bool
 ) -> Examination:
-    """`timeout` is what each driver and library gets. Raises SettingsError for a bad cabling file."""
-    # A sensor's deadline follows its interval. One that hangs must have time left to say so.
+    """Run every check, giving each driver `timeout`. Raises SettingsError for a bad cabling file."""
+    # A collector's deadline follows its interval, and one that hangs must report that within `timeout`.
     settings = dataclasses.replace(settings, collect_interval=timeout / 2)
     monitor = HealthMonitor(settings, SavedState())
     finding_software = asyncio.create_task(find_software(settings.python, environment, timeout))
@@ -58,12 +57,12 @@ async def examine(
         version = nccl.version if nccl else NEWEST
         return await read_network(environment, version, settings.sysfs, Inspector(python, timeout), timeout)
 
-    async with _running(CollectorManager(settings, (), changed=lambda: None)) as machine:
+    async with _running(CollectorManager(settings, (), changed=lambda: None)) as collectors:
         reading_network = asyncio.create_task(read_jobs_network())
         dialling = asyncio.create_task(try_endpoints(environment, timeout))
         with contextlib.suppress(TimeoutError):
-            await asyncio.wait_for(machine.first_readings(), timeout)
-        readings, statuses = machine.readings(), machine.statuses()
+            await asyncio.wait_for(collectors.first_readings(), timeout)
+        readings, statuses = collectors.readings(), collectors.statuses()
         gpus = readings.gpu.gpus if readings.gpu else ()
         python, answer = await finding_software
         driver = await Inspector(python, timeout).cuda(cuda.first_gpu(gpus, environment))
@@ -91,17 +90,19 @@ async def examine(
             checks.append(not_checked(RING, "the driver does not work"))
         else:
             checks.append(
-                await _ring_check(settings, python, _with(nccl, environment), readings.gpu, machine, timeout)
+                await _ring_check(
+                    settings, python, _preloading(nccl, environment), readings.gpu, collectors, timeout
+                )
             )
     wanted = [_without_turned_off(check, monitor) for check in checks]
     return Examination(wanted, network.plan if isinstance(network, NcclNetwork) else None)
 
 
 @contextlib.asynccontextmanager
-async def _running(machine: CollectorManager) -> AsyncIterator[CollectorManager]:
-    task = asyncio.create_task(machine.run())
+async def _running(collectors: CollectorManager) -> AsyncIterator[CollectorManager]:
+    task = asyncio.create_task(collectors.run())
     try:
-        yield machine
+        yield collectors
     finally:
         task.cancel()
         await asyncio.wait([task])
@@ -123,11 +124,11 @@ def _software_checks(
     ]
 
 
-def _with(nccl: Nccl | None, environment: Mapping[str, str]) -> Mapping[str, str]:
-    """The ring loads NCCL by its usual name, which must lead to the framework's copy."""
+def _preloading(nccl: Nccl | None, environment: Mapping[str, str]) -> Mapping[str, str]:
+    """Add the framework's NCCL to LD_PRELOAD, so that the ring loads the same copy as the job."""
     if nccl is None:
         return environment
-    # Its folder on the library path could bring another libcuda along, and shadow the job's.
+    # Not LD_LIBRARY_PATH: the same folder could hold another libcuda, which would shadow the job's.
     return {**environment, "LD_PRELOAD": ":".join(filter(None, [environment.get("LD_PRELOAD"), nccl.path]))}
 
 
@@ -136,18 +137,18 @@ async def _ring_check(
     python: str,
     environment: Mapping[str, str],
     reading: GpuReading,
-    machine: CollectorManager,
+    collectors: CollectorManager,
     timeout: float,
 ) -> Check:
     visible = visible_gpus(reading.gpus, environment)
     if isinstance(visible, Obstacle):
         return not_checked(RING, visible.detail)
-    permit = too_few(visible) or await permit_for_ring(settings, environment, reading, visible, timeout)
-    if isinstance(permit, Obstacle):
-        return (no_answer if permit.reason is SkipReason.NO_READINGS else not_checked)(RING, permit.detail)
-    permitted = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in permit.gpus)}
+    allowed = too_few(visible) or await gpus_for_ring(settings, environment, reading, visible, timeout)
+    if isinstance(allowed, Obstacle):
+        return (no_answer if allowed.reason is SkipReason.NO_READINGS else not_checked)(RING, allowed.detail)
+    permitted = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in allowed.gpus)}
     outcome = await check_local_ring(
-        python, permitted, reading, machine.read_gpu_use, read_owners=permit.read_owners
+        python, permitted, reading, collectors.read_gpu_use, read_owners=allowed.read_owners
     )
     if outcome.obstacle:
         return (no_answer if outcome.obstacle.reason in RING_SHOULD_HAVE_RUN else not_checked)(

@@ -1,26 +1,31 @@
-"""Runs the agent's health rules once, and sorts their findings into checks."""
+"""The checks of the machine itself: the agent's health rules, run once, and the limits on memory."""
 
+import os
+import resource
 from collections.abc import Iterator, Sequence
+from pathlib import Path
 from types import ModuleType
 
 from ringwatch.config.settings import Settings
-from ringwatch.doctor.check import Check, judged, no_answer, not_checked
+from ringwatch.doctor.check import Check, as_note, judged, no_answer, not_checked, with_commands
 from ringwatch.health.monitor import HealthMonitor
+from ringwatch.model.backends import MIB
 from ringwatch.model.catalogue import bus, drift, gpu, kernel, network
-from ringwatch.model.catalogue.job import CUDA_DRIVER_MISMATCH
+from ringwatch.model.catalogue.job import CUDA_DRIVER_MISMATCH, MEMLOCK_LIMIT, SHM_EXHAUSTED
 from ringwatch.model.catalogue.node import GPU_UNUSABLE
 from ringwatch.model.findings import Cause, Finding, Severity
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.snapshot import CollectorStatus, Readings
 from ringwatch.model.text import counted
+from ringwatch.probes.backends.base import ENOUGH, memlock_limit
 from ringwatch.topology import inventory
 from ringwatch.topology.rail_table import config_of
 from ringwatch.topology.rails import find_rails
 
 GPUS, KERNEL, BUS, LINKS, GPUDIRECT = "GPUs", "Kernel log", "PCI bus", "Links", "GPUDirect"
-NO_ADDRESS = "0.0.0.0"  # an agent's would pick its management interface
+NO_ADDRESS = "0.0.0.0"  # an agent passes its own, to find its management interface
 VERSION_MISMATCH = "version mismatch"  # in NVML's words
-PROBLEMS_OF_ACCESS = ("NVML does not work", "NVML lists none", "NVML can open none")
+ACCESS_ERRORS = ("NVML does not work", "NVML lists none", "NVML can open none")
 
 
 def node_checks(
@@ -30,6 +35,7 @@ def node_checks(
     statuses: Sequence[CollectorStatus],
     nccl_version: str,
 ) -> Iterator[Check]:
+    """Run the health rules once, and sort their findings into checks."""
     nics = inventory.updated_nics((), readings, keep_virtual=bool(settings.rails))
     config = config_of(readings, find_rails(settings.rails, nics, readings, NO_ADDRESS), nccl_version)
     monitor.look(readings, collectors=statuses, nics=nics, rails=(), config=config, peers={})
@@ -39,17 +45,17 @@ def node_checks(
         each for each in symptoms if each.cause in (bus.GPUDIRECT_MISSING.name, bus.ACS_ENABLED.name)
     ]
 
-    def within(part: ModuleType) -> list[Finding]:
+    def findings_in(part: ModuleType) -> list[Finding]:
         names = {cause.name for cause in vars(part).values() if isinstance(cause, Cause)}
         return [each for each in symptoms if each.cause in names and each not in of_gpudirect]
 
-    yield _gpus(readings.gpu, by_name.get("gpu"), within(gpu))
-    yield _kernel_log(by_name.get("kmsg"), within(kernel))
-    yield _bus(readings, by_name.get("pci"), within(bus))
-    yield _links(readings, [by_name["rdma"], by_name["netdev"]], within(network))
+    yield _gpus(readings.gpu, by_name.get("gpu"), findings_in(gpu))
+    yield _kernel_log(by_name.get("kmsg"), findings_in(kernel))
+    yield _bus(readings, by_name.get("pci"), findings_in(bus))
+    yield _links(readings, [by_name["rdma"], by_name["netdev"]], findings_in(network))
     yield _gpudirect(readings, of_gpudirect)
-    if unlike := within(drift):
-        yield judged("Expected hardware", "by the setting `expect`", unlike)
+    if unexpected := findings_in(drift):
+        yield judged("Expected hardware", "by the setting `expect`", unexpected)
     yield not_checked("Error rates", "they take more than one look; use `ringwatch run`")
 
 
@@ -59,7 +65,7 @@ def _gpus(reading: GpuReading | None, status: CollectorStatus | None, findings: 
     if reading is None:
         if VERSION_MISMATCH in status.error.lower():
             findings = [*findings, CUDA_DRIVER_MISMATCH.found(status.error)]
-        elif any(words in status.error for words in PROBLEMS_OF_ACCESS):
+        elif any(words in status.error for words in ACCESS_ERRORS):
             findings = [*findings, GPU_UNUSABLE.found(status.error)]
         return judged(GPUS, "none can be read", findings) if findings else _unread(GPUS, status)
     # A job's cgroup or container hides the GPUs that are not its own, which the agent would warn of.
@@ -124,3 +130,44 @@ def _gpudirect(readings: Readings, findings: list[Finding]) -> Check:
 def _unread(name: str, status: CollectorStatus) -> Check:
     is_waiting = status.duration_seconds is None
     return no_answer(name, f"the {status.name} driver gave no answer in time" if is_waiting else status.error)
+
+
+# Containers and batch systems often set these two limits too low for NCCL.
+MEMLOCK, SHARED_MEMORY = "Locked memory", "/dev/shm"
+SHM = Path("/dev/shm")
+RECOMMENDED_SHM = 900 * MIB  # the 1 GiB that NVIDIA asks for, less a few small files
+MIN_SHM = 128 * MIB
+
+
+def memlock_check(*, rdma: bool, gpu_job: bool) -> Check:
+    if not rdma:
+        return not_checked(MEMLOCK, "only RDMA needs it")
+    if (limit := memlock_limit()) is None:
+        return judged(MEMLOCK, "unlimited")
+    detail = f"{limit // 1024} KiB"
+    if limit >= ENOUGH:
+        return judged(MEMLOCK, detail)
+    can_raise = resource.getrlimit(resource.RLIMIT_MEMLOCK)[1] == resource.RLIM_INFINITY
+    finding = MEMLOCK_LIMIT.found(
+        f"a job here may lock only {detail} (`ulimit -l`), and lacks CAP_IPC_LOCK",
+        fix=with_commands("Raise it before the job starts:", "ulimit -l unlimited") if can_raise else "",
+    )
+    return judged(MEMLOCK, detail, [finding if gpu_job else as_note(finding)])
+
+
+def shm_check(*, gpu_job: bool) -> Check:
+    if not os.access(SHM, os.W_OK):
+        detail = "cannot be written"
+        finding = SHM_EXHAUSTED.found(f"{SHM} is missing or {detail}")
+    else:
+        space = os.statvfs(SHM)
+        free, size = space.f_bavail * space.f_frsize, space.f_blocks * space.f_frsize
+        detail = f"{free // MIB} of {size // MIB} MiB free" if size else "no limit"
+        if not size or free >= RECOMMENDED_SHM:
+            return judged(SHARED_MEMORY, detail)
+        leftovers = len(list(SHM.glob("nccl-*")))
+        finding = SHM_EXHAUSTED.found(
+            f"{SHM} has {detail}" + (f", and {leftovers} of its files are NCCL's" if leftovers else ""),
+            severity=Severity.WARNING if free >= MIN_SHM else None,
+        )
+    return judged(SHARED_MEMORY, detail, [finding if gpu_job else as_note(finding)])

@@ -1,4 +1,7 @@
-"""Judges the ports at which the job's ranks will meet."""
+"""Checks the addresses at which the job's environment says that its ranks will meet.
+
+An endpoint on this machine is bound, to see that it is free. Any other is dialled.
+"""
 
 import asyncio
 import contextlib
@@ -25,17 +28,6 @@ RANKS = ("RANK", "PADDLE_TRAINER_ID", *NODE_RANKS)
 CURRENT, TRAINERS = "PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS"
 HIGHEST_PORT = 65535
 
-DIAL_TIMEOUT = 1.5  # long enough for a second SYN
-LISTENING = "0A"
-LOCAL_ADDRESS, STATE, INODE = 1, 3, 9  # columns of /proc/net/tcp
-
-PORTS = "Ports"
-MAX_ENDPOINTS = 64  # every node of a large job may run this at once
-MAX_NAMED = 4
-
-
-# MERGED: The addresses at which the job's environment says that its ranks will meet.
-
 
 class Endpoint(NamedTuple):
     host: str
@@ -56,7 +48,7 @@ class Endpoint(NamedTuple):
 
 
 def endpoints_of(environment: Mapping[str, str]) -> list[Endpoint]:
-    """Each once, the master first."""
+    """List each endpoint once, the master first."""
     first_of_each: dict[tuple[str, int | None], Endpoint] = {}
     for endpoint in _named(environment):
         first_of_each.setdefault((endpoint.host, endpoint.port), endpoint)
@@ -78,7 +70,7 @@ def is_multi_node(environment: Mapping[str, str]) -> bool:
 
 
 def split(text: str) -> tuple[str, str]:
-    """The host and the port of `host:port`, `[v6]:port` or `scheme://host:port`."""
+    """Return the host and the port of `host:port`, `[v6]:port` or `scheme://host:port`."""
     host, colon, port = text.strip().rpartition("://")[2].rpartition(":")
     return (host.strip("[]"), port) if colon else (port, "")
 
@@ -117,7 +109,9 @@ def _number(text: str) -> int:
     return int(text) if text.strip().isdecimal() and len(text) < 20 else 0
 
 
-# MERGED: Tries one endpoint: binds it if the job will listen there, and else dials it. These calls block.
+DIAL_TIMEOUT = 1.5  # long enough for a second SYN
+LISTENING = "0A"
+LOCAL_ADDRESS, STATE, INODE = 1, 3, 9  # columns of /proc/net/tcp
 
 
 class DialResult(Enum):
@@ -136,14 +130,15 @@ class Attempt(NamedTuple):
 
 
 def resolve(host: str) -> Ip:
-    """Raises OSError."""
+    """Return the host's first address. This blocks, and raises OSError."""
     try:
         return ipaddress.ip_address(socket.getaddrinfo(host, None, type=socket.SOCK_STREAM)[0][4][0])
     except UnicodeError:
         raise OSError(errno.EINVAL, "not a host name") from None
 
 
-def attempt(endpoint: Endpoint) -> Attempt:
+def _attempt(endpoint: Endpoint) -> Attempt:
+    """Bind the endpoint if the job will listen there, or else dial it. This blocks."""
     try:
         address = resolve(endpoint.host)
     except OSError as error:
@@ -168,7 +163,7 @@ def attempt(endpoint: Endpoint) -> Attempt:
 
 
 def _bind(family: socket.AddressFamily, port: int) -> Attempt:
-    """On all addresses, as the frameworks do. Since this never listens, a job can bind at the same moment."""
+    """Bind on all addresses, as the frameworks do. This never listens, so a job can bind meanwhile."""
     with socket.socket(family) as trial:
         trial.setsockopt(socket.SOL_SOCKET, socket.SO_REUSEADDR, 1)
         try:
@@ -180,7 +175,7 @@ def _bind(family: socket.AddressFamily, port: int) -> Attempt:
 
 
 def _owner(port: int) -> str | None:
-    """Only this user's processes can be looked into."""
+    """Name the process that listens on the port. Without root, only this user's processes can be found."""
     sockets = {f"socket:[{inode}]" for inode in _listening_inodes(port)}
     for process in Path("/proc").glob("[0-9]*") if sockets else ():
         with contextlib.suppress(OSError):
@@ -205,6 +200,11 @@ def _listening_inodes(port: int) -> Iterator[str]:
                     yield row[INODE]
 
 
+PORTS = "Ports"
+MAX_ENDPOINTS = 64  # every node of a large job may run this at once
+MAX_NAMED = 4
+
+
 WORDS = {
     DialResult.FREE: "on this machine",
     DialResult.ANSWERS: "answering",
@@ -220,7 +220,7 @@ async def try_endpoints(environment: Mapping[str, str], timeout: float) -> Attem
     async def one(endpoint: Endpoint) -> Attempt:
         try:
             return await threads.run(
-                str(endpoint), functools.partial(attempt, endpoint), timeout + DIAL_TIMEOUT
+                str(endpoint), functools.partial(_attempt, endpoint), timeout + DIAL_TIMEOUT
             )
         except TimeoutError:
             return Attempt(DialResult.UNKNOWN_NAME, "the name server did not answer")

@@ -1,4 +1,4 @@
-"""Judges the job's frameworks, and the NCCL that they load."""
+"""Finds the job's interpreter, and checks its frameworks and the NCCL that they load."""
 
 import os
 import re
@@ -22,13 +22,6 @@ Answer = TypeVar("Answer")
 Version = tuple[int, ...]
 
 FIRST_LONG_CODE = 20000  # 2.8.4 is 2804, and 2.9.6 is 20906
-
-FRAMEWORK, LIBRARY = "Framework", "NCCL library"
-SONAME = "libnccl.so.2"
-OWN_FOLDER = '"$HOME"/.local/lib/nccl'
-
-
-# MERGED: Puts questions about libraries to a child of the job's interpreter.
 
 
 class Nccl(Struct, frozen=True):
@@ -93,7 +86,10 @@ class NetworkLibraries(Struct, frozen=True):
 
 
 class Inspector:
-    """Each question has a worker of its own. One that hangs or crashes gives its error as the answer."""
+    """Inspects libraries for doctor, each time in a new worker under the job's interpreter.
+
+    If the worker hangs or crashes, a method returns its error.
+    """
 
     def __init__(self, python: str | None, timeout: float) -> None:
         self._argv = isolation.command("libraries", python=python, site_packages=True)
@@ -103,7 +99,7 @@ class Inspector:
         return await self._ask(Software, {"question": "software"}, {})
 
     async def cuda(self, gpu_uuid: str | None) -> Cuda | WorkerError:
-        """CUDA is started on this GPU alone, which is quicker than on all. Without one it is only loaded."""
+        """Start CUDA on this GPU alone, which is quicker than on all. With None, only load the library."""
         request = {"question": "cuda", "initialise": gpu_uuid is not None}
         return await self._ask(Cuda, request, {"CUDA_VISIBLE_DEVICES": gpu_uuid})
 
@@ -128,10 +124,10 @@ class Inspector:
 async def find_software(
     named: str | None, environment: Mapping[str, str], timeout: float
 ) -> tuple[str, Software | WorkerError]:
-    """Returns the job's interpreter, and what it has.
+    """Return the job's interpreter, and its software.
 
-    Unless one is named, that is the first that has NCCL or a CUDA framework: `python` and `python3` on the
-    PATH, and then ringwatch's own.
+    Unless an interpreter is named, this is the first that has NCCL or a CUDA framework, of `python` and
+    `python3` on the PATH and then ringwatch's own.
     """
     on_path = (shutil.which(name, path=environment.get("PATH")) for name in ("python", "python3"))
     answers = []
@@ -143,6 +139,11 @@ async def find_software(
         answers.append((python, found))
     # An old system Python cannot run the worker, and runs no job either.
     return next((each for each in answers if isinstance(each[1], Software)), answers[0])
+
+
+FRAMEWORK, LIBRARY = "Framework", "NCCL library"
+SONAME = "libnccl.so.2"
+OWN_FOLDER = '"$HOME"/.local/lib/nccl'
 
 
 def framework_check(software: Software, python: str) -> Check:
@@ -192,15 +193,14 @@ def _missing(
     name = framework.opens if framework else SONAME
     evidence = f"{framework or python} cannot open {name} ({error})"
     if not software.copies:
-        return _found_missing(f"{evidence}, and no NCCL is in the usual places", _install(framework, python))
+        advice = "Install NCCL, and run doctor again to see whether it needs a link:"
+        fix = with_commands(advice, _pip_install(framework, python))
+        return _found_missing(f"{evidence}, and no NCCL is in the usual places", fix)
     copy = Path(software.copies[0].path)
     evidence += f", but {copy.parent} has {copy.name}"
     if (copy.parent / name).exists():
-        advice, folder, commands = (
-            "Put that directory on the loader's path:",
-            shlex.quote(str(copy.parent)),
-            [],
-        )
+        advice, folder = "Put that directory on the loader's path:", shlex.quote(str(copy.parent))
+        commands = []
     elif os.access(copy.parent, os.W_OK):
         advice, folder = "Add the missing link:", shlex.quote(str(copy.parent))
         commands = [f"ln -sf {shlex.quote(copy.name)} {folder}/{name}"]
@@ -216,11 +216,6 @@ def _found_missing(evidence: str, fix: str) -> Finding:
     return NCCL_LIBRARY_MISSING.found(evidence, severity=Severity.CRITICAL, component=Component.JOB, fix=fix)
 
 
-def _install(framework: Framework | None, python: str) -> str:
-    advice = "Install NCCL, and run doctor again to see whether it needs a link:"
-    return with_commands(advice, _pip_install(framework, python))
-
-
 def _pip_install(framework: Framework | None, python: str) -> str:
     major = framework.cuda.partition(".")[0] if framework else "12"
     pin = f"=={framework.built_for}" if framework and framework.built_for else ""
@@ -228,12 +223,12 @@ def _pip_install(framework: Framework | None, python: str) -> str:
 
 
 def _put_first(folder: str) -> str:
-    """A colon with nothing after it would add the working directory."""
+    """Write the command that prepends a folder. A trailing colon would add the working directory."""
     return f"export LD_LIBRARY_PATH={folder}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
 
 
 def _too_old(framework: Framework, nccl: Nccl, software: Software, python: str) -> Iterator[Finding]:
-    """A newer NCCL serves an older framework, and a patch release adds no function."""
+    """Find an NCCL older than the framework's. A newer one works, and a patch release adds no function."""
     wanted = tuple(map(int, re.findall(r"\d+", framework.built_for)[:2]))
     if nccl.version >= wanted:
         return

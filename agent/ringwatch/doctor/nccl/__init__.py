@@ -1,1 +1,1 @@
-"""What NCCL will do with this environment, by the rules of its source from 2.17 to 2.30."""
+"""Predicts and checks NCCL's choice of network, by the rules of its source from 2.17 to 2.30."""

@@ -1,4 +1,7 @@
-"""The interfaces as getifaddrs lists them, and NCCL's choice among them, which follows that order."""
+"""The network interfaces: which of them NCCL chooses for its sockets, and whether other nodes can reach it.
+
+NCCL's choice follows the order in which getifaddrs lists the interfaces, so this module calls it too.
+"""
 
 import ctypes
 import ipaddress
@@ -8,12 +11,16 @@ from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 from typing import NamedTuple
 
-from ringwatch.config.nccl import NameList
-from ringwatch.doctor.nccl.variables import Variables
+from ringwatch.config.nccl import (
+    NameList,
+)
+from ringwatch.doctor.check import Check, judged, with_commands
+from ringwatch.doctor.nccl.variables import IFNAME, Variables
+from ringwatch.model.catalogue.job import NO_SOCKET_INTERFACE, PEER_UNREACHABLE
+from ringwatch.model.findings import Finding, Severity
 
 Ip = IPv4Address | IPv6Address
 
-IFNAME = "NCCL_SOCKET_IFNAME"
 MAX_INTERFACES = 16
 IFF_RUNNING = 0x40
 ADDRESS_BYTES = {socket.AF_INET: (4, 4), socket.AF_INET6: (8, 16)}  # offset and length in a sockaddr
@@ -40,7 +47,7 @@ class _IfAddrs(ctypes.Structure):
 
 
 def read_addresses() -> list[SocketAddress]:
-    """This waits for the kernel's lock on the network: keep it off the event loop."""
+    """List every interface's addresses. This takes a kernel lock, so keep it off the event loop."""
     libc, first = ctypes.CDLL(None, use_errno=True), ctypes.c_void_p()
     if libc.getifaddrs(ctypes.byref(first)):
         raise OSError(ctypes.get_errno(), f"getifaddrs: {os.strerror(ctypes.get_errno())}")
@@ -64,16 +71,16 @@ def _walk(pointer: int | None) -> Iterator[SocketAddress]:
             yield SocketAddress(entry.name.decode(errors="replace"), address, bool(entry.flags & IFF_RUNNING))
 
 
-def is_named(variables: Variables) -> bool:
-    """NCCL takes a value of one character for none."""
+def _is_ifname_set(variables: Variables) -> bool:
+    """Whether NCCL_SOCKET_IFNAME is in effect. NCCL ignores a value of one character."""
     return len(variables.text(IFNAME)) > 1
 
 
 def socket_interfaces(
     variables: Variables, addresses: Sequence[SocketAddress], root: Ip | None
 ) -> list[SocketAddress]:
-    """Those that sockets carry data on. `root` is the address in NCCL_COMM_ID."""
-    if is_named(variables):
+    """Return the interfaces on which NCCL's sockets carry data. `root` is the address in NCCL_COMM_ID."""
+    if _is_ifname_set(variables):
         return _selected(variables.text(IFNAME), variables, addresses)
     last_resorts = ["docker", "lo", *(["virbr"] if variables.version >= (2, 28) else [])]
     choices = [
@@ -87,7 +94,7 @@ def socket_interfaces(
 def bootstrap_interface(
     variables: Variables, addresses: Sequence[SocketAddress], root: Ip | None
 ) -> SocketAddress | None:
-    """NCCL_COMM_ID beats NCCL_SOCKET_IFNAME here."""
+    """Return the interface on which ranks first connect. NCCL_COMM_ID overrides NCCL_SOCKET_IFNAME."""
     if "NCCL_COMM_ID" in variables:
         return next(iter(_in_subnet_of(root, addresses)), None)
     return next(iter(socket_interfaces(variables, addresses, root)), None)
@@ -106,3 +113,108 @@ def _selected(names: str, variables: Variables, addresses: Sequence[SocketAddres
 
 def _in_subnet_of(root: Ip | None, addresses: Sequence[SocketAddress]) -> list[SocketAddress]:
     return [each for each in addresses if root and root in each.address.network][:1]
+
+
+INTERFACE = "NCCL interface"
+GLOO_IFNAME = "GLOO_SOCKET_IFNAME"
+# Container runtimes and cluster networks give these names to devices that do not leave the machine.
+HOST_ONLY_PREFIXES = (
+    "docker",
+    "br-",
+    "virbr",
+    "veth",
+    "cni",
+    "podman",
+    "lxcbr",
+    "lxdbr",
+    "kube-",
+    "nodelocaldns",
+)
+
+
+def interface_check(
+    variables: Variables,
+    addresses: Sequence[SocketAddress],
+    bootstrap: SocketAddress | None,
+    interfaces: Sequence[SocketAddress],
+    *,
+    multi_node: bool,
+    toward_peers: set[str],
+) -> Check:
+    """Check the interface on which NCCL's ranks find each other, and Gloo's.
+
+    `toward_peers` are the addresses from which this machine reaches the job's other nodes.
+    """
+    outward = [each for each in addresses if not _why_unreachable(each)]
+    best = min(outward, key=lambda each: str(each.address.ip) not in toward_peers, default=None)
+    findings = list(_gloo_findings(variables.text(GLOO_IFNAME), addresses, best))
+    if not bootstrap or not interfaces:
+        return judged(INTERFACE, "none", [_none_found(variables, addresses, bootstrap, best), *findings])
+    flaw = _why_unreachable(bootstrap)
+    if flaw and (multi_node or (best and not _is_ifname_set(variables))):
+        findings.append(
+            PEER_UNREACHABLE.found(
+                f"NCCL will tell other nodes to reach it on {bootstrap}, which {flaw}",
+                bootstrap.interface,
+                severity=Severity.WARNING if multi_node else Severity.INFO,
+                fix=_ifname_fix(variables, best),
+            )
+        )
+    return judged(INTERFACE, f"ranks meet on {bootstrap}", findings)
+
+
+def _why_unreachable(each: SocketAddress) -> str:
+    if not each.running:
+        return "is down"
+    if each.address.ip.is_loopback or each.interface.startswith(HOST_ONLY_PREFIXES):
+        return "leads no further than this machine"
+    return "has only a link-local address" if each.address.ip.is_link_local else ""
+
+
+def _none_found(
+    variables: Variables,
+    addresses: Sequence[SocketAddress],
+    bootstrap: SocketAddress | None,
+    best: SocketAddress | None,
+) -> Finding:
+    if not bootstrap and "NCCL_COMM_ID" in variables:
+        return NO_SOCKET_INTERFACE.found(
+            f"no interface is in the subnet of {variables['NCCL_COMM_ID']}; {_available(addresses)}",
+            fix=variables.fix("Frameworks hand out NCCL's ID themselves.", "NCCL_COMM_ID", None),
+        )
+    settings = " with ".join(
+        str(variables[name]) for name in (IFNAME, "NCCL_SOCKET_FAMILY") if name in variables
+    )
+    return NO_SOCKET_INTERFACE.found(
+        f"{settings or 'NCCL'} finds no interface that is up and has an address; {_available(addresses)}",
+        fix=_ifname_fix(variables, best)
+        or (variables.fix("Let NCCL choose.", IFNAME, None) if settings else ""),
+    )
+
+
+def _gloo_findings(
+    names: str, addresses: Sequence[SocketAddress], best: SocketAddress | None
+) -> Iterator[Finding]:
+    """Check GLOO_SOCKET_IFNAME. Gloo has no patterns, so each name must be a whole interface's."""
+    known = {each.interface for each in addresses}
+    if names and not known.issuperset(names.split(",")):
+        command = f"export {GLOO_IFNAME}={best.interface}" if best else f"unset {GLOO_IFNAME}"
+        yield NO_SOCKET_INTERFACE.found(
+            f"{GLOO_IFNAME}={names} names an interface that has no address here; {_available(addresses)}",
+            fix=with_commands("Gloo takes whole names only, with no `^` or `=`.", command),
+        )
+
+
+def _ifname_fix(variables: Variables, best: SocketAddress | None) -> str:
+    return (
+        variables.fix("Name the interface that joins the nodes.", IFNAME, f"={best.interface}")
+        if best
+        else ""
+    )
+
+
+def _available(addresses: Sequence[SocketAddress]) -> str:
+    first_of_each = {each.interface: each for each in reversed(addresses) if each.running}
+    # A host has a veth for each pod.
+    shown = [each for each in reversed(first_of_each.values()) if not each.address.ip.is_link_local]
+    return f"here are {', '.join(map(str, shown))}" if shown else "none here has one"

@@ -7,9 +7,7 @@ from typing import NamedTuple
 
 from ringwatch.blocking import ThreadRunner
 from ringwatch.doctor.check import Check, no_answer
-from ringwatch.doctor.limits import memlock_check
-from ringwatch.doctor.nccl.checks import interface_check, spelling_check
-from ringwatch.doctor.nccl.interfaces import Ip, SocketAddress, read_addresses
+from ringwatch.doctor.nccl.interfaces import Ip, SocketAddress, interface_check, read_addresses
 from ringwatch.doctor.nccl.ports import Port, TransportPlan, plan_of, plugin_names, read_ports, verbs_names
 from ringwatch.doctor.nccl.transport import (
     TRANSPORT,
@@ -19,7 +17,8 @@ from ringwatch.doctor.nccl.transport import (
     turned_off_by,
     wanted_ports,
 )
-from ringwatch.doctor.nccl.variables import Variables
+from ringwatch.doctor.nccl.variables import Variables, spelling_check
+from ringwatch.doctor.node import memlock_check
 from ringwatch.doctor.rendezvous import Attempts, is_multi_node, resolve, split
 from ringwatch.doctor.software import Inspector, NetworkLibraries, Version
 from ringwatch.isolation import WorkerError
@@ -40,7 +39,7 @@ class NcclNetwork(NamedTuple):
 async def read_network(
     environment: Mapping[str, str], version: Version, sysfs: Path, inspector: Inspector, timeout: float
 ) -> NcclNetwork | Check:
-    """The check says why there is no reading."""
+    """Read the variables, interfaces, ports and libraries. On failure, return a check that says why."""
 
     def read() -> NcclNetwork:
         variables, root = Variables(environment, version), None
@@ -68,13 +67,20 @@ def network_checks(
     network: NcclNetwork, environment: Mapping[str, str], attempts: Attempts, *, gpus: int, gpu_job: bool
 ) -> list[Check]:
     variables, ports, plan = network.variables, network.ports, network.plan
-    # Ports that cannot be opened are judged too, so that one run shows all that stands in the way.
+    # Ports that cannot be opened are checked too, so that one run shows every problem.
     wanted = plan.ports or ([] if turned_off_by(variables) else wanted_ports(variables, ports))
     sources = {tried.source for tried in attempts.values() if tried.source}
     multi_node = is_multi_node(environment) or bool(sources)
     return [
         spelling_check(variables),
-        interface_check(variables, network.addresses, plan, multi_node=multi_node, toward_peers=sources),
+        interface_check(
+            variables,
+            network.addresses,
+            plan.bootstrap,
+            plan.interfaces,
+            multi_node=multi_node,
+            toward_peers=sources,
+        ),
         transport_check(variables, ports, network.libraries, plan),
         access_check(variables, ports, network.libraries, gpu_job=gpu_job),
         gid_check(variables, wanted, gpus),

@@ -1,4 +1,7 @@
-"""The RDMA ports as NCCL sees them, with those that the agent leaves unread, and its choice among them."""
+"""The RDMA ports as NCCL sees them, and the transport, ports and GIDs that it will choose.
+
+Unlike the `rdma` collector, this reads every port, since NCCL does.
+"""
 
 from collections.abc import Sequence
 from ipaddress import IPv6Address, ip_network
@@ -12,7 +15,7 @@ from ringwatch.doctor.nccl.interfaces import Ip, SocketAddress, bootstrap_interf
 from ringwatch.doctor.nccl.variables import Variables
 from ringwatch.doctor.software import NetworkLibraries
 
-LINK_LAYERS = {"InfiniBand": "InfiniBand", "Ethernet": "RoCE"}  # NCCL passes over any other
+LINK_LAYERS = {"InfiniBand": "InfiniBand", "Ethernet": "RoCE"}  # NCCL skips any other
 
 IB, SOCKET, PLUGIN = "IB", "Socket", "plugin"
 
@@ -37,7 +40,7 @@ class NcclGid(NamedTuple):
         return f"{self.address.ipv4_mapped or self.address}, RoCE v{self.roce_version or '?'}"
 
 
-EMPTY = NcclGid(IPv6Address(0), None)
+EMPTY_GID = NcclGid(IPv6Address(0), None)
 
 
 class Port(NamedTuple):
@@ -57,7 +60,7 @@ class Port(NamedTuple):
 
 
 def read_ports(sysfs: Path) -> list[Port]:
-    """This can wait for firmware: keep it off the event loop."""
+    """Read every port from sysfs. This can wait for firmware, so keep it off the event loop."""
     files, devices = FileReader(), f"{sysfs}/class/infiniband"
     ports = []
     for device in files.names(devices):
@@ -86,7 +89,7 @@ def _read_gids(folder: str, files: FileReader) -> dict[int, NcclGid] | None:
 
 
 def exactly(ports: Sequence[Port]) -> str:
-    """The value of NCCL_IB_HCA that selects these and no others."""
+    """Return the value of NCCL_IB_HCA that selects these ports and no others."""
     return "=" + ",".join(map(str, ports))
 
 
@@ -96,7 +99,7 @@ def selected_ports(variables: Variables, ports: Sequence[Port]) -> list[Port]:
 
 
 def gid_index(variables: Variables, gids: dict[int, NcclGid]) -> int:
-    """The slot that a RoCE port sends from. An explicit index wins, even an empty one."""
+    """Return the GID slot that a RoCE port sends from. An explicit index wins, even if its slot is empty."""
     searches = variables.version >= (2, 21)
     if (index := variables.number(GID_INDEX, -1)) >= 0 or not searches:
         return max(index, 0)
@@ -104,7 +107,7 @@ def gid_index(variables: Variables, gids: dict[int, NcclGid]) -> int:
     roce_version = variables.number("NCCL_IB_ROCE_VERSION_NUM", 2)
     index = 0
     for slot, gid in gids.items():
-        best = gids.get(index, EMPTY)
+        best = gids.get(index, EMPTY_GID)
         if gid.ip_version != ip_version or not _is_in_range(gid, variables.text("NCCL_IB_ADDR_RANGE")):
             continue
         is_better = best.roce_version != roce_version or not best.is_global
@@ -116,7 +119,7 @@ def gid_index(variables: Variables, gids: dict[int, NcclGid]) -> int:
 
 
 def _is_in_range(gid: NcclGid, subnet: str) -> bool:
-    """NCCL ignores a range that it cannot read, or that is of the other family."""
+    """Apply NCCL_IB_ADDR_RANGE. NCCL ignores a range that it cannot parse, or of the other IP version."""
     try:
         network = ip_network(subnet, strict=False)
     except ValueError:
@@ -126,17 +129,16 @@ def _is_in_range(gid: NcclGid, subnet: str) -> bool:
     return (gid.address.ipv4_mapped or gid.address) in network
 
 
-# MERGED: The transport and the devices that NCCL will take for traffic between nodes.
-
-
 class TransportPlan(NamedTuple):
+    """The transport and the devices that NCCL will use between nodes."""
+
     transport: str | None  # None if NCCL will not start
     bootstrap: SocketAddress | None
     interfaces: list[SocketAddress]
     ports: list[Port]  # empty unless the transport can use them
     gid_indexes: dict[str, int]
 
-    def for_programs(self) -> dict[str, object]:
+    def as_json(self) -> dict[str, object]:
         return {
             "transport": self.transport,
             "bootstrap": self.bootstrap.interface if self.bootstrap else None,
@@ -158,7 +160,7 @@ def plan_of(
     interfaces = socket_interfaces(variables, addresses, root)
     opened = [] if is_ib_disabled(variables) else [port for port in ports if port.device in libraries.opened]
     chosen = selected_ports(variables, opened)
-    # In NCCL's order. A plugin's name is its own secret, so any name but these two is taken for it.
+    # In NCCL's order. Only the plugin knows its name, so any name but IB and Socket counts as the plugin's.
     working = {PLUGIN: libraries.plugin, IB: chosen, SOCKET: interfaces}
     wanted = wanted_transport(variables)
     transport = next((name for name, works in working.items() if works and wanted in (None, name)), None)

@@ -1,4 +1,4 @@
-"""Judges whether the chosen ports can connect: their GIDs, and their link layers."""
+"""Checks the transport that NCCL will use: why it is not RDMA, and whether its RDMA ports can connect."""
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -28,7 +28,7 @@ from ringwatch.model.catalogue.ring import SOCKET_FALLBACK
 from ringwatch.model.findings import Component, Finding, Severity
 from ringwatch.model.snapshot import ETHERNET_DRIVERS
 
-TRANSPORT, ACCESS = "NCCL transport", "RDMA access"
+TRANSPORT, ACCESS, ADDRESSES = "NCCL transport", "RDMA access", "RDMA addresses"
 DEVICE_NODES = Path("/dev/infiniband")
 GIVE_DEVICES = (
     "Give the container the devices: `--device /dev/infiniband` for Docker, or an RDMA resource for a pod. "
@@ -38,14 +38,9 @@ INSTALL_VERBS = with_commands(
     "Install rdma-core where the job runs:", "apt-get install libibverbs1 ibverbs-providers"
 )
 
-ADDRESSES = "RDMA addresses"
-
-
-# MERGED: Judges the transport that NCCL will take, and says why it is not RDMA.
-
 
 def wanted_ports(variables: Variables, ports: Sequence[Port]) -> list[Port]:
-    """Some Ethernet cards show an RDMA port whether or not anyone wants one."""
+    """Return the selected ports, less those of ordinary Ethernet NICs unless NCCL_IB_HCA is set."""
     return [
         port
         for port in selected_ports(variables, ports)
@@ -75,7 +70,7 @@ def transport_check(
 ) -> Check:
     if not plan.bootstrap or not plan.interfaces:
         return not_checked(TRANSPORT, "NCCL will not get that far without an interface")
-    findings = [*_entries(variables, ports)] if not turned_off_by(variables) else []
+    findings = [*_hca_findings(variables, ports)] if not turned_off_by(variables) else []
     if plan.transport == PLUGIN:
         detail = f"the plugin {libraries.plugin} loads, and chooses by rules of its own"
         return judged(TRANSPORT, detail, findings) if findings else not_checked(TRANSPORT, detail)
@@ -90,6 +85,7 @@ def transport_check(
 
 
 def turned_off_by(variables: Variables) -> str | None:
+    """Return the name of the variable that turns RDMA off, if any."""
     if is_ib_disabled(variables):
         return "NCCL_IB_DISABLE"
     return "NCCL_NET" if wanted_transport(variables) == SOCKET else None
@@ -105,6 +101,7 @@ def _no_rdma(variables: Variables, why: str, fix: str) -> Finding:
 
 
 def _why_closed(wanted: Sequence[Port], libraries: NetworkLibraries) -> tuple[str, str]:
+    """Return why libibverbs opens none of the wanted ports, and the fix."""
     if libraries.error:
         return libraries.error, INSTALL_VERBS
     if refused := [port.device for port in wanted if port.device in libraries.refused]:
@@ -140,11 +137,11 @@ def _settings_against_rdma(variables: Variables, ports: Sequence[Port]) -> Itera
         yield _no_rdma(variables, asked + why, IB_PORT_DOWN.fix if ports else GIVE_DEVICES)
 
 
-def _entries(variables: Variables, ports: Sequence[Port]) -> Iterator[Finding]:
-    """NCCL passes over a name that matches nothing, and a port that is down, without a word."""
+def _hca_findings(variables: Variables, ports: Sequence[Port]) -> Iterator[Finding]:
+    """Check NCCL_IB_HCA. NCCL silently skips an entry that matches nothing, or a port that is down."""
     names, chosen = variables.hca_list, selected_ports(variables, ports)
     if is_garbled(variables.text(HCA)):
-        return  # the check of spelling has the better fix
+        return  # `spelling_check` has the better fix
     devices = {port.device for port in ports}
     for entry in names.entries:
         matched = [port for port in ports if names.matches(entry, port.device, port.number)]
@@ -167,6 +164,7 @@ def _entries(variables: Variables, ports: Sequence[Port]) -> Iterator[Finding]:
 
 
 def gid_check(variables: Variables, ports: Sequence[Port], gpus: int) -> Check:
+    """Check that the ports can connect: each has a GID that routes, and all have one link layer."""
     if not ports:
         return not_checked(ADDRESSES, "NCCL will use no RDMA port")
     tables = [(port, port.gids) for port in ports if port.gids is not None]
