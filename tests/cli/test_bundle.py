@@ -43,6 +43,7 @@ def test_it_has_readings_versions_probes_and_their_nccl_logs(tmp_path):
     assert "NCCL" in logs["down.log"]
 
 
+@pytest.mark.lab
 def test_it_has_the_findings_and_no_token_even_if_the_kernel_log_had_one(tmp_path):
     (tmp_path / "token").write_text(f"{SECRET}\n")
     with Agent(tmp_path, "../a node", token_file=tmp_path / "token") as agent:
@@ -60,6 +61,7 @@ def test_it_has_the_findings_and_no_token_even_if_the_kernel_log_had_one(tmp_pat
     assert not [name for name, text in files.items() if "secret" in text]
 
 
+@pytest.mark.lab
 def test_it_goes_to_a_pipe_and_overwrites_nothing(tmp_path):
     (tmp_path / "earlier.tar.gz").write_text("earlier")
     with Agent(tmp_path) as agent:

@@ -5,6 +5,8 @@ import pytest
 from tests.labs.agent import Agent, ringwatch
 from tests.labs.sysfs import SysfsTree
 
+pytestmark = pytest.mark.lab
+
 TOKENS = {"RINGWATCH_TOKEN": "for peers", "RINGWATCH_PROBE_TOKEN": "for prologs"}
 
 

@@ -16,6 +16,7 @@ def held(metrics):
     return metrics.labels("ring_unknown_info", "reason") == {("held",)}
 
 
+@pytest.mark.lab
 def test_each_hold_is_released_by_its_own_name_or_expires(agent):
     def command(*arguments):
         result = ringwatch(*arguments, "--agent", agent.address, **PROBE_TOKEN)
@@ -34,6 +35,7 @@ def test_each_hold_is_released_by_its_own_name_or_expires(agent):
     assert not held(agent.metrics())
 
 
+@pytest.mark.lab
 def test_a_wrong_token_holds_nothing(agent):
     result = ringwatch("hold", "--agent", agent.address, RINGWATCH_PROBE_TOKEN="a guess")
     assert result.returncode == 2
@@ -48,6 +50,7 @@ def test_an_agent_that_is_not_there_cannot_tell():
     assert result.stderr.count("\n") == 1
 
 
+@pytest.mark.lab
 @pytest.mark.parametrize("flags", [["--for", "soon"], ["--for", "2000h"], ["--name", "two words"]])
 def test_bad_flags_are_refused(agent, flags):
     result = ringwatch("hold", "--agent", agent.address, *flags, **PROBE_TOKEN)

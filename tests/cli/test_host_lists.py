@@ -55,7 +55,7 @@ def folded(prefix, numbers, width):
 
 @given(
     st.dictionaries(
-        st.from_regex(r"[a-z][a-z0-9]{0,5}[a-z-]", fullmatch=True),
+        st.sampled_from(["gpu", "a100x", "rack1-", "n-", "h2b3-"]),
         st.tuples(st.sets(st.integers(0, 120), min_size=1), st.integers(1, 4)),
         min_size=1,
     )

@@ -72,12 +72,14 @@ def test_a_missing_token_file(tmp_path):
     assert f"cannot read the token file {tmp_path}/absent" in refusal("--token-file", tmp_path / "absent")
 
 
+@pytest.mark.lab
 def test_kubernetes_outside_a_pod_or_without_an_account(tmp_path):
     flags = Agent(tmp_path, node_conditions="true", service_account_dir=tmp_path).flags
     assert "KUBERNETES_SERVICE_HOST is unset" in refusal(*flags, KUBERNETES_SERVICE_HOST="")
     assert f"cannot read {tmp_path}/token" in refusal(*flags, KUBERNETES_SERVICE_HOST="127.0.0.1")
 
 
+@pytest.mark.lab
 def test_a_token_file_that_changes_is_followed_and_one_that_breaks_is_not(tmp_path):
     def is_accepted(token):
         return ringwatch("release", "--agent", agent.address, RINGWATCH_TOKEN=token).returncode == 0
@@ -130,6 +132,7 @@ def agent(tmp_path_factory):
         yield agent
 
 
+@pytest.mark.lab
 def test_the_pages(agent):
     assert agent.get("/healthz") == agent.get("/readyz") == "ok\n"
     assert 'href="metrics"' in agent.get("/")  # relative, so that it works behind a proxy
@@ -137,6 +140,7 @@ def test_the_pages(agent):
     assert agent.metrics().value("build_info", version=__version__) == 1
 
 
+@pytest.mark.lab
 def test_metrics_come_gzipped_on_request(agent):
     request = urllib.request.Request(f"http://{agent.address}/metrics", headers={"Accept-Encoding": "gzip"})
     with DIRECT.open(request, timeout=20) as response:
@@ -145,6 +149,7 @@ def test_metrics_come_gzipped_on_request(agent):
         assert b"\nringwatch_build_info{" in gzip.decompress(response.read())
 
 
+@pytest.mark.lab
 def test_a_named_rail_that_is_absent_is_a_finding(agent):
     (finding,) = wait_for(lambda: agent.findings("rail_missing"), "the finding")
     assert (finding["severity"], finding["device"]) == ("critical", "mlx5_9")
@@ -152,6 +157,7 @@ def test_a_named_rail_that_is_absent_is_a_finding(agent):
     assert agent.metrics().value("finding", cause="rail_missing", device="mlx5_9") == 1
 
 
+@pytest.mark.lab
 def test_json_logs(agent):
     entries = [json.loads(line) for line in agent.log.splitlines()]
     assert all(entry.keys() == {"time", "level", "logger", "message"} for entry in entries)
@@ -159,6 +165,7 @@ def test_json_logs(agent):
     assert agent.address in entries[0]["message"]
 
 
+@pytest.mark.lab
 def test_a_signal_ends_agents_that_run_rings_and_their_logs_are_plain_lines(tmp_path):
     first, second = (
         Agent(tmp_path / name, name, interval="0.2s", probe_timeout="1s") for name in ("first", "second")
@@ -172,6 +179,7 @@ def test_a_signal_ends_agents_that_run_rings_and_their_logs_are_plain_lines(tmp_
     assert re.fullmatch(f"({line})+", first.log)
 
 
+@pytest.mark.lab
 def test_sigterm_during_the_start(tmp_path):
     slow_file = tmp_path / "site.yaml"
     os.mkfifo(slow_file)
@@ -239,6 +247,7 @@ def test_no_setting_or_token_reaches_a_worker(agent_with_hung_nvml):
     assert TOKEN.encode() not in environment
 
 
+@pytest.mark.lab
 def test_a_state_file_that_never_answers_stops_neither_the_start_nor_the_exit(tmp_path):
     (tmp_path / "state").mkdir()
     os.mkfifo(tmp_path / "state/state.json")

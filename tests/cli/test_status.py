@@ -57,6 +57,7 @@ def test_a_full_node(tmp_path):
     assert sorted(in_order, key=words.index) == in_order
 
 
+@pytest.mark.lab
 def test_a_cluster_shows_the_worst_first_and_names_the_silent(tmp_path):
     cluster = loopback_cluster(tmp_path, 3)
     with cluster:
@@ -84,6 +85,7 @@ def test_a_cluster_shows_the_worst_first_and_names_the_silent(tmp_path):
     assert [each["member"] for each in answers["silent"]] == [cluster[2].address]
 
 
+@pytest.mark.lab
 def test_a_failing_collector_is_not_shown_as_health(tmp_path):
     with Agent(tmp_path, kmsg="/absent/kmsg") as agent:
         result = status(agent)
@@ -98,6 +100,7 @@ def test_an_agent_that_is_not_there():
     assert result.stderr.endswith("Connection refused; check that it runs, and --agent\n")
 
 
+@pytest.mark.lab
 @pytest.mark.parametrize(
     ("reply", "complaint"),
     [
@@ -120,6 +123,7 @@ def test_a_silent_node_with_a_long_name_fits():
     assert max(len(line.text) for line in lines) <= 80
 
 
+@pytest.mark.lab
 def test_behind_a_token(tmp_path):
     tokens = {"RINGWATCH_STATUS_TOKEN": STATUS_TOKEN, "RINGWATCH_TOKEN": TOKEN}
     with Agent(tmp_path, status_access="token", environment=tokens, log_level="debug") as agent:
@@ -141,6 +145,7 @@ def test_behind_a_token(tmp_path):
     assert STATUS_TOKEN not in agent.log
 
 
+@pytest.mark.lab
 def test_turned_off(tmp_path):
     with Agent(tmp_path, status_access="off") as agent:
         for path in READ_ROUTES:
@@ -152,6 +157,7 @@ def test_turned_off(tmp_path):
     assert "see status_access" in result.stderr
 
 
+@pytest.mark.lab
 def test_a_rotation_that_makes_the_status_token_one_that_signs_is_logged_once(tmp_path):
     file, complaint = tmp_path / "token", "must differ from the others"
     file.write_text(TOKEN)
@@ -170,6 +176,7 @@ def test_a_rotation_that_makes_the_status_token_one_that_signs_is_logged_once(tm
     assert STATUS_TOKEN not in agent.log
 
 
+@pytest.mark.lab
 @pytest.mark.parametrize(("token", "complaint"), [("", "there is none"), (TOKEN, "must differ")])
 def test_a_status_token_that_will_not_do(tmp_path, token, complaint):
     flags = Agent(tmp_path, status_access="token").flags
@@ -183,6 +190,7 @@ def has_socket(pid):
         return any("socket:" in str(each.readlink()) for each in Path(f"/proc/{pid}/fd").iterdir())
 
 
+@pytest.mark.lab
 def test_a_command_that_cannot_finish_never_reads_as_a_finding(tmp_path):
     def start(output):
         command = [RINGWATCH, "status", f"--agent={agent.address}"]
@@ -230,6 +238,7 @@ def test_a_wide_table_folds_and_loses_nothing():
     assert "".join("".join(line.text.split()) for line in lines[1:]) == "0" + owner.replace(" ", "")
 
 
+@pytest.mark.lab
 @pytest.mark.parametrize("host", ["127.0.0.2", "127.0.0.1"])
 def test_an_agent_can_listen_on_loopback_too(tmp_path, host):
     with Agent(tmp_path, host=host, listen_on_loopback="true") as agent:

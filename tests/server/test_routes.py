@@ -16,6 +16,8 @@ from tests.labs.agent import TOKEN, Agent, free_port
 from tests.labs.own_namespace import own_namespace
 from tests.labs.support import wait_for
 
+pytestmark = pytest.mark.lab
+
 PROBE_TOKEN = "a token for prologs"
 HELLO = b'{"type": "hello"}'
 RELEASE = b'{"name": "none"}'
@@ -201,7 +203,6 @@ def test_agents_with_different_tokens_both_say_so_and_show_neither(tmp_path):
     assert not [token for token in tokens.values() if token in shown]
 
 
-@pytest.mark.lab
 @pytest.mark.parametrize("wildcard", ["0.0.0.0", "[::]"])
 def test_without_a_token_only_loopback_is_taken(tmp_path, wildcard):
     with own_namespace() as ip:

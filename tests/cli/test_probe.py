@@ -96,6 +96,7 @@ def test_it_fits_80_columns_and_loses_no_cell_and_no_name(capsys, rail_count, ra
     assert all(each in table for each in [f"{name}2", *(each.rail for each in lanes)])
 
 
+@pytest.mark.lab
 def test_an_agent_without_peers_passes_nothing(tmp_path):
     with Agent(tmp_path) as agent:
         result = ringwatch("probe", "--agent", agent.address)

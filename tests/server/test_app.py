@@ -1,4 +1,4 @@
-"""What the unsigned routes answer before the first snapshot, and when the last one has grown old."""
+"""What the unsigned routes answer before the first snapshot, with an old one, and after a bug."""
 
 import asyncio
 import gzip
@@ -12,7 +12,7 @@ from msgspec.structs import replace
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.snapshot import Readings, Snapshot
 from ringwatch.server import app
-from ringwatch.server.app import SnapshotCache
+from ringwatch.server.app import SnapshotCache, report_bugs
 
 MAX_AGE = 45
 ROUTES = ("healthz", "readyz", "metrics")
@@ -106,3 +106,13 @@ async def test_a_snapshot_that_is_slow_to_render_does_not_replace_a_newer_one(mo
     larger = replace(SNAPSHOT, backends=("tcp",), readings=Readings(gpu=GpuReading(driver_version="550")))
     await asyncio.gather(cache.publish(larger), cache.publish(SNAPSHOT))
     assert cache.snapshot() == SNAPSHOT
+
+
+async def test_a_bug_in_a_route_is_a_500_with_a_traceback(caplog):
+    async def route(_request):
+        raise KeyError("a bug")
+
+    with pytest.raises(web.HTTPInternalServerError):
+        await report_bugs(make_mocked_request("GET", "/metrics"), route)
+    assert "internal error in GET /metrics\nTraceback" in caplog.text
+    assert "KeyError: 'a bug'" in caplog.text

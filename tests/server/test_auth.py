@@ -1,5 +1,7 @@
 """Changing the peers' token on running agents."""
 
+import pytest
+
 from tests.labs.agent import ringwatch
 from tests.labs.cluster import loopback_cluster
 from tests.labs.support import wait_for
@@ -7,6 +9,7 @@ from tests.labs.support import wait_for
 OLD, NEW = "the old token", "the new token"
 
 
+@pytest.mark.lab
 def test_no_call_is_refused_while_the_token_changes_node_by_node(tmp_path):
     cluster = loopback_cluster(tmp_path, 2, log_level="debug")
     for agent in cluster:

@@ -35,6 +35,7 @@ DAWDLERS = {
 }
 
 
+@pytest.mark.lab
 def test_a_crowd_of_dawdlers_stops_neither_scrapes_nor_rings(tmp_path):
     with loopback_cluster(tmp_path, 2) as cluster, contextlib.ExitStack() as crowd:
         agent = cluster[1]
@@ -57,6 +58,7 @@ def test_a_crowd_of_dawdlers_stops_neither_scrapes_nor_rings(tmp_path):
         assert not cluster.faults()
 
 
+@pytest.mark.lab
 async def test_a_flood_of_signed_invitations_stops_neither_scrapes_nor_rings(tmp_path):
     accepted = []
 
@@ -87,6 +89,7 @@ async def test_a_flood_of_signed_invitations_stops_neither_scrapes_nor_rings(tmp
         assert not cluster.faults()
 
 
+@pytest.mark.lab
 def test_oversized_headers_are_refused(tmp_path):
     with Agent(tmp_path) as agent:
         for headers in ({f"X-{each}": "1" for each in range(MAX_HEADERS)}, {"X": "1" * 8200}):
