@@ -1,6 +1,7 @@
-"""The interface collector against the real kernel."""
+"""The netdev collector against the real kernel."""
 
 import asyncio
+import contextlib
 import json
 import os
 import socket
@@ -209,6 +210,34 @@ async def test_pods_cost_no_requests_once_classified(ip, collector, monkeypatch)
     ip("address add 10.9.0.1/32 dev veth50")
     assert set(await read(collector)) == {"eth0"}
     assert [(kind, each["index"]) for each, kind in requests] == [(RTM_GETADDR, 900), (RTM_GETLINK, 50)]
+
+
+async def test_pods_that_come_and_go_start_no_new_choice(ip, make_collector, monkeypatch):
+    collector = make_collector(include=["wanted"])
+    ip(*pods(3))
+    await read(collector)
+    with monkeypatch.context() as patch:
+        patch.delattr(netdev.LinkSelection, "choose")
+        ip("link delete veth0", "link add veth3 type veth peer name pod3")
+        assert set(await read(collector)) == {"eth0"}
+    ip("link set pod3 name wanted")
+    assert set(await read(collector)) == {"eth0", "wanted"}
+    ip("link set wanted name pod3")
+    assert set(await read(collector)) == {"eth0"}
+
+
+def test_after_an_interrupted_listing_only_the_skipped_links_are_decoded(ip, monkeypatch):
+    with contextlib.closing(links.LinkTable()) as table:
+        with monkeypatch.context() as patch:
+            patch.setattr(links, "_was_interrupted", lambda _: True)
+            table.refresh()
+        skipped = table.links.pop(1)  # loopback, which has no events
+        known = dict(table.links)
+        monkeypatch.setattr(table, "_apply_events", list)
+        assert table.refresh() is None
+        assert table.links[1] == skipped
+        assert all(table.links[index] is link for index, link in known.items())
+        assert table.refresh() == []
 
 
 def test_it_needs_no_root(ip):

@@ -126,21 +126,26 @@ class LinkTable:
         self.links: dict[int, LinkSummary] = {}
         self.arrivals: dict[int, Arrival] = {}  # of the links that have appeared since the first listing
         self._addresses: dict[int, list[Address]] = {}
-        self._links_stale = True
+        self._links_stale = True  # Any link may have changed.
+        self._links_skipped = False  # The last listing may have missed some.
         self._stale_addresses = {ALL_LINKS}  # by interface index
 
     def close(self) -> None:
         self._events.close()
 
-    def refresh(self) -> bool:
-        """Catch up with the kernel, which may block. Return whether anything has changed."""
-        changed = self._apply_events() or self._links_stale or bool(self._stale_addresses)
-        if self._links_stale:
+    def refresh(self) -> list[LinkSummary] | None:
+        """Catch up with the kernel, which may block.
+
+        Return each link that has changed, as it was and as it is. Return None if addresses have changed, or
+        if all links had to be listed.
+        """
+        changed = self._apply_events()
+        if is_listing := self._links_stale or self._links_skipped:
             self._list_links()
         stale, self._stale_addresses = self._stale_addresses, set()
         for index in {ALL_LINKS} if ALL_LINKS in stale or len(stale) > MAX_ADDRESS_REQUESTS else stale:
             self._list_addresses(index)
-        return changed
+        return None if is_listing or stale else changed
 
     def addresses(self, index: int, *, global_only: bool = False) -> tuple[str, ...]:
         """Return a link's addresses, without link-local ones. The kernel lists IPv4 first."""
@@ -152,11 +157,10 @@ class LinkTable:
             if not cidr.startswith(IPV4_LINK_LOCAL) and (scope == GLOBAL_SCOPE or not global_only)
         )
 
-    def _apply_events(self) -> bool:
-        changed = False
+    def _apply_events(self) -> list[LinkSummary]:
+        changed: list[LinkSummary | None] = []
         latest: dict[int, Message] = {}  # One change is often several events. Only the last is decoded.
         for event in self._events.take():
-            changed = True
             if event is None:
                 self._links_stale, self._stale_addresses = True, {ALL_LINKS}
             elif event["header"]["type"] in (rtnl.RTM_NEWADDR, rtnl.RTM_DELADDR):
@@ -167,21 +171,28 @@ class LinkTable:
                 if event["index"] not in self.links and not self._links_stale:
                     self.arrivals[event["index"]] = Arrival(time.monotonic(), Training(is_new=True))
             elif _is_link_event(event):
-                for by_index in (latest, self.links, self.arrivals):
-                    by_index.pop(event["index"], None)
-        self.links |= {index: summarize(decode_as(ifinfmsg, event)) for index, event in latest.items()}
-        return changed
+                changed.append(self.links.pop(event["index"], None))
+                latest.pop(event["index"], None)
+                self.arrivals.pop(event["index"], None)
+        for index, event in latest.items():
+            link = summarize(decode_as(ifinfmsg, event))
+            changed += [self.links.get(index), link]
+            self.links[index] = link
+        return [link for link in changed if link]
 
     def _list_links(self) -> None:
         listed: dict[int, LinkSummary] = {}
         interrupted = False
-        for link in request(ifinfmsg(), rtnl.RTM_GETLINK, dump=True):
-            listed[link["index"]] = summarize(link)
-            interrupted |= _was_interrupted(link)
+        for header in request(ifinfmsg(), rtnl.RTM_GETLINK, dump=True, reply_class=_Header):
+            # A repeat decodes only the links that were skipped. If it took as long as the first listing,
+            # pods would interrupt it again and again.
+            known = None if self._links_stale else self.links.get(header["index"])
+            listed[header["index"]] = known or summarize(decode_as(ifinfmsg, header))
+            interrupted |= _was_interrupted(header)
         # After an interrupted dump, forget no link, and list again at the next refresh.
         self.links = self.links | listed if interrupted else listed
         self.arrivals = {index: each for index, each in self.arrivals.items() if index in self.links}
-        self._links_stale = interrupted
+        self._links_stale, self._links_skipped = False, interrupted
 
     def _list_addresses(self, index: int) -> None:
         listed: dict[int, list[Address]] = {}

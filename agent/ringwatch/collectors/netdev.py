@@ -71,6 +71,15 @@ class LinkSelection:
             if self._is_included(link.name) or (belongs_to_node(link) and not self._is_excluded(link.name))
         ]
 
+    def ignores(self, link: LinkSummary, table: LinkTable) -> bool:
+        """Return whether this is a pod's link, whose coming or going cannot change the choice."""
+        master = table.links.get(link.master)
+        return (
+            link.kind in CONTAINER_KINDS
+            and not (self._is_included(link.name) or link.name in self._once_addressed)
+            and not (table.addresses(link.number) or (master and master.kind in BOND_KINDS))
+        )
+
     def spares(self, interfaces: Sequence[Interface]) -> set[int]:
         """Return the indexes of the virtual functions that wait for a pod. A host can have hundreds."""
         parents = {each.parent for each in interfaces}
@@ -101,7 +110,7 @@ def _is_gateway(link: LinkSummary, address: str) -> bool:
 
 
 def _matcher(patterns: Sequence[str]) -> Callable[[str], object]:
-    """Compile all patterns into one expression: every link is matched again when a pod comes or goes."""
+    """Compile all patterns into one expression, since thousands of links may be matched."""
     return re.compile("|".join(map(fnmatch.translate, patterns)) or "(?!)").match
 
 
@@ -235,7 +244,8 @@ class NetdevCollector:
 
     def _ask_kernel(self, table: LinkTable) -> tuple[list[Interface], list[Interface]]:
         """Return all reported interfaces, and those whose drivers have statistics worth reading."""
-        if table.refresh():
+        changed = table.refresh()
+        if changed is None or not all(self._selection.ignores(link, table) for link in changed):
             global_addresses = partial(table.addresses, global_only=True)
             self._chosen = sorted(self._selection.choose(table.links, global_addresses))
         links = {each.number: link for each in self._chosen if (link := get_link(each.number))}
