@@ -44,7 +44,7 @@ def port_of(guest, device):
 
 
 def sensed(guest):
-    """Each port as the agent's sensor reads it, with the interface that RDMA netlink gives."""
+    """Each port as the agent's collector reads it, with the interface that RDMA netlink gives."""
     return json.loads(guest.run(f"python {roce.PORTS}", timeout=120))
 
 
@@ -291,8 +291,8 @@ def rdma(monkeypatch):
 
 def test_resends_outlast_a_late_start_and_end_before_the_deadline(rdma):
     for timeout in (tenths / 10 for tenths in range(1, 1200)):
-        receiver = rdma.Resends(timeout * rdma.RECEIVER_PATIENCE)
-        sender = rdma.Resends(timeout * rdma.SENDER_PATIENCE)
+        receiver = rdma.Resends(timeout * rdma.RECEIVER_SHARE)
+        sender = rdma.Resends(timeout * rdma.SENDER_SHARE)
         pause = rdma.pause_before_ready(timeout, receiver)
         assert pause + receiver.retries * receiver.interval > timeout * 0.55
         for start, resends in ((pause, receiver), (timeout * rdma.LATEST_START, sender)):

@@ -1,4 +1,4 @@
-"""A worker's line to the agent: one JSON object a line, on standard input and output.
+"""A worker's channel to the agent: one JSON object a line, on standard input and output.
 
 Workers are scripts that the agent starts by path. They import each other and the standard library,
 never the package, and run on Python 3.9.
@@ -26,6 +26,8 @@ class Stop(BaseException):
 
 
 class Channel:
+    """Sends and receives the worker's messages. `run` gives it to the worker's main function."""
+
     def __init__(self) -> None:
         # Libraries print to standard output at will, so messages leave by a private copy of it.
         self._output = os.fdopen(os.dup(1), "wb")
@@ -47,7 +49,7 @@ def run(serve: Callable[[Channel], None]) -> NoReturn:
     """Run a worker's main function until it returns, the agent asks it to stop, or the agent dies."""
     # If the agent died before this call, the first receive sees the end of the input.
     ctypes.CDLL(None).prctl(PR_SET_PDEATHSIG, signal.SIGKILL)
-    _go_first_for_want_of_memory()
+    _offer_to_oom_killer()
     status = 0
     try:
         signal.signal(signal.SIGTERM, _stop)
@@ -61,8 +63,8 @@ def run(serve: Callable[[Channel], None]) -> NoReturn:
     os._exit(status)
 
 
-def _go_first_for_want_of_memory() -> None:
-    """The agent sets this too, but a wrapper script may have started the worker by then."""
+def _offer_to_oom_killer() -> None:
+    """Be the OOM killer's first choice. The agent sets this too, but may be too late behind a wrapper."""
     try:
         with open("/proc/self/oom_score_adj", "w") as adjustment:
             adjustment.write("1000")

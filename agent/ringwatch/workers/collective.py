@@ -17,14 +17,14 @@ POLL_SECONDS = 0.0005
 
 
 class CollectiveEndpoint(ring.Endpoint):
-    """A library supplies the calls below. Each returns once its bytes have moved."""
+    """The base of the NCCL and Paddle endpoints. Each call below returns once its bytes have moved."""
 
     def join(self, seat: ring.Seat) -> None:
-        """All that runs over the management network, and so says nothing about the rail."""
+        """Do the setup that runs over the management network, and so says nothing about the rail."""
         raise NotImplementedError
 
     def connect(self, seat: ring.Seat) -> None:
-        """Libraries connect on first use. An exchange with both neighbours keeps that out of the times."""
+        """Exchange with both neighbours. Libraries connect on first use, which must not be timed."""
         raise NotImplementedError
 
     def meet(self, seat: ring.Seat, peer: int) -> None:
@@ -42,15 +42,15 @@ class CollectiveEndpoint(ring.Endpoint):
         raise NotImplementedError
 
     def unload(self, seat: ring.Seat) -> bytes | bytearray:
-        """What `receive` has brought."""
+        """Return the bytes that `receive` got."""
         raise NotImplementedError
 
     def all_reduce(self, seat: ring.Seat, floats: bytes) -> bytes | bytearray:
-        """The sum of every member's float32 values."""
+        """Return the sum of every member's float32 values."""
         raise NotImplementedError
 
     def stand_by(self, messages: int) -> None:
-        """Two other members exchange this many messages."""
+        """Keep in step while two other members exchange this many messages."""
 
     def run(self, seat: ring.Seat) -> None:
         steps = {"setup": self.join, "connect": self.connect, "hop": self._hops, "allreduce": self._sum}
@@ -97,7 +97,7 @@ class CollectiveEndpoint(ring.Endpoint):
         seat.receiving.check(total, [packed(map(sum, zip(*map(terms, range(seat.size)))))])
 
     def _line_up(self, seat: ring.Seat, peer: int) -> float:
-        """Bring both ends to the same step. Return what a token takes once they are there."""
+        """Bring both ends to the same step, and return how long a token then takes."""
         self.meet(seat, peer)
         start = time.perf_counter()
         self.meet(seat, peer)

@@ -10,18 +10,18 @@ from ipaddress import IPv4Address, IPv6Address
 import ring
 
 ROCE_V2 = "RoCE v2"
-PARTITION_BITS = 0x7FFF  # the top bit of a P_Key only tells full members from limited ones
+PARTITION_BITS = 0x7FFF  # The top bit of a P_Key only marks full membership.
 
 
 def infiniband_gid(port: str) -> tuple[int, IPv6Address]:
-    """The index and the GID that the port's own GUID makes."""
+    """Return the index and the GID that is made from the port's own GUID."""
     return 0, IPv6Address(_read(f"{port}/gids/0") or "::")
 
 
 def roce_v2_gid(port: str, wanted: dict[str, str] | None) -> tuple[int, IPv6Address]:
-    """The index and the GID of the `address` on the `netdev` that the agent has chosen.
+    """Return the index and the GID of the `address` on the `netdev` that the agent has chosen.
 
-    The table also lists the addresses of pods, which only the agent can tell from the host's.
+    The table also lists pods' addresses, and only the agent knows which are the host's.
     """
     if not wanted:
         raise ring.LocalError(f"no RoCE v2 GID of this host's on the rail is in {port}/gids")
@@ -50,7 +50,7 @@ def pkey_index(port: str, pkey: int | None, otherwise: int = 0) -> int:
 
 
 def _table(folder: str) -> Iterator[tuple[int, str]]:
-    """The slots in use, in order. A table has holes, where a slot is all zeros or cannot be read."""
+    """List the slots in use, in order. A table has holes, where a slot is all zeros or cannot be read."""
     try:
         indexes = sorted(int(name) for name in os.listdir(folder) if name.isdigit())
     except OSError as error:

@@ -12,11 +12,13 @@ STREAM_NON_BLOCKING = 1
 
 
 class Driver:
+    """The loaded CUDA driver library."""
+
     def __init__(self) -> None:
         self._library = ctypes.CDLL("libcuda.so.1")
 
     def count_gpus(self) -> int:
-        """Those that CUDA_VISIBLE_DEVICES leaves visible. This makes no context."""
+        """Count the GPUs that CUDA_VISIBLE_DEVICES leaves visible. This makes no context."""
         count = ctypes.c_int()
         self._call("cuInit", 0)
         self._call("cuDeviceGetCount", byref(count))
@@ -32,7 +34,7 @@ class Driver:
 
 
 class Gpu(Driver):
-    """One of the visible GPUs, with a context and a stream. Calls need `attach_thread` after another's."""
+    """One visible GPU, with a context and a stream. Another thread must call `attach_thread` first."""
 
     def __init__(self, ordinal: int = 0) -> None:
         super().__init__()

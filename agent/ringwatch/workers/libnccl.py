@@ -54,6 +54,8 @@ def load() -> ctypes.CDLL:
 
 
 class _Calls:
+    """The loaded NCCL library, whose failed calls raise errors."""
+
     def __init__(self) -> None:
         self._library = load()
         self._library.ncclGetErrorString.restype = ctypes.c_char_p
@@ -70,7 +72,7 @@ class _Calls:
 
 
 class Communicator(_Calls):
-    """A non-blocking communicator: calls return at once, and `is_ready` tells when NCCL has caught up."""
+    """A non-blocking communicator: calls return at once, and `is_ready` shows when NCCL has caught up."""
 
     def __init__(self) -> None:
         super().__init__()
@@ -126,7 +128,7 @@ class LocalCommunicators(_Calls):
         return hasattr(self._library, "ncclSend")  # from 2.7
 
     def all_to_all(self, sources: Pointers, targets: Pointers, size: int, streams: Pointers) -> None:
-        """Part n of a buffer, of `size` bytes, goes to the rank n + 1 ahead, or comes from as far behind."""
+        """Send part n of each buffer, of `size` bytes, n + 1 ranks ahead, and receive from as far behind."""
         count = len(self._handles)
         self._call("ncclGroupStart")
         for rank, handle in enumerate(map(c_void_p, self._handles)):

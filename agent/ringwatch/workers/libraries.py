@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def cuda(initialise: bool) -> Answer:
-    """cuInit makes no context, so it takes no GPU memory and locks nobody out."""
+    """Start CUDA. cuInit makes no context, so it takes no GPU memory and blocks no job."""
     with contextlib.suppress(OSError):
         libnccl.load()  # in a job's order
     try:

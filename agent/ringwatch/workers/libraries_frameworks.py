@@ -24,7 +24,7 @@ NCCL_REQUIREMENT = re.compile(r"^Requires-Dist: nvidia.nccl.cu\d+ ?\(?[=>]=([\d.
 
 
 def software() -> Answer:
-    """The fields of doctor.libraries.Software."""
+    """Return the fields of the doctor's `Software`."""
     frameworks = [
         describe(folder)
         for name, describe in (("paddle", _paddle), ("torch", _torch))
@@ -45,7 +45,7 @@ def software() -> Answer:
 
 
 def _paddle(folder: str) -> Answer:
-    """Paddle opens the unversioned name, and only builds on NVIDIA's wheels try the other too."""
+    """Find Paddle's NCCL. It opens the unversioned name; builds on NVIDIA's wheels also try the other."""
     build = dict(ASSIGNMENT.findall(_text(f"{folder}/version/__init__.py") or _text(f"{folder}/version.py")))
     cuda = build.get("cuda_version", "").replace("False", "")
     answer: Answer = {"name": "Paddle", "version": build.get("full_version", ""), "cuda": cuda}
@@ -65,7 +65,7 @@ def _paddle(folder: str) -> Answer:
 
 
 def _torch(folder: str) -> Answer:
-    """PyTorch links to NCCL, and falls back on NVIDIA's wheel. Some builds have it compiled in."""
+    """Find PyTorch's NCCL. It is linked, or else from NVIDIA's wheel. Some builds have it compiled in."""
     build = dict(ASSIGNMENT.findall(_text(f"{folder}/version.py")))
     answer: Answer = {
         "name": "PyTorch",
@@ -95,7 +95,7 @@ def _nccl(names: list[str]) -> Answer:
 
 
 def _copies(default: Answer, in_wheels: list[str]) -> list[Answer]:
-    """Every NCCL in the usual places that loads, each file once."""
+    """Find every NCCL in the usual places that loads, each file once."""
     on_the_path = filter(None, os.environ.get("LD_LIBRARY_PATH", "").split(":"))
     folders = [*map(glob.escape, [*on_the_path, f"{sys.prefix}/lib"]), *USUAL_FOLDERS]
     others = [path for folder in folders for path in sorted(glob.glob(f"{folder}/{UNVERSIONED}*"))]

@@ -24,7 +24,7 @@ class LinkMap(ctypes.Structure):
 
 
 def first_that_loads(names: Sequence[str]) -> ctypes.CDLL:
-    """Raises the last name's error."""
+    """Try each name in turn. If none loads, raise the last one's error."""
     for name in names[:-1]:
         with contextlib.suppress(OSError):
             return ctypes.CDLL(name, use_errno=True)
@@ -39,7 +39,7 @@ def path_of(library: ctypes.CDLL) -> str:
 
 
 def apart(load: Callable[[], Answer]) -> Answer:
-    """Run `load` in a child. A library that is loaded answers to its name ever after, and one may crash."""
+    """Run `load` in a child process: a loaded library shadows others of its name, and may crash."""
     reader, writer = os.pipe()
     if not (child := os.fork()):
         try:
@@ -58,7 +58,7 @@ def apart(load: Callable[[], Answer]) -> Answer:
 
 
 def dependencies(library: str) -> dict[str, str | None]:
-    """The file for each name that a library needs, or None, as `ldd` gives them. No code of theirs runs."""
+    """Return the file for each name that a library needs, or None, as `ldd` does. None of them runs."""
     with open("/proc/self/maps") as maps:
         loader = re.findall(r"/\S*/ld-[^/\s]*\.so\S*", maps.read())[0]
     tracing = {**os.environ, "LD_TRACE_LOADED_OBJECTS": "1"}

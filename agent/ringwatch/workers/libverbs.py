@@ -48,7 +48,7 @@ ATTRIBUTE_MASKS = {
 # How ibv_modify_qp fails when the kernel finds no route or neighbour for a RoCE partner.
 UNREACHABLE = (errno.ETIMEDOUT, errno.ENETUNREACH, errno.EHOSTUNREACH, errno.ENODEV)
 
-# Each structure's name in the header. Fields that start with an underscore stand for unused ones.
+# Each structure's name in the header. Fields that start with an underscore replace unused ones.
 STRUCTURES: dict[str, Any] = {}
 
 
@@ -190,7 +190,7 @@ class Device:
         raise self._error(function, ctypes.get_errno())
 
     def check(self, function: str, status: int) -> None:
-        """Judge the result of a function that returns an errno."""
+        """Raise if a function returned an errno."""
         if status:
             raise self._error(function, abs(status))
 
@@ -250,7 +250,7 @@ class QueuePair:
         self._device.check("ibv_post_recv", status)
 
     def poll(self) -> Any:
-        """The next completion, good until the next call, or None."""
+        """Return the next completion, which is valid until the next call, or None."""
         completion = self._completion
         count = self._operations.poll_cq(self._queue, 1, byref(completion))
         if count < 0:
@@ -273,7 +273,7 @@ class QueuePair:
 
 
 def write_requests(source: Any, remote_addr: int, rkey: int, size: int, piece: int) -> Any:
-    """A chain of RDMA writes from a memory region, of which only the last reports its completion."""
+    """Build a chain of RDMA writes from a memory region. Only the last reports its completion."""
     offsets = range(0, size, piece)
     chain = (SendWr * len(offsets))()
     for position, offset in enumerate(offsets):
@@ -288,5 +288,5 @@ def write_requests(source: Any, remote_addr: int, rkey: int, size: int, piece: i
 
 
 def signal_request(signal: bytes) -> Any:
-    """A send of four bytes that travel in the header, and so need no buffer at either end."""
+    """Build a send of four bytes that travel in the header, and so need no buffer at either end."""
     return SendWr(opcode=IBV_WR_SEND_WITH_IMM, send_flags=IBV_SEND_SIGNALED, imm_data=signal)

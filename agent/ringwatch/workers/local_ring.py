@@ -24,7 +24,7 @@ import ring
 PART_BYTES = 1 << 20  # from each GPU to each
 TERMS = 251  # a prime, so that a misplaced chunk cannot line up with the pattern
 SUM_REPEATS = PART_BYTES // (4 * TERMS)
-FIRST_PAUSE, LONGEST_PAUSE = 0.002, 1.0
+FIRST_PAUSE, MAX_PAUSE = 0.002, 1.0
 
 
 class WrongDataError(Exception):
@@ -32,6 +32,8 @@ class WrongDataError(Exception):
 
 
 class Trial:
+    """The GPUs, buffers and communicators of one trial. The main function runs its phases in order."""
+
     def __init__(self, count: int, seed: int) -> None:
         self._ranks = range(count)
         self._seed = seed
@@ -62,7 +64,7 @@ class Trial:
         self._nccl.create(len(self._ranks))
 
     def exchange(self) -> None:
-        """Every pair, not only neighbours: a bad link must fail each set that has both of its ends."""
+        """Exchange between every pair of GPUs, so that a bad link fails each set that has both its ends."""
         count, steps = len(self._ranks), self._ranks[1:]
         if not steps or not self._nccl.can_send:
             return
@@ -104,13 +106,13 @@ class Trial:
             raise WrongDataError("wrong data arrived")
 
     def _wait(self) -> None:
-        """Poll ever more rarely. Each poll waits for a CPU, and a hang must not pass for want of one."""
+        """Poll with growing pauses. Each poll waits for a CPU, and a hang must not look like starvation."""
         pause = FIRST_PAUSE
         for gpu in self._gpus:
             gpu.attach_thread()
             while not gpu.stream_is_idle():
                 time.sleep(pause)
-                pause = min(2 * pause, LONGEST_PAUSE)
+                pause = min(2 * pause, MAX_PAUSE)
 
 
 def serve(line: channel.Channel) -> None:
@@ -141,7 +143,7 @@ def serve(line: channel.Channel) -> None:
 
 
 def _forbid_core_dumps() -> None:
-    """A dump holds the GPUs while it is written. Only a limit of 1 also stops one that goes to a pipe."""
+    """Forbid core dumps, which hold the GPUs while written. Only a limit of 1 also stops piped ones."""
     with contextlib.suppress(ValueError):  # the hard limit is 0
         resource.setrlimit(resource.RLIMIT_CORE, (1, 1))
 

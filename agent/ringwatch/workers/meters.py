@@ -10,7 +10,7 @@ _this_thread = threading.local()
 
 
 def cpu_wait() -> float:
-    """Seconds that the calling thread has spent runnable but not running."""
+    """Return the seconds that the calling thread has spent runnable but not running."""
     try:
         # It stays open, since it is read while the partner's clock runs.
         if not hasattr(_this_thread, "schedstat"):
@@ -25,7 +25,7 @@ def cpu_wait_of(thread: int | str) -> float:
 
 
 def longest_cpu_wait() -> float:
-    """Among this process's threads, but for the main one, whose waits include the interpreter's start."""
+    """Return the longest wait of any thread but the main one, whose waits include Python's start."""
     threads = set(os.listdir("/proc/self/task")) - {str(os.getpid())}
     return max(map(cpu_wait_of, threads), default=0)
 

@@ -22,6 +22,8 @@ FLOAT_BYTES = 4
 
 
 class NcclEndpoint(collective.CollectiveEndpoint):
+    """One lane's GPU and NCCL communicator."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self._log = nccl_process.Log()
         nccl_process.choose_gid(settings)
@@ -44,10 +46,10 @@ class NcclEndpoint(collective.CollectiveEndpoint):
         ]
 
     def time_lost(self, seat: ring.Seat) -> float:
-        """Polling waits for a CPU all the time, and is none the later for it. But the setup is real work."""
+        """Count only the setup's waits for a CPU. Polling waits all the time, and is not delayed by it."""
         if seat.sending.phase != "setup":
             return 0
-        # It runs on NCCL's own threads. Those spin while they wait for a peer, so only half is held to count.
+        # The setup runs on NCCL's own threads. Those spin while they wait for a peer, so only half counts.
         return meters.longest_cpu_wait() / 2
 
     def log(self) -> str:

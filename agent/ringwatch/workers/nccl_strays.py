@@ -24,7 +24,7 @@ TCP_INFO = struct.Struct("=B51xI72xQ")
 
 
 def keep_out(seat: ring.Seat, other_ports: Collection[int] = ()) -> None:
-    """A task that runs beside the ring. `other_ports` are this process's, but not NCCL's."""
+    """Close silent connections while the ring runs. `other_ports` are this process's, but not NCCL's."""
     end = seat.receiving
     while not end.settled.is_set() and not seat.stopping.is_set():
         if end.phase != "hop":  # NCCL connects nothing then, and a search would add to the times
@@ -56,7 +56,7 @@ def _hang_up_on_silent(end: ring.End, other_ports: Collection[int]) -> None:
 
 
 def _sockets() -> Iterator[socket.socket]:
-    """Copies of this process's sockets, which stay the same ones whatever NCCL closes meanwhile."""
+    """Duplicate this process's sockets, so that they stay valid whatever NCCL closes meanwhile."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         try:
             if not stat.S_ISSOCK(os.fstat(descriptor).st_mode):

@@ -1,7 +1,7 @@
 """Reads GPUs through NVML, whose calls can hang or crash with the driver.
 
 The worker replies once when it has started, and then once to each request with a reading: of everything,
-or with `use_only` of what tells whether a job holds a GPU. A reply that sets `unavailable` is its last.
+or with `use_only` of what shows whether a job holds a GPU. A reply that sets `unavailable` is its last.
 """
 
 from __future__ import annotations
@@ -32,11 +32,13 @@ NODE_CALLS: Calls = {
 
 
 class NodeReader:
+    """Keeps a reader for each GPU, and answers the agent's requests."""
+
     def __init__(self) -> None:
         self._readers: defaultdict[str, GpuReader] = defaultdict(GpuReader)
 
     def read(self, use_only: bool) -> Values:
-        """The fields of model.gpu.GpuReading."""
+        """Return the fields of model.gpu.GpuReading."""
         versions = {} if use_only else read_values(NODE_CALLS)
         driver = tuple(
             int(part) for part in versions.get("driver_version", "").split(".") if part.isdecimal()

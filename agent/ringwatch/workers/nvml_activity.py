@@ -16,7 +16,7 @@ if TYPE_CHECKING:
 
     from nvml_calls import Values
 
-LEAST_SPAN = 0.1  # seconds; the driver refreshes the counters no faster
+MIN_SPAN = 0.1  # seconds; the driver refreshes the counters no faster
 PERCENT, MIB = 0.01, 1 << 20
 
 # Each key is a field of model.gpu.Activity.
@@ -43,8 +43,8 @@ class ActivityMeter:
         self._activity: Values = {}
 
     def read(self, fill: Callable[[Any], object]) -> Values:
-        """The means since the last read, and so nothing at the first. `fill` takes a sample."""
-        if time.monotonic() - self._sampled_at > LEAST_SPAN:
+        """Return the means since the last read, or nothing at the first. `fill` takes a sample."""
+        if time.monotonic() - self._sampled_at > MIN_SPAN:
             self._activity = attempt(self._advance, fill) or {}
             self._sampled_at = time.monotonic()
         return self._activity

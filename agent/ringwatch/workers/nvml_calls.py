@@ -26,7 +26,7 @@ MEMBER_OF_TYPE = dict(enumerate(("dVal", "uiVal", "ulVal", "ullVal", "sllVal", "
 
 
 def attempt(call: Callable[..., Any], *arguments: object) -> Any:
-    """The call's result, or None if it fails. An error that says that the whole GPU is gone is raised."""
+    """Return the call's result, or None if it fails. An error that means the whole GPU is gone is raised."""
     try:
         return call(*arguments)
     except pynvml.NVMLError as error:
@@ -46,7 +46,7 @@ def read_values(calls: Calls, gpu: Handle = None) -> Values:
 
 
 def read_fields(gpu: Handle, fields: Sequence[int | tuple[int, int]]) -> list[Any]:
-    """Many values for one call. A field is an ID, or an ID and a scope; one that fails is None."""
+    """Read many fields in one call. A field is an ID, or an ID and a scope. One that fails is None."""
     answers = attempt(pynvml.nvmlDeviceGetFieldValues, gpu, fields) if fields else None
     return [None] * len(fields) if answers is None else [_field_value(answer) for answer in answers]
 

@@ -29,7 +29,7 @@ THROTTLE_BITS = {
 
 
 def pci_address(gpu: Handle) -> str:
-    """NVML's 00000000:9B:00.0 as sysfs spells it: 0000:9b:00.0."""
+    """Spell NVML's 00000000:9B:00.0 as sysfs does: 0000:9b:00.0."""
     domain, _, rest = pynvml.nvmlDeviceGetPciInfo(gpu).busId.partition(":")
     return f"{int(domain, 16):04x}:{rest.lower()}"
 
@@ -150,7 +150,7 @@ class GpuReader:
 
 
 def _check_that_it_answers(gpu: Handle) -> None:
-    """NVML remembers a GPU's name after it has lost touch with it. Every card has a temperature or memory."""
+    """Ask for what every live GPU has, a temperature or memory. NVML caches a lost GPU's name."""
     try:
         temperature(gpu)
     except pynvml.NVMLError as error:

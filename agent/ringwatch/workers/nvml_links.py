@@ -78,11 +78,13 @@ FABRIC_CALLS = (
 
 
 class NvLinkReader:
+    """Reads one GPU's NVLinks for its GpuReader, and keeps the last sample of their traffic."""
+
     def __init__(self) -> None:
         self._traffic: tuple[float, int] | None = None  # when, and the bytes both ways until then
 
     def read(self, gpu: Handle, architecture: int) -> Values | None:
-        """The fields of model.gpu.NvLinks."""
+        """Return the fields of model.gpu.NvLinks."""
         totals = read_named_fields(gpu, TOTALS)
         if "count" not in totals:
             return None
@@ -101,7 +103,7 @@ class NvLinkReader:
 
 
 def read_fabric(gpu: Handle) -> Values | None:
-    """The fields of model.gpu.Fabric, or None where there is no fabric."""
+    """Return the fields of model.gpu.Fabric, or None where there is no fabric."""
     for call, structure in FABRIC_CALLS:
         info = structure()
         if attempt(call, gpu, ctypes.byref(info)) is not None:

@@ -25,6 +25,8 @@ CALLS: Calls = {
 
 
 class MigReader:
+    """Reads one GPU's MIG devices for its GpuReader."""
+
     def __init__(self) -> None:
         self._meters: dict[str, ActivityMeter] = {}
 

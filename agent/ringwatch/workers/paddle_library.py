@@ -17,7 +17,7 @@ TRAILER = re.compile(r"\s*(\[Hint:|Suggestions:|\(at /).*")
 
 def load() -> Any:
     paddle = importlib.import_module("paddle")
-    # Its handlers would print a stack for the agent's SIGTERM, and bury the last words before a crash.
+    # Its handlers would print a stack for the agent's SIGTERM, and bury the last message before a crash.
     paddle.disable_signal_handler()
     return paddle
 

@@ -29,6 +29,8 @@ OWN_ERROR = re.compile(r"unhandled cuda error|gloo/transport/tcp/device|Too many
 
 
 class PaddleEndpoint(collective.CollectiveEndpoint):
+    """One lane's Paddle process group, and its store."""
+
     def __init__(self, paddle: Any, settings: dict[str, Any]) -> None:
         self._paddle = paddle
         self._numpy = importlib.import_module("numpy")
@@ -57,7 +59,7 @@ class PaddleEndpoint(collective.CollectiveEndpoint):
         return tasks
 
     def time_lost(self, seat: ring.Seat) -> float:
-        """The thread may still be in a call. On a GPU it polls after the setup, and waits cost it nothing."""
+        """Measure from outside, as the thread may be in a call. On a GPU, only the setup's waits count."""
         polling = self._on_gpu and seat.sending.phase != "setup"
         return 0 if polling else max(*seat.cpu_waits, meters.cpu_wait_of(self._thread))
 
@@ -96,7 +98,7 @@ class PaddleEndpoint(collective.CollectiveEndpoint):
                 self.stand_by(collective.MEETING_MESSAGES)
 
     def stand_by(self, messages: int) -> None:
-        """Paddle tags a gloo message with the count of its sender's calls, so all ranks must keep in step.
+        """Make as many calls as the other ranks, since Paddle tags a gloo message with its sender's count.
 
         An empty all-reduce counts, and is refused before it sends anything. A group for each pair would do
         without that, but gloo's groups share their keys in the store, and connect to each other's old ports.
@@ -135,7 +137,7 @@ class PaddleEndpoint(collective.CollectiveEndpoint):
 
 
 def _keep_deadlines(ends: list[ring.End]) -> None:
-    """Paddle's calls take no deadline. The thread that is stuck in one ends with the process."""
+    """Enforce the deadlines, since Paddle's calls take none. A stuck thread ends with the process."""
     for end in ends:
         try:
             while not end.settled.wait(end.remaining()):

@@ -32,6 +32,8 @@ ACCEPT, DROP = (RETURN, 0, 0, -1), (RETURN, 0, 0, 0)
 
 
 class Store:
+    """One rank's port and TCP store, which the Paddle endpoint opens before `init_parallel_env`."""
+
     def __init__(self, core: Any, address: str) -> None:
         self._core = core
         # Ranks are given out after the offers, so every member keeps a port free and rank 0's is used.
@@ -65,7 +67,7 @@ class Store:
 
 
 def _await_listener(address: str, port: int, end: ring.End) -> None:
-    """Paddle would try every three seconds, for ever."""
+    """Wait for rank 0's store until the deadline. Paddle would try every three seconds, for ever."""
     end.awaited = store = f"Paddle's store at {address}:{port}"
     while True:
         with socket.socket() as trial:
@@ -89,7 +91,7 @@ def _await_everyone(store: Any, seat: ring.Seat) -> None:
 
 
 def _listener_on(port: int) -> socket.socket:
-    """A copy of the socket that Paddle listens on."""
+    """Duplicate the socket that Paddle listens on."""
     for descriptor in map(int, os.listdir("/proc/self/fd")):
         with contextlib.suppress(OSError):  # it is no socket
             each = socket.socket(fileno=descriptor)
@@ -102,7 +104,7 @@ def _listener_on(port: int) -> socket.socket:
 
 
 def _only_to(address: str) -> list[tuple[int, int, int, int]]:
-    """What binding to the address would do, had Paddle a way to ask for it."""
+    """Filter connections as binding to the address would. Paddle has no way to ask for that."""
     return [
         (LOAD, 0, 0, PROTOCOL),
         (IF_EQUAL, 0, 3, ETH_P_IP),

@@ -1,6 +1,6 @@
 """Asks, after a failure, whether the lane's device, interface or address has gone since the agent saw it.
 
-That is no fault of the worker or of the link. The reasons are those of the agent's `Skip`.
+That is no fault of the worker or of the link. The reasons are those of the agent's `SkipReason`.
 """
 
 from __future__ import annotations
@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 
 def what_has_gone(settings: dict[str, Any]) -> dict[str, str] | None:
-    """A lane's settings may name a `port_folder` with a `gid`, or an `interface` with an `address`."""
+    """Check the lane's `port_folder` and `gid`, or its `interface` and `address`."""
     port = settings.get("port_folder")
     if port and not os.path.exists(port):
         return {"reason": "no_device", "detail": f"{port} has gone"}
@@ -38,7 +38,7 @@ def what_has_gone(settings: dict[str, Any]) -> dict[str, str] | None:
 
 
 def bound_socket(interface: str, address: str) -> socket.socket:
-    """A TCP socket that can send from this interface and address alone."""
+    """Open a TCP socket that can send only from this interface and address."""
     bound = socket.socket(socket.AF_INET6 if ":" in address else socket.AF_INET)
     try:
         # Without the device a dead rail could pass by another route. Before Linux 5.7 this takes

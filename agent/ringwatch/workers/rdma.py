@@ -38,7 +38,7 @@ MAX_SIGNALS = 1 + ring.TRIES
 # Shares of a phase's timeout. Kernel timers run up to an eighth late, and status 12 must still be in time.
 LATEST_START = 0.6  # members start up to about half a timeout apart
 USUAL_SKEW = 0.025  # waiting this out keeps resends off a healthy port's error counters
-RECEIVER_PATIENCE, SENDER_PATIENCE = 0.85, 0.3
+RECEIVER_SHARE, SENDER_SHARE = 0.85, 0.3
 
 # The numbers in an offer, which comes from a peer. ctypes would silently cut off one that is too large.
 OFFER_RANGES = {
@@ -53,6 +53,8 @@ OFFER_RANGES = {
 
 
 class RdmaEndpoint(ring.Endpoint):
+    """One lane's RDMA device, with its buffers and a queue pair for each neighbour."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self._settings = settings
         device = libverbs.Device(settings["device"])
@@ -113,13 +115,13 @@ class RdmaEndpoint(ring.Endpoint):
     def _send(self, seat: ring.Seat) -> None:
         end, partner = seat.sending, self._checked(seat.offers[seat.next])
         self._connect(self._sending, partner, partner["receiving_qp"], seat, end)
-        connection = self._start_sending(self._sending, Resends(seat.timeout * SENDER_PATIENCE), end)
+        connection = self._start_sending(self._sending, Resends(seat.timeout * SENDER_SHARE), end)
         writes = functools.partial(libverbs.write_requests, self._source, partner["buffer"], partner["rkey"])
         ping = writes(min(PING_BYTES, seat.payload_bytes), PIECE_BYTES)
         payload = functools.partial(connection.complete, writes(seat.payload_bytes, PIECE_BYTES))
 
         seat.await_turn()
-        # If READY never comes, the first ping fails, with the card's own word for what is wrong.
+        # If READY never comes, the first ping fails, with the card's own error status.
         connection.wait_for_signal(seat.timeout * LATEST_START)
         end.latency = min(connection.round_trip(ping) for _ in range(PINGS))
         connection.signal(START)
@@ -143,7 +145,7 @@ class RdmaEndpoint(ring.Endpoint):
     def _receive(self, seat: ring.Seat) -> None:
         end, partner = seat.receiving, self._checked(seat.offers[seat.previous])
         self._connect(self._receiving, partner, partner["sending_qp"], seat, end)
-        resends = Resends(seat.timeout * RECEIVER_PATIENCE)
+        resends = Resends(seat.timeout * RECEIVER_SHARE)
         connection = self._start_sending(self._receiving, resends, end)
 
         time.sleep(pause_before_ready(seat.timeout, resends))
@@ -158,7 +160,7 @@ class RdmaEndpoint(ring.Endpoint):
             connection.signal(FREE)
 
     def _checked(self, offer: dict[str, Any]) -> dict[str, Any]:
-        """Refuse an offer that no working link could serve, lest the link be blamed for it."""
+        """Refuse an offer that no working link could serve, so that the link is not blamed for it."""
         for name, allowed in OFFER_RANGES.items():
             if not isinstance(offer[name], int) or offer[name] not in allowed:
                 raise ValueError(f"the partner's offer has a bad {name}")
@@ -205,7 +207,7 @@ class RdmaEndpoint(ring.Endpoint):
 def address_of(
     partner: dict[str, Any], own: dict[str, Any], settings: dict[str, Any], gid_index: int, flow_label: int
 ) -> Any:
-    """How to address the partner. Within one InfiniBand subnet the LID is enough."""
+    """Build the partner's address. Within one InfiniBand subnet the LID is enough."""
     address = libverbs.AhAttr(dlid=partner["lid"], sl=settings["service_level"], port_num=settings["port"])
     same_subnet = _gid(own).packed[:8] == _gid(partner).packed[:8]
     if own["roce"] or own["needs_global_header"] or partner["needs_global_header"] or not same_subnet:
@@ -229,20 +231,23 @@ def _network_kind(offer: dict[str, Any]) -> str:
 
 
 class Resends:
-    """The slowest resending after which a queue pair gives up, with status 12, within `patience` seconds."""
+    """The slowest resending after which a queue pair gives up, with status 12, within `limit` seconds."""
 
     TICK = 4.096e-6
     MIN_RETRIES, MAX_RETRIES = 5, 6  # fewer fail on a lossy link, and Soft-RoCE takes 7 to mean for ever
 
-    def __init__(self, patience: float) -> None:
-        longest_interval = patience / (self.MIN_RETRIES + 1)
+    def __init__(self, limit: float) -> None:
+        longest_interval = limit / (self.MIN_RETRIES + 1)
         self.exponent = min(max(int(math.log2(longest_interval / self.TICK)), 1), 31)
         self.interval: float = self.TICK * 2**self.exponent
-        self.retries = min(max(int(patience / self.interval) - 1, self.MIN_RETRIES), self.MAX_RETRIES)
+        self.retries = min(max(int(limit / self.interval) - 1, self.MIN_RETRIES), self.MAX_RETRIES)
 
 
 def pause_before_ready(timeout: float, resends: Resends) -> float:
-    """Intervals come in powers of two. Where they would end before the latest start, READY waits instead."""
+    """Return how long to delay READY, so that its resends last until the partner's latest start.
+
+    Resend intervals come in powers of two, so they cannot always be made long enough.
+    """
     return max(timeout * LATEST_START - resends.retries * resends.interval, timeout * USUAL_SKEW)
 
 
@@ -286,7 +291,7 @@ class _Connection:
         return self._pair.wait(self._end.remaining())
 
     def _take(self, completion: Any) -> bool:
-        """Tell whether this is the completion of a send. A signal may overtake that, and is kept."""
+        """Return whether this is the completion of a send. A signal may overtake that, and is kept."""
         if completion is None:
             return False
         if completion.opcode == libverbs.IBV_WC_RECV:

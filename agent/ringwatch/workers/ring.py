@@ -1,4 +1,4 @@
-"""What a backend's worker is built from: its seat in a ring, and the two hops that it has an end of."""
+"""The parts of every backend's worker: its place in a ring, and its ends of two hops."""
 
 from __future__ import annotations
 
@@ -38,7 +38,7 @@ class End:
         self._phases_with_strays: set[str] = set()
         self.settled = threading.Event()
         self.error = ""
-        self.awaited = ""  # what a missed deadline is put down to, if that is known
+        self.awaited = ""  # the cause of a missed deadline, if it is known
         self.corrupt = False
         self.latency: float | None = None
         self.enter("connect")
@@ -50,7 +50,7 @@ class End:
         self.deadline = time.monotonic() + self._timeout
 
     def remaining(self) -> float:
-        """Seconds left in this phase. Raises when there are none."""
+        """Return the seconds left in this phase. Raises when there are none."""
         left = self.deadline - time.monotonic()
         if left <= 0 or self._stopping.is_set():
             awaited = f", waiting for {self.awaited}" if self.awaited else ""
@@ -82,7 +82,7 @@ class End:
             start += len(piece)
 
     def note_stray(self) -> None:
-        """A connection from outside the ring has held up this phase."""
+        """Record that a connection from outside the ring has delayed this phase."""
         self._phases_with_strays.add(self.phase)
 
     @property
@@ -90,7 +90,7 @@ class End:
         return bool(self.error) and self.phase in self._phases_with_strays
 
     def settle(self, error: str) -> None:
-        """Pass, or fail with an error. The first word stands."""
+        """Record a pass, or a failure with its error. Only the first call counts."""
         if not self.settled.is_set():
             self.error = error
             self.settled.set()
@@ -126,7 +126,7 @@ class Seat:
         self.cpu_waits = [0.0]  # of each task, in all
 
     def pattern(self, sender: int, attempt: int) -> list[bytes]:
-        """The bytes of one try. They differ by probe, sender and try, so stale data cannot pass.
+        """Make the bytes of one try. They differ by probe, sender and try, so stale data cannot pass.
 
         They come as one piece many times over, since fresh memory for all costs more than sending it.
         """
@@ -136,7 +136,7 @@ class Seat:
         return [piece] * repeats + [piece[:rest]]
 
     def await_turn(self) -> None:
-        """Hops go one after another, but a dead hop must not hold up the healthy ones behind it."""
+        """Wait for the earlier hops, but not for long: a dead hop must not delay the healthy ones."""
         if self.rank:
             self.receiving.settled.wait(self.timeout / 8)
         self.sending.enter("connect")
@@ -148,15 +148,15 @@ class Endpoint:
     offer: dict[str, Any]
 
     def tasks(self, seat: Seat) -> list[tuple[Callable[[], None], list[End]]]:
-        """The functions to run side by side, each with the ends that pass or fail with it."""
+        """Return the functions to run side by side, each with the ends that pass or fail with it."""
         raise NotImplementedError
 
     def time_lost(self, seat: Seat) -> float:
-        """Seconds by which waiting for a CPU has delayed the tasks."""
+        """Return the seconds by which waiting for a CPU has delayed the tasks."""
         return max(seat.cpu_waits)
 
     def log(self) -> str:
-        """What the library had to say."""
+        """Return the library's log."""
         return ""
 
     def close(self) -> None:

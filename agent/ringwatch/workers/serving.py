@@ -38,7 +38,7 @@ def serve(line: channel.Channel, open_endpoint: Opener) -> None:
 
 
 class _Worker:
-    """Each lane runs on threads of its own, so that a dead rail or a hung card delays no other."""
+    """Runs each lane on threads of its own, so that a dead rail or a hung card delays no other."""
 
     def __init__(self, line: channel.Channel, open_endpoint: Opener) -> None:
         self._line = line
@@ -66,7 +66,7 @@ class _Worker:
         rails = self._request["lanes"]
         for rail in rails:
             self._start_thread(self._open, rail)
-        # Until one lane has opened, a wait may be for the CPU, which only the agent can tell.
+        # Until one lane has opened, a wait may be for the CPU, which only the agent can detect.
         self._some_opened_or_all_failed.wait()
         self._join_threads(self._request["timeout"])
         offers = {rail: endpoint.offer for rail, endpoint in list(self._endpoints.items())}
@@ -117,7 +117,7 @@ class _Worker:
         }
 
     def _skip(self, rail: str, seat: ring.Seat) -> dict[str, str] | None:
-        """Why a failure says nothing of the link or of this worker, if there is such a reason."""
+        """Return why a failure is not the fault of the link or of this worker, if there is such a reason."""
         ends = seat.sending, seat.receiving
         if not any(end.error for end in ends) or any(end.corrupt for end in ends):
             return None

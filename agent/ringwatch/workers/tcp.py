@@ -25,12 +25,14 @@ READY, PING, GO, DONE = b"ringwatch ready\n", b"p", b"g", b"d"
 
 
 class TcpEndpoint(ring.Endpoint):
+    """One lane's listener, and its connections to the two neighbours."""
+
     def __init__(self, settings: dict[str, Any]) -> None:
         self._address: str = settings["address"]
         self._interface: str = settings["interface"]
         self._key = os.urandom(KEY_BYTES)
         self._listener = self._bound_socket()
-        self._listener.listen(socket.SOMAXCONN)  # strangers queue here from the offer until the run
+        self._listener.listen(socket.SOMAXCONN)  # Stray connections queue here from the offer until the run.
         self._listener.setblocking(False)
         port = self._listener.getsockname()[1]
         self.offer = {"address": self._address, "port": port, "key": self._key.hex()}
@@ -111,7 +113,7 @@ class _Stream:
                 rest[0] = rest[0][count:]
 
     def read(self, size: int) -> memoryview:
-        """The bytes last until the next read."""
+        """Read bytes that are valid until the next read."""
         if size > len(self._buffer):
             self._buffer = memoryview(bytearray(size))
         rest = self._buffer[:size]
@@ -133,7 +135,7 @@ class _Stream:
         return time.perf_counter() - start
 
     def echo_pings(self) -> bytes:
-        """Answer pings, and return the first signal that is none."""
+        """Answer pings, and return the first signal that is not a ping."""
         while (signal := bytes(self.read(1))) == PING:
             self.write(PING)
         return signal

@@ -7,7 +7,7 @@ import socket
 
 import ring
 
-MAX_STRANGERS = 32  # that are kept until they say who they are
+MAX_UNIDENTIFIED = 32  # connections that are kept until they send a key
 
 
 def admit(listener: socket.socket, key: bytes, end: ring.End) -> socket.socket:
@@ -16,7 +16,7 @@ def admit(listener: socket.socket, key: bytes, end: ring.End) -> socket.socket:
         try:
             return lobby.wait_for(key, end)
         except ring.LinkError as error:
-            if lobby.arrivals <= MAX_STRANGERS:
+            if lobby.arrivals <= MAX_UNIDENTIFIED:
                 raise
             # The sender may have been among those that found no room, so the link is not to blame.
             end.note_stray()
@@ -24,7 +24,7 @@ def admit(listener: socket.socket, key: bytes, end: ring.End) -> socket.socket:
 
 
 class _Lobby:
-    """The connections to a listener that have not said yet who they are."""
+    """The connections to a listener that have not sent a key yet."""
 
     def __init__(self, listener: socket.socket) -> None:
         self._listener = listener
@@ -53,7 +53,7 @@ class _Lobby:
 
     def _let_in(self) -> None:
         self.arrivals += 1
-        if len(self._waiting) == MAX_STRANGERS:
+        if len(self._waiting) == MAX_UNIDENTIFIED:
             self._take(next(iter(self._waiting))).close()
         try:
             connection, _ = self._listener.accept()
