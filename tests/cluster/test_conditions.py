@@ -182,7 +182,7 @@ def test_what_a_node_tells_its_neighbours():
 
 
 @pytest.mark.parametrize(
-    ("standing", "verdict", "at_the_start", "later"),
+    ("current", "verdict", "at_the_start", "later"),
     [
         (None, HEALTHY, True, True),
         (HEALTHY, HEALTHY, False, False),
@@ -197,7 +197,7 @@ def test_what_a_node_tells_its_neighbours():
         (FAULTY, ConditionValue("False", "NeighboursFailToo", "domain_fault on mlx5_1"), False, True),
     ],
 )
-def test_what_replaces_what(standing, verdict, at_the_start, later):
-    condition = standing and Condition("RingwatchFabricFault", *standing)
+def test_what_replaces_what(current, verdict, at_the_start, later):
+    condition = current and Condition("RingwatchFabricFault", *current)
     assert verdict.replaces(condition, just_started=True) == at_the_start
     assert verdict.replaces(condition, just_started=False) == later

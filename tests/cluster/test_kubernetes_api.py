@@ -158,10 +158,10 @@ async def test_only_a_change_is_written(plane, api):
 
 
 async def test_a_restart_or_a_missed_reading_changes_nothing(plane, api):
-    standing = await Writing(plane, api, "restart").after(0, WELL | {GPU_FAULT: LOST})
+    current = await Writing(plane, api, "restart").after(0, WELL | {GPU_FAULT: LOST})
     restarted = Writing(plane, api, "restart")
     lapse = WELL | {FABRIC_FAULT: NO_READINGS}
-    assert (await restarted.after(SETTLING - 1, lapse)).status == standing.status
+    assert (await restarted.after(SETTLING - 1, lapse)).status == current.status
     assert statuses(await restarted.after(1, WELL))[GPU_FAULT] == "False"
     assert statuses(await restarted.after(SETTLING - 1, lapse))[FABRIC_FAULT] == "False"
     assert statuses(await restarted.after(1, lapse))[FABRIC_FAULT] == "Unknown"

@@ -1,4 +1,4 @@
-"""The GPU sensor and its worker, on the real pynvml over the NVML stand-in."""
+"""The GPU collector and its worker, on the real pynvml over the NVML stand-in."""
 
 import asyncio
 import contextlib
@@ -58,7 +58,7 @@ def sysfs(tmp_path):
 
 
 @pytest.fixture
-async def make_sensor(sysfs, monkeypatch):
+async def make_collector(sysfs, monkeypatch):
     # On a busy machine, a hang would pass for want of CPU.
     monkeypatch.setattr("ringwatch.collectors.nvml_client.STARVED_SHARE", math.inf)
     collectors = []
@@ -73,8 +73,8 @@ async def make_sensor(sysfs, monkeypatch):
 
 
 @pytest.fixture
-def collector(make_sensor):
-    return make_sensor()
+def collector(make_collector):
+    return make_collector()
 
 
 def worker_pids():
@@ -352,8 +352,8 @@ async def test_readings_come_back_after_the_driver_went_away(nvml, sysfs, collec
     ("fault", "message"),
     [(NvmlLab.hang, "did not answer"), (NvmlLab.segfault, "signal 11"), (NvmlLab.print_garbage, "garbage")],
 )
-async def test_readings_come_back_after_the_library_misbehaved(nvml, make_sensor, fault, message):
-    collector = make_sensor(SHORT_TIMEOUT)
+async def test_readings_come_back_after_the_library_misbehaved(nvml, make_collector, fault, message):
+    collector = make_collector(SHORT_TIMEOUT)
     healthy = await collector.read()
     fault(nvml, "nvmlDeviceGetTemperature", gpu=1)
     with pytest.raises(CollectorError, match=message):
@@ -364,8 +364,8 @@ async def test_readings_come_back_after_the_library_misbehaved(nvml, make_sensor
 
 
 @pytest.mark.parametrize(("fault", "is_hung"), [(NvmlLab.hang, True), (NvmlLab.segfault, False)])
-async def test_the_collector_tells_a_hang_from_other_failures(nvml, make_sensor, fault, is_hung):
-    collector = CollectorLoop("gpu", make_sensor(SHORT_TIMEOUT), 0.2, lambda: None)
+async def test_the_collector_tells_a_hang_from_other_failures(nvml, make_collector, fault, is_hung):
+    collector = CollectorLoop("gpu", make_collector(SHORT_TIMEOUT), 0.2, lambda: None)
     fault(nvml, "nvmlDeviceGetTemperature")
     running = asyncio.create_task(collector.run())
     await collector.tried.wait()
@@ -377,16 +377,16 @@ async def test_the_collector_tells_a_hang_from_other_failures(nvml, make_sensor,
 
 
 @pytest.mark.usefixtures("nvml")
-async def test_a_hung_disk_under_the_interpreter_is_no_hung_driver(make_sensor, monkeypatch, tmp_path):
+async def test_a_hung_disk_under_the_interpreter_is_no_hung_driver(make_collector, monkeypatch, tmp_path):
     monkeypatch.setattr("ringwatch.collectors.nvml_client.LOAD_TIMEOUT", SHORT_TIMEOUT)
     monkeypatch.setattr(sys, "executable", shutil.copy(sys.executable, tmp_path))
     with opening_hangs(sys.executable), pytest.raises(CollectorError, match="did not load") as failure:
-        await make_sensor().read()
+        await make_collector().read()
     assert not isinstance(failure.value, CollectorHungError)
 
 
-async def test_reads_that_queue_behind_a_hang_share_one_deadline(nvml, make_sensor):
-    collector = make_sensor(SHORT_TIMEOUT)
+async def test_reads_that_queue_behind_a_hang_share_one_deadline(nvml, make_collector):
+    collector = make_collector(SHORT_TIMEOUT)
     await collector.read()
     nvml.hang()
     async with asyncio.timeout(SLACK * (SHORT_TIMEOUT + CLOSE_SECONDS)):
@@ -397,19 +397,19 @@ async def test_reads_that_queue_behind_a_hang_share_one_deadline(nvml, make_sens
 
 
 @pytest.mark.parametrize("slow_call", ["nvmlInit", "nvmlDeviceGetHandleByIndex"])
-async def test_the_start_may_take_longer_than_a_read(nvml, make_sensor, slow_call):
+async def test_the_start_may_take_longer_than_a_read(nvml, make_collector, slow_call):
     nvml.hang(slow_call)
-    read = asyncio.create_task(make_sensor(SHORT_TIMEOUT).read())
+    read = asyncio.create_task(make_collector(SHORT_TIMEOUT).read())
     await until(lambda: nvml.count("hang"), "the slow call")
     await asyncio.wait([read], timeout=2 * SHORT_TIMEOUT)
     nvml.repair()
     assert uuids((await read).gpus) == uuids(nvml.gpus)
 
 
-async def test_the_start_has_a_deadline_too(nvml, make_sensor):
+async def test_the_start_has_a_deadline_too(nvml, make_collector):
     nvml.hang("nvmlInit")
     with pytest.raises(CollectorError, match="did not answer within 1 s"):
-        await make_sensor(start_timeout=1).read()
+        await make_collector(start_timeout=1).read()
 
 
 async def test_a_worker_killed_between_reads_is_replaced(nvml, collector):
@@ -421,8 +421,8 @@ async def test_a_worker_killed_between_reads_is_replaced(nvml, collector):
     assert await collector.read() == healthy
 
 
-async def test_no_worker_starts_behind_one_that_cannot_be_killed(nvml, make_sensor, monkeypatch):
-    collector = make_sensor(SHORT_TIMEOUT)
+async def test_no_worker_starts_behind_one_that_cannot_be_killed(nvml, make_collector, monkeypatch):
+    collector = make_collector(SHORT_TIMEOUT)
     healthy = await collector.read()
     (pid,) = worker_pids()
     assert collector.stuck_pid is None
@@ -492,9 +492,9 @@ async def test_the_reply_to_a_cancelled_read_goes_to_nobody(nvml, collector):
     assert nvml.count("init") == 1
 
 
-async def test_a_hung_worker_is_stopped_even_if_its_caller_gave_up(nvml, make_sensor):
+async def test_a_hung_worker_is_stopped_even_if_its_caller_gave_up(nvml, make_collector):
     nvml.hang("nvmlDeviceGetUUID")
-    read = asyncio.create_task(make_sensor(SHORT_TIMEOUT).read())
+    read = asyncio.create_task(make_collector(SHORT_TIMEOUT).read())
     await until(lambda: nvml.count("hang"), "the hang")
     read.cancel()
     await until(lambda: not nvml.initialised, "the worker's end")

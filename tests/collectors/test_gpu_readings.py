@@ -1,4 +1,4 @@
-"""What the GPU sensor makes of each kind of card, on the real pynvml over the NVML stand-in."""
+"""What the GPU collector makes of each kind of card, on the real pynvml over the NVML stand-in."""
 
 import asyncio
 import re

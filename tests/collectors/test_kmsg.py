@@ -1,4 +1,4 @@
-"""The kernel log sensor, on plain files of records."""
+"""The kernel log collector, on plain files of records."""
 
 import asyncio
 import os
@@ -260,7 +260,7 @@ async def test_reads_on_after_the_kernel_overwrote_records(log, collector, monke
 
 
 async def test_a_device_is_drained_between_reads(log, tmp_path):
-    """A pipe holds little, as the kernel's ring does: this write ends only if the sensor keeps reading."""
+    """A pipe holds little, as the kernel's ring does: this write ends only if the collector keeps reading."""
     os.mkfifo(device := tmp_path / "device")
     collector = KmsgCollector(device)
     try:

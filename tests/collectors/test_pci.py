@@ -1,4 +1,4 @@
-"""The PCI sensor, where the bus is odd. tests/health/test_bus_rules.py has its faults."""
+"""The PCI collector, where the bus is odd. tests/health/rules/test_pci.py has its faults."""
 
 import asyncio
 import struct
@@ -6,7 +6,7 @@ import struct
 import pytest
 
 from ringwatch.collectors.base import CollectorError
-from ringwatch.collectors.pci import PciCollector
+from ringwatch.collectors.pci import PciCollector, PciPath, pci_path_of
 from ringwatch.model.pci import CardState, PcieLink, PciReading
 from tests.labs.pci import PciLab
 from tests.labs.sysfs import SysfsTree, blocked
@@ -100,3 +100,13 @@ async def test_acs_is_unknown_until_every_port_on_the_way_is_read(lab):
     assert (await read(lab)).cards[0].redirecting_bridges is None
     lab.set_acs(CARD_PORT, 0)
     assert (await read(lab)).cards[0].redirecting_bridges == ()
+
+
+BRIDGE, SLOT = "0000:10:01.0", "0000:14:00.0"
+
+
+def test_a_card_that_was_off_the_bus_has_its_place_once_it_is_back(tmp_path):
+    tree = SysfsTree(tmp_path)
+    assert pci_path_of(tree.root, SLOT) == PciPath((), "")
+    tree.add_rdma_device("mlx5_0", pci_address=f"{BRIDGE}/{SLOT}")
+    assert pci_path_of(tree.root, SLOT).path[-2:] == (BRIDGE, SLOT)

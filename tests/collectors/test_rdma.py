@@ -233,7 +233,7 @@ async def test_a_device_that_is_renamed_in_the_middle_of_a_reading(tree, collect
     fifo = tree.port("mlx5_0") / "counters/link_downed"
     with blocked(fifo.resolve()):
         reading = asyncio.create_task(collector.read())
-        with await asyncio.to_thread(fifo.open, "w") as awaited:  # it opens once the sensor has got there
+        with await asyncio.to_thread(fifo.open, "w") as awaited:  # it opens once the collector has got there
             tree.device("mlx5_0").rename(tree.device("ibp24s0"))
             awaited.write("7")
         cut_short, whole = (await reading).ports

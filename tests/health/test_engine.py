@@ -52,12 +52,12 @@ def test_a_finding_stands_while_the_rule_cannot_tell(dial):
     assert evidence(bench, dial, None, 1, None, 0, None) == ["", "it reads 1", "it reads 1", "", ""]
 
 
-def test_patience_starts_again_after_a_good_reading(dial):
+def test_the_grace_period_starts_again_after_a_good_reading(dial):
     bench = Bench([Rule(cause(grace_period=30), dial.above_zero)], interval=15)
     assert evidence(bench, dial, 1, 1, 0, 1, 1, 2) == ["", "", "", "", "", "it reads 2"]
 
 
-def test_patience_rests_while_the_rule_cannot_tell(dial):
+def test_the_grace_period_rests_while_the_rule_cannot_tell(dial):
     bench = Bench([Rule(cause(grace_period=30), dial.above_zero)], interval=15)
     assert evidence(bench, dial, 1, None, None, None, 1, 2) == ["", "", "", "", "", "it reads 2"]
 

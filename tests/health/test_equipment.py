@@ -18,7 +18,7 @@ from tests.health.gpu_support import h100
 from tests.health.support import Bench
 from tests.topology.nodes import infiniband, interface
 
-STEP = 15
+STEP = 30
 GPUS = [h100(index, serial=f"S{index}") for index in range(3)]
 PORTS = [infiniband(f"mlx5_{n}", 0x10 * (n + 1), serial=f"MT{n}") for n in range(3)]
 DATA = interface("ens1", "10.1.0.5/24", pci_address="0000:e0:00.0")

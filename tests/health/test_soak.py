@@ -91,8 +91,8 @@ async def test_a_soak_clears_flapping_but_does_not_accept_a_port_that_is_down():
     node.count(link_downed=9)
     node.port = replace(node.port, up=False, state="DOWN")
     node.read()
-    cleared, standing = await node.health.clear_links()
-    assert [[each.cause for each in found] for found in (cleared, standing)] == [
+    cleared, current = await node.health.clear_links()
+    assert [[each.cause for each in found] for found in (cleared, current)] == [
         ["port_flapping"],
         ["ib_port_down"],
     ]

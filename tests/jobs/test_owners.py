@@ -1,5 +1,6 @@
 """GPU owners, from a gRPC server on a unix socket and from cgroup trees with real processes in them."""
 
+import asyncio
 import contextlib
 import subprocess
 import sys
@@ -11,10 +12,12 @@ from msgspec.structs import replace
 
 from ringwatch.collectors.base import CollectorError
 from ringwatch.config.settings import Settings
-from ringwatch.jobs import owners as sensor_module
-from ringwatch.jobs.owners import OwnersCollector, kubelet_socket
+from ringwatch.jobs import owners as owners_module
+from ringwatch.jobs import owners as scheduler_module
+from ringwatch.jobs.owners import OwnersCollector, Scheduler, Sources, kubelet_socket
+from ringwatch.model.backends import NCCL
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, MigInstance
-from ringwatch.model.node import Owner
+from ringwatch.model.node import Owner, SchedulerAnswer
 from tests.labs.kubelet import HANG, Kubelet, claim, devices, pod
 
 FIRST, SECOND = (f"GPU-0000000{digit}-aaaa-bbbb-cccc-0123456789ab" for digit in "01")
@@ -83,7 +86,7 @@ async def test_a_bad_answer_is_no_empty_list(kubelet, tmp_path, answer, words):
 
 
 async def test_a_kubelet_that_hangs(kubelet, tmp_path, monkeypatch):
-    monkeypatch.setattr(sensor_module, "TIMEOUT", 0.2)
+    monkeypatch.setattr(owners_module, "TIMEOUT", 0.2)
     kubelet.pods = HANG
     with pytest.raises(CollectorError, match="did not answer"):
         await owners(tmp_path, kubelet.socket)
@@ -189,3 +192,68 @@ async def test_a_cgroup_that_cannot_be_read_is_no_empty_list(tmp_path):
     (tmp_path / "fs/cgroup" / V2 / "job_5/cgroup.procs").mkdir(parents=True)
     with pytest.raises(CollectorError, match="job_5"):
         await owners(tmp_path)
+
+
+TIMING = Settings().timing(NCCL)
+
+
+class Asked:
+    """A scheduler with a clock that only its sleeps advance."""
+
+    def __init__(self, monkeypatch, agents):
+        self.now, self.requests, self.answer = 0, [], SchedulerAnswer()
+        self.scheduler = Scheduler(
+            self, TIMING, agents=lambda: agents, changed=lambda: None, now=lambda: self.now
+        )
+        monkeypatch.setattr(scheduler_module.asyncio, "sleep", self._sleep)
+
+    async def _sleep(self, seconds):
+        self.now += seconds
+
+    async def ask(self, timeout):
+        self.requests.append((self.now, timeout))
+        return self.answer
+
+
+async def test_a_large_cluster_spreads_its_requests_within_half_of_an_offers_time(monkeypatch):
+    requests = []
+    for _agent in range(4096):
+        asked = Asked(monkeypatch, agents=4096)
+        await asked.scheduler.refresh()
+        requests += asked.requests
+    assert max(start + timeout for start, timeout in requests) <= TIMING.offer / 2
+    assert max(sum(int(start) == second for start, _ in requests) for second in range(10)) < 600
+
+
+@pytest.mark.parametrize(("agents", "requests"), [(4, 8), (4096, 1)])
+async def test_only_a_large_cluster_uses_one_answer_for_several_rails(monkeypatch, agents, requests):
+    asked = Asked(monkeypatch, agents)
+    for _rail in range(8):
+        await asked.scheduler.refresh()
+        asked.now += 3
+    assert len(asked.requests) == requests
+    await asked.scheduler.refresh(may_reuse=False)
+    assert len(asked.requests) == requests + 1
+
+
+async def test_a_failure_shows_as_a_collector_until_a_recheck_succeeds(monkeypatch):
+    asked = Asked(monkeypatch, agents=4)
+    scheduler = asked.scheduler
+    assert scheduler.status() is None
+    asked.answer = SchedulerAnswer(error="it is down")
+    await scheduler.refresh()
+    assert (scheduler.status().success, scheduler.status().error) == (False, "it is down")
+
+    def is_needed():
+        if asked.now > 1000:
+            raise asyncio.CancelledError
+        return bool(scheduler.answer.error)
+
+    asked.answer = SchedulerAnswer()
+    with pytest.raises(asyncio.CancelledError):
+        await scheduler.recheck_while(is_needed)
+    assert (scheduler.status().success, len(asked.requests)) == (True, 2)
+
+
+async def test_a_pod_without_an_account_has_no_answer():
+    assert "no token" in (await Sources(None, "no token", "gpu1").ask(1)).error

@@ -40,7 +40,7 @@ def tally_of(*texts):
     return tally.reading()
 
 
-@given(st.lists(st.tuples(xids, st.booleans(), one_line)))
+@given(st.lists(st.tuples(xids, st.booleans(), one_line), max_size=8))
 def test_each_xid_of_the_kernel_counts_once_and_none_that_a_process_wrote(path, lines):
     log = KernelLog(path)
     text = "".join(

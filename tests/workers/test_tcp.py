@@ -183,8 +183,8 @@ async def test_every_byte_is_checked_against_the_pattern_that_all_releases_send(
 async def test_no_payload_goes_to_a_port_that_is_not_a_probes(open_probe):
     probe = open_probe(timeout=1)
     with socket.create_server(("127.0.0.1", 0)) as other_service:
-        stranger = {"address": "127.0.0.1", "port": other_service.getsockname()[1], "key": "00" * 16}
-        report = await run(probe, 0, [*await offers_of([probe]), stranger])
+        stray = {"address": "127.0.0.1", "port": other_service.getsockname()[1], "key": "00" * 16}
+        report = await run(probe, 0, [*await offers_of([probe]), stray])
         with other_service.accept()[0] as connection:
             assert connection.recv(1 << 20, socket.MSG_WAITALL) == bytes(16)
     assert (report.sent.phase, report.received.phase) == ("connect", "connect")

@@ -50,7 +50,7 @@ def test_a_link_that_drops_while_the_agent_is_stopped_and_is_then_retired(node, 
 @pytest.mark.parametrize(
     "blind",
     [None, RdmaReading(stalled=("mlx5_0",)), RdmaReading(ports=(infiniband(up=None, state=""),))],
-    ids=["sensor fails", "device stalls", "state is unreadable"],
+    ids=["collector fails", "device stalls", "state is unreadable"],
 )
 def test_not_knowing_neither_raises_nor_clears(node, blind):
     node.see(infiniband(), card())
@@ -239,7 +239,7 @@ def test_a_card_that_stays_silent_is_one_finding(node, silent, words):
     assert node.see(roce(), card()) == QUIET
 
 
-def test_a_driver_that_hangs_with_the_kernels_lock_is_named_although_the_sensor_then_fails(node):
+def test_a_driver_that_hangs_with_the_kernels_lock_is_named_although_the_collector_then_fails(node):
     assert node.see(netdev=None, seconds=60) == QUIET
     node.see(netdev=NetdevReading(interfaces=(card(),), stalled="eth0"))
     assert node.see(netdev=None, seconds=30) == {("port_unresponsive", "eth0")}

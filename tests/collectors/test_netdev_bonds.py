@@ -1,4 +1,4 @@
-"""The interface sensor, and the rules on its readings, against Debian's kernel and its bonding driver."""
+"""The netdev collector, and the rules on its readings, against Debian's kernel and its bonding driver."""
 
 from pathlib import Path
 

@@ -80,7 +80,7 @@ def test_the_odd_node_is_told_until_it_is_repaired_and_its_peers_are_not(evidenc
     (finding,) = look(odd, bench=bench)
     assert [finding.cause, finding.severity, finding.device, finding.evidence] == [*expected, evidence]
     bench.restart()
-    assert look(odd, peers=[], bench=bench) == [finding], "it stands until peers have been met again"
+    assert look(odd, peers=[], bench=bench) == [finding], "it is kept until peers have been met again"
     assert look(USUAL, bench=bench) == []
     assert look(USUAL, [odd, USUAL, USUAL]) == []
 
@@ -104,7 +104,7 @@ SOUND = {
     "rails named after its own leaf": replace(USUAL, rails={f"leaf7-{n}": rail(n) for n in range(4)}),
     "a card in a pod": node({"r1": rail(1, up=None, mtu=None, firmware="")}),
     "another model of card": node({"r1": rail(1, model="CX8", firmware="40.1")}),
-    "sensors that fail": replace(USUAL, gpus=None, driver="", rails=None),
+    "collectors that fail": replace(USUAL, gpus=None, driver="", rails=None),
 }
 
 
@@ -121,6 +121,14 @@ def test_a_card_that_a_pod_took_before_the_agent_started_is_not_missing():
 def test_a_smaller_size_of_one_cloud_machine_is_no_warning():
     small = replace(USUAL, gpus=2, rails={"r0": rail(0)})
     assert [(each.cause, each.severity) for each in look(small)] == [("gpu_count_differs", "info")]
+
+
+def test_rails_that_older_agents_name_otherwise_are_split_only_until_those_are_upgraded():
+    older = replace(USUAL, rails={f"old-{name}": each for name, each in RAILS.items()})
+    bench = Bench(DRIFT_RULES, interval=60)
+    look(USUAL, [older] * 3, bench)
+    assert [each.cause for each in look(USUAL, [older] * 3, bench)] == ["rail_split"]
+    assert look(USUAL, [USUAL] * 3, bench) == []
 
 
 def test_a_rolling_upgrade_is_never_more_than_info():

@@ -1,4 +1,4 @@
-"""From a sysfs tree to findings about the PCI bus, through the real sensors."""
+"""From a sysfs tree to findings about the PCI bus, through the real collectors."""
 
 import tarfile
 
@@ -17,7 +17,7 @@ from tests.labs.pci import PciLab
 from tests.labs.sysfs import SysfsTree
 
 TIMEOUT = 60
-LONGEST_PATIENCE = max(rule.cause.grace_period for rule in PCI_RULES)
+MAX_GRACE_PERIOD = max(rule.cause.grace_period for rule in PCI_RULES)
 ROOT, SWITCH, GPU_PORT, CARD_PORT = "0000:10:01.0", "0000:11:00.0", "0000:12:00.0", "0000:12:01.0"
 GPU, CARD, OTHER_CARD = "0000:13:00.0", "0000:14:00.0", "0000:41:00.0"
 GEN_4 = "16.0 GT/s PCIe"
@@ -41,7 +41,7 @@ class Node(PciLab):
     def plug_in(self):
         self.tree.add_rdma_device("mlx5_0", pci_address=f"{ROOT}/{SWITCH}/{CARD_PORT}/{CARD}", netdev="ib0")
 
-    async def look(self, seconds=LONGEST_PATIENCE):
+    async def look(self, seconds=MAX_GRACE_PERIOD):
         self.reading = await self.collector.read()
         gpus = tuple(
             Gpu(index=0, uuid="GPU-a", pci_address=each.address, model=self.gpu_model)
@@ -213,7 +213,7 @@ async def test_quiet_on_a_lesser_slot_and_an_idle_gpu(node):
 async def test_a_gpu_is_narrower_than_its_siblings_only_if_its_slot_is_not(node, slot_width, causes):
     node.set(GPU_PORT, max_link_width=slot_width)
     gpus = GpuReading(gpus=(h100(0, pci_address=GPU, pcie=pcie(width=8)), h100(1), h100(2)))
-    findings = Bench(GPU_RULES).hold(LONGEST_PATIENCE, gpu=gpus, pci=await node.collector.read())
+    findings = Bench(GPU_RULES).hold(MAX_GRACE_PERIOD, gpu=gpus, pci=await node.collector.read())
     assert [finding.cause for finding in findings] == causes
 
 
@@ -274,7 +274,7 @@ async def test_gpudirect_missing(node, excuse):
 def test_a_function_that_only_speeds_up_a_guests_interface_needs_no_gpudirect(master, causes):
     port = roce()
     findings = Bench(PCI_RULES).hold(
-        LONGEST_PATIENCE,
+        MAX_GRACE_PERIOD,
         gpu=GpuReading(gpus=(Gpu(index=0, uuid="GPU-a", model="NVIDIA A10"),)),
         rdma=RdmaReading(ports=(port,)),
         netdev=NetdevReading(interfaces=(card(name="enP1s1", master=master),)),

@@ -1,4 +1,4 @@
-"""From lines in the kernel log to findings, through the real sensor."""
+"""From lines in the kernel log to findings, through the real collector."""
 
 import time
 

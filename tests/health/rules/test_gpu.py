@@ -12,7 +12,7 @@ from tests.health.gpu_support import IDLE, board, h100, h100_mig, lost, memory, 
 from tests.health.support import GPU_RULES, Bench
 
 GPU = "GPU-0"
-LONG = 900  # seconds: more than any patience or window
+LONG = 900  # seconds: more than any grace period or window
 ASLEEP = {"use": IDLE, "performance_state": 8, "throttles": (Throttle.IDLE,)}
 
 
@@ -68,7 +68,9 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("cause", "evidence", "fault"), FAULTS)
-def test_a_fault_fires_after_its_patience_stands_while_unreadable_and_clears(bench, cause, evidence, fault):
+def test_a_fault_fires_after_its_grace_period_is_kept_while_unreadable_and_clears(
+    bench, cause, evidence, fault
+):
     if grace_period := CATALOGUE[cause].grace_period:
         assert bench.hold(grace_period - bench.interval, gpu=board(**fault)) == []
     (finding,) = bench.look(gpu=board(**fault))

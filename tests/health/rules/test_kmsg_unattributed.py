@@ -1,4 +1,4 @@
-"""Failures that the NVIDIA driver logs without a GPU's address, through the real sensor and all rules."""
+"""Failures that the NVIDIA driver logs without a GPU's address, through the real collector and all rules."""
 
 import csv
 import time
@@ -34,7 +34,7 @@ class Node:
         self.bench = Bench([*GPU_RULES, *KMSG_RULES])
 
     async def look(self, *lines, gpus=None, later=0):
-        """Log the lines, wait out any patience, and return each finding's cause, device and severity."""
+        """Log the lines, wait out any grace period, and return each finding's cause, device and severity."""
         self.log.print(*lines, uptime=time.monotonic())
         facts = {"kmsg": await self.collector.read(), "gpu": gpus or board(), "time": time.time() + later}
         return {(each.cause, each.device, each.severity) for each in self.bench.hold(300, **facts)}

@@ -1,8 +1,11 @@
 """Devices and ports that have no cable of their own, on trees laid out as mlx5 does it."""
 
 import pytest
+from hypothesis import given
+from hypothesis import strategies as st
 
 from ringwatch.collectors.rdma import RdmaCollector
+from ringwatch.collectors.rdma_layout import Vpd, parse_vpd
 from ringwatch.config.nccl import JobTraffic
 from ringwatch.doctor.nccl.ports import read_ports
 from tests.labs.sysfs import SysfsTree
@@ -87,3 +90,29 @@ async def test_a_class_that_the_driver_forces_wins_over_the_jobs(tree):
     for text, expected in (("", 41), ("Global tclass=106\n", 106)):
         (folder / "tc/1/traffic_class").write_text(text)
         assert (await collector.read()).ports[0].traffic_class == expected
+
+
+def vpd(fields, name=b"card"):
+    return b"\x82%b\0%b\x90%b\0%b\x78" % (bytes([len(name)]), name, bytes([len(fields)]), fields)
+
+
+@pytest.mark.parametrize(
+    ("data", "serial"),
+    [
+        (vpd(b"PN\x02abSN\x06MT12  RV\x01\0"), "MT12"),
+        (vpd(b"PN\x05SN\x02xx", name=b"SN\x02yy"), ""),
+        (vpd(b"SN\x06MT12  ")[:-4], ""),
+        (vpd(b"SN\x03a\nb"), ""),
+        (vpd(b"SN\x02\xff\xff"), ""),
+        (b"\xff" * 4096, ""),
+        (b"", ""),
+    ],
+    ids=["padded", "lookalikes", "torn", "control", "erased", "card off the bus", "empty"],
+)
+def test_the_serial(data, serial):
+    assert parse_vpd(data) == Vpd(serial)
+
+
+@given(st.binary())
+def test_any_bytes_give_a_serial_that_is_safe_to_print(fields):
+    assert parse_vpd(vpd(b"SN" + fields[:250])).serial.isprintable()
