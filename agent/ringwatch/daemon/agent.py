@@ -291,7 +291,7 @@ class Agent:
             equipment=self._health.equipment.items,
             rules=self._health.engine.saved_states(),
             place=self._discovery.place,
-            local_ring=self._probe_manager.local_ring.memory(),
+            local_ring=self._probe_manager.local_ring.saved_state(),
             gpu_checkpoints=self._collector_manager.kernel_log.checkpoints(),
         )
 
@@ -342,8 +342,9 @@ class Agent:
             awaited=tuple(self._health.equipment.awaited()),
         )
         snapshot = replace(snapshot, fitness=self._fitness.judge(snapshot, peers_met))
-        self.rings.critical = tuple({each.cause: None for each in critical(findings)})
-        self.rings.failing = failing_rails(snapshot, config)
+        self.rings.update_health(
+            critical=(each.cause for each in critical(findings)), failing=failing_rails(snapshot, config)
+        )
         self._cluster.report(snapshot)
         await self.pages.publish(snapshot)
         self._published.set()
@@ -356,8 +357,7 @@ class Agent:
         self._rails.await_only({item.slot for item in equipment.items})
         self._rails.update(readings, address, peers_met, self.rings.slots_without_rdma())
         self._probe_manager.update(readings, address)
-        self.rings.describe_node(self._probe_manager.config(readings), self._rails.leaves())
-        self.rings.lanes_changed()
+        self.rings.update_node(self._probe_manager.config(readings), self._rails.leaves())
 
     def _run_rules(self, readings: Readings) -> None:
         collectors = self._collector_manager.statuses()
