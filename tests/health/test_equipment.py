@@ -32,7 +32,7 @@ class Node:
     """The rules and the equipment together, as the health monitor runs them."""
 
     def __init__(self):
-        self.bench, self.equipment = Bench(), Equipment(())
+        self.bench, self.equipment = Bench(interval=STEP), Equipment(())
         self.run(0)
 
     def run(
@@ -70,7 +70,7 @@ class Node:
         memory = msgspec.json.decode(saved, type=SavedState)
         self.equipment = Equipment((memory.after_reboot() if reboot else memory).items())
         if reboot:
-            self.bench = Bench()
+            self.bench = Bench(interval=STEP)
         return self
 
     def clear(self):
