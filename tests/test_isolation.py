@@ -91,6 +91,7 @@ async def test_a_worker_is_asked_before_it_is_killed(start, tmp_path):
     assert (tmp_path / "asked").exists()
 
 
+@pytest.mark.lab
 async def test_a_worker_that_ignores_sigterm_is_killed(start):
     worker = await start(IGNORES_SIGTERM)
     await worker.receive(int, PATIENT)
@@ -100,6 +101,7 @@ async def test_a_worker_that_ignores_sigterm_is_killed(start):
     assert not is_running(worker.pid)
 
 
+@pytest.mark.lab
 async def test_a_worker_is_killed_although_its_stopper_is_cancelled(start):
     worker = await start(IGNORES_SIGTERM)
     await worker.receive(int, PATIENT)
@@ -109,6 +111,7 @@ async def test_a_worker_is_killed_although_its_stopper_is_cancelled(start):
         await worker.receive(int, PATIENT)
 
 
+@pytest.mark.lab
 async def test_a_worker_behind_a_wrapper_script_is_killed_too(start):
     wrapper = await start('sh -c "$SCRIPT"; exit', {"SCRIPT": IGNORES_SIGTERM})
     pid = await wrapper.receive(int, PATIENT)

@@ -46,6 +46,7 @@ class Card:
         return name
 
 
+@pytest.mark.lab
 async def test_blocked_calls_are_gone_round_and_return_in_any_order():
     card = Card("bd")
     assert await card.read() == "acef"
@@ -57,6 +58,7 @@ async def test_blocked_calls_are_gone_round_and_return_in_any_order():
     assert await card.read() == NAMES
 
 
+@pytest.mark.lab
 async def test_a_card_that_answers_nothing_is_left_alone():
     card = Card(NAMES)
     for _ in range(2):
@@ -68,6 +70,7 @@ async def test_a_card_that_answers_nothing_is_left_alone():
     assert await card.read() == NAMES
 
 
+@pytest.mark.lab
 async def test_a_job_that_is_slow_but_moves_is_not_started_again():
     card = Card("", grace_period=1, pace=0.2)
     assert await card.read() == card.asked == NAMES

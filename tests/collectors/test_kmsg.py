@@ -280,6 +280,7 @@ async def test_an_unreadable_log_names_the_privilege_and_is_tried_again(log, col
     assert await counts(collector) == {(GPU, 79): 1}
 
 
+@pytest.mark.lab
 async def test_a_flood_is_counted_in_short_turns(log, collector):
     log.print(*[FELL_OFF] * FLOOD)
     turns = []
@@ -309,6 +310,7 @@ async def test_distinct_events_are_capped_without_crowding_out_a_fatal_one(log, 
     assert (await counts(collector)).items() >= {((GPU, 1000), 2), ((GPU, 79), 1)}
 
 
+@pytest.mark.lab
 async def test_an_endless_line_takes_bounded_time_and_memory():
     collector = KmsgCollector(Path("/dev/zero"))
     tracemalloc.start()

@@ -77,6 +77,7 @@ async def test_a_device_that_is_half_gone_costs_only_itself(lab):
     assert [card.address for card in (await read(lab)).cards] == [OTHER_CARD]
 
 
+@pytest.mark.lab
 async def test_a_read_that_blocks_costs_only_its_card(lab):
     collector = PciCollector(lab.tree.root, 2)
     with blocked(lab.function(CARD) / "current_link_width"):

@@ -197,6 +197,7 @@ def wait_for_threads(before, count):
     support.wait_for(lambda: len(set(threading.enumerate()) - before) == count, f"{count} threads to be left")
 
 
+@pytest.mark.lab
 async def test_a_read_that_blocks_costs_its_value_and_one_thread_until_it_returns(tree, block):
     collector, threads_before = RdmaCollector(tree.root, BRIEF), set(threading.enumerate())
     release = block(tree.port("mlx5_0") / "counters/link_downed")
@@ -214,6 +215,7 @@ async def test_a_read_that_blocks_costs_its_value_and_one_thread_until_it_return
 
 
 @pytest.mark.parametrize(("files", "threads"), [("ports/1/counters/*", MAX_BLOCKED), ("device/vpd", 1)])
+@pytest.mark.lab
 async def test_a_stuck_device_costs_itself_and_few_threads_until_it_answers(tree, block, files, threads):
     collector, threads_before = RdmaCollector(tree.root, BRIEF), set(threading.enumerate())
     releases = [block(path) for path in list(tree.device("mlx5_0").glob(files))]

@@ -112,6 +112,7 @@ def test_a_pod_always_has_a_kubelet_to_ask_and_a_host_if_one_is_there(tmp_path, 
     assert kubelet_socket(Settings(), {}) == usual
 
 
+@pytest.mark.lab
 def test_grpc_is_not_imported_without_a_kubelet():
     script = (
         "import sys, ringwatch.daemon.process; "

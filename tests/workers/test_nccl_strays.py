@@ -9,6 +9,8 @@ import pytest
 
 from ringwatch.isolation import WORKERS
 
+pytestmark = pytest.mark.lab  # They wait on the wall clock.
+
 REQUEST = {"timeout": 60, "payload_bytes": 1}
 PLAN = {"rank": 0, "offers": [{}, {}], "seed": 0, "flow_label": 1}
 

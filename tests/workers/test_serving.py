@@ -7,6 +7,8 @@ import pytest
 from ringwatch import isolation
 from ringwatch.isolation import Worker, WorkerTimeoutError
 
+pytestmark = pytest.mark.lab  # They wait on the wall clock.
+
 BACKEND = """
 import ring, serving, threading
 

@@ -21,6 +21,8 @@ from ringwatch.rings.blame.judge import judge
 from tests.labs.strays import curt, leaving, resetting, silent, talkative
 from tests.topology.nodes import interface, rails_after, readings
 
+pytestmark = pytest.mark.lab  # They wait on the wall clock.
+
 RAIL = "management"
 
 

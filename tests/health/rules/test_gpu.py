@@ -68,7 +68,7 @@ FAULTS = [
 
 
 @pytest.mark.parametrize(("cause", "evidence", "fault"), FAULTS)
-def test_a_fault_fires_after_its_grace_period_is_kept_while_unreadable_and_clears(
+def test_a_fault_fires_after_its_grace_period_lasts_while_unreadable_and_clears(
     bench, cause, evidence, fault
 ):
     if grace_period := CATALOGUE[cause].grace_period:
