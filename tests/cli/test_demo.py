@@ -13,8 +13,10 @@ import time
 from pathlib import Path
 
 import pytest
+from click.testing import CliRunner
 
-from tests.labs.agent import DIRECT, RINGWATCH, clean_environment, is_running, ringwatch
+from ringwatch.cli.demo import demo as demo_command
+from tests.labs.agent import DIRECT, RINGWATCH, clean_environment, is_running
 from tests.labs.support import REPOSITORY, require, require_programs, require_root, wait_for
 
 ALL_PASS = "All four nodes pass their rings"
@@ -187,6 +189,7 @@ def test_without_namespaces_it_says_so_and_runs_on_loopback(start, wrapper):
 
 
 @pytest.mark.lab
+@pytest.mark.soak
 def test_a_duration_outlasts_the_story(start):
     require_user_namespaces()
     began = time.monotonic()
@@ -260,8 +263,8 @@ def test_a_terminal_gets_a_table_that_is_redrawn_in_place():
 
 @pytest.mark.parametrize("duration", ["soon", "-5s", "0", ""])
 def test_a_bad_duration_is_refused(duration):
-    result = ringwatch("demo", f"--duration={duration}")
-    assert result.returncode == 2
+    result = CliRunner().invoke(demo_command, [f"--duration={duration}"])
+    assert result.exit_code == 2
     assert "--duration" in result.stderr
 
 

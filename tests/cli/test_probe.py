@@ -3,6 +3,7 @@
 import json
 
 import pytest
+from click.testing import CliRunner
 
 from ringwatch.cli import probe
 from ringwatch.model.catalogue.ring import LINK_DOWN, UNRESOLVED_FAULT
@@ -106,6 +107,6 @@ def test_an_agent_without_peers_passes_nothing(tmp_path):
 
 @pytest.mark.parametrize("option", ["--nodes=", "--nodes=gpu[1", "--backend=udp", "--soak=0", "--soak=25h"])
 def test_a_bad_option_is_named(option):
-    result = ringwatch("probe", "--agent=127.0.0.1:1", option)
-    assert result.returncode == 2
+    result = CliRunner().invoke(probe.probe, ["--agent=127.0.0.1:1", option])
+    assert result.exit_code == 2
     assert f"Invalid value for '{option.partition('=')[0]}'" in result.stderr

@@ -107,7 +107,7 @@ def _known_tokens(status_token_file: Path | None) -> set[str]:
 
 def _build_archive(folder: str, evidence: Evidence, secrets: Collection[str]) -> bytes:
     # The snapshot is redacted before it is laid out, since wrapping could split a token across lines.
-    status = _redacted(secrets, evidence.status.decode())
+    status = _redacted(secrets, evidence.status.decode(errors="replace"))
     try:
         snapshot = msgspec.json.decode(status, type=Snapshot)
     except msgspec.DecodeError:
