@@ -168,7 +168,7 @@ def test_a_clock_that_is_stepped_both_ways_on_one_node_and_on_both(pair, tmp_pat
             clocks[1].set_offset(offset)
             assert_rings_go_on(pair)
         assert "from this agent's clock" in pair[1].log
-        assert pair.findings_ever() == set()
+        assert {cause for _, cause in pair.findings_ever()} <= {"clock_skew"}  # true while they differed
 
 
 def test_a_step_of_the_clock_neither_ends_a_hold_nor_lengthens_it(tmp_path):

@@ -51,6 +51,7 @@ def test_flipped_bytes(cluster):
     assert "is wrong" in named(cluster, "corrupt", "link_corrupt")
 
 
+@pytest.mark.soak
 @pytest.mark.alone  # beside other work, workers that spin at a closed port are starved and give no verdict
 def test_blocked_bootstrap_ports_are_a_setup_fault_not_a_dead_link(cluster):
     cluster.network.firewall(3, allowed_port=PORT)

@@ -52,6 +52,7 @@ def test_rings_pass_over_ib_and_prometheus_has_each_nodes_bandwidth(tmp_path):
         assert cluster.findings_ever() == set()
 
 
+@pytest.mark.soak
 def test_a_switch_port_that_is_down_shows_within_two_rounds_and_rings_pass_again_after_repair(tmp_path):
     with nccl_cluster(tmp_path, 3) as cluster, cluster:
         cluster.wait_until_healthy()
@@ -132,8 +133,8 @@ def test_a_job_that_arrives_mid_probe_has_the_gpu_within_a_second(tmp_path):
     [
         ("segfault", "Segmentation fault"),
         ("hang", "did not answer"),
-        ("garbage", "not a message"),
-        (802, "cuInit failed with 802"),
+        pytest.param("garbage", "not a message", marks=pytest.mark.soak),
+        pytest.param(802, "cuInit failed with 802", marks=pytest.mark.soak),
     ],
 )
 def test_a_broken_worker_is_a_local_finding_and_its_partners_have_none(tmp_path, fault, words):

@@ -44,7 +44,7 @@ def test_an_agent_killed_in_the_middle_of_a_ring(cluster):
     assert_nothing_was_blamed(cluster)
 
 
-@pytest.mark.parametrize("with_workers", [False, True])
+@pytest.mark.parametrize("with_workers", [pytest.param(False, marks=pytest.mark.soak), True])
 def test_an_agent_frozen_in_the_middle_of_a_ring(cluster, with_workers):
     workers = wait_for(lambda: cluster[2].workers("tcp"), "a probe", pause=0)
     frozen = [cluster[2].process.pid, *(workers if with_workers else [])]

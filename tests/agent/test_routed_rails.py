@@ -26,10 +26,6 @@ def cluster(tmp_path):
 def rings_across_the_spines(cluster, rails=1, *, leaves_show=True):
     net, cards = cluster.network, [f"rail{rail}" for rail in range(rails)]
 
-    def has_left_its_leaf(agent):
-        lanes = [lane for lane in agent.status()["lanes"] if lane["rail"] in cards]
-        return all(len({net.leaf_of[number] for number in passed_with(lane)}) > 1 for lane in lanes)
-
     for number, leaf in net.leaf_of.items():
         expected = {("management", "eth0", "")}
         expected |= {(card, card, net.subnet(leaf, r) if leaves_show else "") for r, card in enumerate(cards)}
@@ -37,17 +33,10 @@ def rings_across_the_spines(cluster, rails=1, *, leaves_show=True):
             lambda m, expected=expected: m.labels("rail_info", "rail", "device", "domain") == expected,
             f"the rails to be {expected}",
         )
-    cluster.wait_until_healthy()
-    wait_for(lambda: all(map(has_left_its_leaf, cluster)), cluster.logs, timeout=120, pause=1)
+    cluster.wait_until_leaves_are_joined(net.leaf_of, cards)
     for leaf, rail in itertools.product(set(net.leaf_of.values()), range(rails)):
         assert net.bytes_to_spines(leaf, rail) > PAYLOAD
     assert cluster.findings_ever() == set()
-
-
-def passed_with(lane):
-    """The numbers of the nodes in a lane's rings that passed, its own included."""
-    rings = [each["ring"] for each in lane["history"] if each["result"] == "ok"]
-    return {int(name.removeprefix("node")) for ring in rings for name in ring["nodes"].values()}
 
 
 def assert_probe_exits(status, cluster, *numbers):

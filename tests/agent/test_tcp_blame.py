@@ -92,6 +92,7 @@ def test_a_whole_rail(tmp_path):
         )
 
 
+@pytest.mark.soak
 def test_routed_rails(tmp_path):
     rails = "left=10.80.0.0/16,right=10.81.0.0/16"
     with tcp_cluster(tmp_path, 5, rails=2, routed=True, named_rails=rails) as cluster, cluster:
@@ -119,6 +120,7 @@ def test_a_cut_leaf_blames_its_domain_and_no_node(tmp_path):
             for number in numbers:
                 cluster[number].settings["domain"] = f"rail0={leaf}"
         with cluster:
+            cluster.wait_until_leaves_are_joined({each: leaf for leaf in leaves for each in leaves[leaf]})
             faults = [Fault(f"node{number}", "rail0", scope="domain") for number in leaves["a"]]
             is_named_remembered_and_cleared(
                 cluster,

@@ -99,6 +99,21 @@ class Cluster:
             lambda: all(map(healthy, self)), lambda: f"every lane to be ok{self.logs()}", timeout, self._poll
         )
 
+    def wait_until_leaves_are_joined(self, leaf_of, rails=("rail0",)):
+        """Until a lane has passed beyond its leaf, a cut leaf looks like a fabric of its own."""
+
+        def leaves_reached(lane):
+            rings = [each["ring"] for each in lane["history"] if each["result"] == "ok"]
+            names = {name for ring in rings for name in ring["nodes"].values()}
+            return {leaf_of[int(name.removeprefix("node"))] for name in names}
+
+        def has_left_its_leaf(agent):
+            lanes = [lane for lane in agent.status()["lanes"] if lane["rail"] in rails]
+            return all(len(leaves_reached(lane)) > 1 for lane in lanes)
+
+        self.wait_until_healthy()
+        wait_for(lambda: all(map(has_left_its_leaf, self)), self.logs, timeout=120, pause=1)
+
     def wait_for_rounds(self, rounds, *numbers, timeout=120):
         """Wait until each lane of these agents, or of all, has that many more results."""
 
