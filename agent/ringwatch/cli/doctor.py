@@ -22,7 +22,6 @@ from ringwatch.cli.output import (
 from ringwatch.config import sources, values
 from ringwatch.config.settings import SettingsError
 from ringwatch.doctor.check import Check, CheckStatus
-from ringwatch.doctor.examination import examine
 from ringwatch.model.findings import ranked
 
 EXAMPLES = """\b
@@ -60,6 +59,9 @@ def doctor(config: Path | None, timeout: str, no_ring: bool, as_json: bool, **fl
     except ValueError as error:
         raise SettingsError(f"--timeout: {error}") from None
     logging.disable(logging.WARNING)  # a collector's failure is shown as a check
+
+    # This import is slow, so `--help` and a bad flag do not wait for it.
+    from ringwatch.doctor.examination import examine  # noqa: PLC0415
 
     result = asyncio.run(examine(settings, dict(os.environ), timeout=seconds, ring=not no_ring))
     if as_json:

@@ -65,7 +65,7 @@ def _mistakes(variable: Variable, variables: Variables) -> Iterator[Finding]:
     name, value = INTENDED_NAME.sub(r"\1", variable.name), variable.value
     bare = value.strip(" \t\r\"'")
     if name != variable.name:
-        evidence = f"NCCL ignores {variable}: the name must be all that stands before the `=`"
+        evidence = f"NCCL ignores {variable}: nothing but the name may come before the `=`"
         yield NCCL_SETTING_WRONG.found(evidence, fix=with_commands("Write that line as:", f"{name}={bare}"))
     elif name not in (*LISTS, *NUMBERS):
         if meant := difflib.get_close_matches(name, (*LISTS, *NUMBERS), n=1, cutoff=MIN_SIMILARITY):

@@ -3,7 +3,7 @@
 "use strict";
 
 const PAUSE_MS = 2000;
-const PATIENCE_MS = 5000;
+const TIMEOUT_MS = 5000;
 const OLD_MS = 15000;
 
 const outage = document.getElementById("outage");
@@ -92,7 +92,7 @@ async function refresh() {
     const response = await fetch(location.origin + location.pathname + location.search, {
       cache: "no-store",
       headers: version ? { "If-None-Match": version } : {},
-      signal: AbortSignal.timeout(PATIENCE_MS),
+      signal: AbortSignal.timeout(TIMEOUT_MS),
     });
     if (response.status === 401) {
       report("The agent no longer takes this token. Reload the page to give another.");
