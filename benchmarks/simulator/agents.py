@@ -21,7 +21,7 @@ MAX_PROBE_BYTES = 512 << 20  # the default setting
 
 
 class Agent:
-    """It is also the `Cluster` that its service sees. Change its attributes to make it odd."""
+    """One simulated agent, and the `Cluster` that its service sees. Tests change its attributes."""
 
     def __init__(self, site, node, member):
         self.node = node
@@ -41,7 +41,7 @@ class Agent:
         self._task = None
 
     def start(self, *, rounds=True):
-        """Without `rounds`, it only answers."""
+        """Start the agent. Without `rounds`, it only answers requests."""
         self.service = RingService(
             node=self.me.name,
             cluster=self,
@@ -67,7 +67,7 @@ class Agent:
         )
 
     async def stop(self):
-        """It tells no peer, and its workers end with it."""
+        """Stop the agent and its workers, without notice to its peers."""
         service, self.service = self.service, None
         if service is None:
             return
@@ -83,6 +83,8 @@ class Agent:
 
 
 class Site:
+    """A simulated cluster: its agents, and the fabric between them."""
+
     def __init__(self, layout, seed=0):
         self.layout = layout
         self.rng = random.Random(seed)

@@ -106,7 +106,7 @@ def brief_drops(layout, rng, rounds=HOUR):
 
 
 def spine_link(layout, _rng, rounds=120):
-    """One of eight. Whether a node loses enough to speak up is chance, so no single claim is due."""
+    """One of eight. It is chance which nodes lose enough hops to report it, so no claim is due."""
     scenario = _on_first_rail(
         layout, rounds, defects.dead_spine, range(layout.nodes), Scope.UNRESOLVED, Kind.FLAKY
     )

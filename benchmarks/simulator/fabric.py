@@ -17,6 +17,8 @@ ENDS = {
 
 
 class Fabric:
+    """Decides the result of each hop, from the current defects and random noise."""
+
     def __init__(self, backend, rng, noise=0.0):
         self._backend = backend
         self._rng = rng

@@ -1,4 +1,4 @@
-"""A node's links as a soak sees them. Set the attributes to make them ill."""
+"""A node's links as a soak sees them. Tests set the attributes to give them faults."""
 
 import asyncio
 

@@ -9,7 +9,7 @@ REQUESTS = msgspec.json.Decoder(Request)
 
 
 class ModelNetwork:
-    """One agent's way to the others."""
+    """One agent's `PeerClient`."""
 
     def __init__(self, caller, agents_by_name, rng):
         self._caller = caller

@@ -46,6 +46,8 @@ class Exchanges:
 
 
 class ModelProber:
+    """The `Prober` of one simulated agent."""
+
     def __init__(self, node, spec, rails, exchanges):
         self.node = node
         self.spec = spec

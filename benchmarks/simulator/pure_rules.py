@@ -1,4 +1,4 @@
-"""Plays a scenario on one rail by calling the decisions directly: schedule, judge, fault_state and check.
+"""Plays a scenario on one rail by calling the decisions directly: schedule, judge, fault state and check.
 
 There are no messages and no caps on workers. A round's checks all start from what stood after its rings.
 """
@@ -74,8 +74,8 @@ class _Run:
         for name, conclusion, peers, end in checks:
             idle[name].fault_state.conclude(conclusion, peers, end)
             ends[name] = end
-        accused = [self._names[node] for node in self._referee.claims]
-        for name in dict.fromkeys([*accused, *(name for name, *_ in checks)]):
+        claimants = [self._names[node] for node in self._referee.claims]
+        for name in dict.fromkeys([*claimants, *(name for name, *_ in checks)]):
             self._referee.observe(self._nodes[name], {self._rail: idle[name].fault_state.faults}, ends[name])
 
     def _rings(self, number, willing):

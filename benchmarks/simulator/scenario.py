@@ -12,7 +12,7 @@ from ringwatch.model.rings import Obstacle, SkipReason
 
 JOB = Obstacle(SkipReason.GPU_OWNED, "a job has the GPUs")
 WARM_UP_ROUNDS = 2  # in which every lane passes once
-MAX_RECOVERY_ROUNDS = 400  # `flaky` needs 30 clean rounds running, which random failures can put off
+MAX_RECOVERY_ROUNDS = 400  # `flaky` needs 30 clean rounds in a row, which random failures can put off
 
 
 @dataclass(frozen=True)
@@ -21,7 +21,7 @@ class Layout:
     rail_count: int = 8
     backend: BackendSpec = RDMA
     noise: float = 0  # the share of hops that fail at random, at all times
-    labelled: bool = False  # each agent is told its leaf
+    labelled: bool = False  # each agent knows its leaf
     shuffled: bool = False  # names say nothing about the cabling
 
     @property

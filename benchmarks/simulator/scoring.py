@@ -35,6 +35,8 @@ class Score:
 
 
 class Referee:
+    """Scores the faults that a driver shows it against those that the scenario expects."""
+
     def __init__(self, scenario, names, onset, repair):
         self._scenario = scenario
         self._nodes = {name: node for node, name in enumerate(names)}
@@ -42,7 +44,7 @@ class Referee:
         self._onset, self._repair = onset, repair
         self._found = set()
         self._score = Score(due=len(scenario.due))
-        self.claims = {}  # that stand now, by node; a node with none is left out
+        self.claims = {}  # the current ones, by node; a node with none is left out
 
     def observe(self, node, faults_by_rail, time):
         claims = {

@@ -7,14 +7,16 @@ import sys
 import pytest
 from msgspec.structs import replace
 
+from benchmarks.simulator.clock import now
 from ringwatch.collectors.base import CollectorError
 from ringwatch.model.backends import MIB
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, UnreadableGpu
 from ringwatch.model.node import Owner, OwnersReading, SchedulerAnswer
 from ringwatch.model.rings import AdmissionOverride, SkipReason
 from ringwatch.probes import admission as admission_module
-from ringwatch.probes.admission import PROBE_LINGER, GpuAdmission, owner_of
+from ringwatch.probes.admission import PROBE_LINGER, START_TIME, GpuAdmission, owner_of
 from tests.labs.support import require_root
+from tests.rings.support import on_virtual_clock
 
 IDLE = GpuUse(processes=(), memory_used_bytes=0, utilization_ratio=0, mig=False, shareable=True)
 WORKER = 77
@@ -237,7 +239,7 @@ async def test_a_probe_gives_way_to_an_allocation_while_nvml_is_busy():
     assert "train-0" in (await watching).detail
 
 
-async def test_a_waiver_lifts_the_wait_and_the_callers_own_allocation_only():
+async def test_an_override_lifts_the_wait_and_the_callers_own_allocation_only():
     gpus = Gpus(idle_time=300)
     admission = gpus.admission
     assert "idle for less" in gpus.collect().detail
@@ -258,7 +260,7 @@ async def test_a_waiver_lifts_the_wait_and_the_callers_own_allocation_only():
         ({"uses": {"a": IDLE, "b": TAKEN}}, "process 4242"),
     ],
 )
-async def test_a_probe_under_a_waiver_gives_way_like_any_other(change, words):
+async def test_a_probe_under_an_override_gives_way_like_any_other(change, words):
     gpus = Gpus(idle_time=300)
     gpus.owners = (POD,)
     watching = asyncio.create_task(gpus.admission.watch(["a"], WORKER, AdmissionOverride("team/train-0")))
@@ -338,3 +340,44 @@ async def test_a_finished_pod_that_the_kubelet_still_lists_is_no_owner():
     assert await gpus.admission.confirm_idle() is None
     gpus.scheduler.truth = SchedulerAnswer((replace(POD, uuid=""),))  # made anew under the same name
     assert "train-0" in (await gpus.admission.confirm_idle()).detail
+
+
+FREE = GpuUse(processes=(), memory_used_bytes=0, utilization_ratio=0, mig=False, shareable=True)
+
+
+def idle_admission():
+    async def read_use():
+        await asyncio.sleep(0.01)
+        return {"a": FREE}
+
+    async def read_owners():
+        return OwnersReading()
+
+    admission = GpuAdmission(read_use, read_owners, idle_time=0, now=now)
+    admission.allocations.observe(OwnersReading())
+    return admission
+
+
+@on_virtual_clock
+async def test_of_two_probes_that_ask_at_once_one_runs_until_its_watch_ends():
+    admission = idle_admission()
+    first, second = await asyncio.gather(admission.admit(), admission.admit())
+    assert (first, second.reason) == (None, SkipReason.BUSY)
+    watching = asyncio.create_task(admission.watch(["a"], 77))
+    await asyncio.sleep(60)
+    assert (await admission.admit()).reason is SkipReason.BUSY
+    watching.cancel()
+    await asyncio.wait([watching])
+    assert await admission.admit() is None
+
+
+@on_virtual_clock
+async def test_a_probe_that_is_called_off_before_its_worker_starts_keeps_no_turn():
+    admission = idle_admission()
+    asking = asyncio.create_task(admission.admit())
+    await asyncio.sleep(0.005)
+    asking.cancel()
+    await asyncio.wait([asking])
+    assert await admission.admit() is None
+    await asyncio.sleep(START_TIME)
+    assert await admission.admit() is None

@@ -2,8 +2,11 @@ import os
 import shutil
 import signal
 
+import pytest
+
 from ringwatch.config.settings import Settings
 from ringwatch.config.values import PeerSource
+from ringwatch.model.backends import BACKENDS
 from ringwatch.model.rings import Obstacle, SkipReason
 from ringwatch.probes.admission import Holds
 from ringwatch.probes.manager import ProbeManager
@@ -45,6 +48,7 @@ def test_a_named_card_is_missing_when_it_dies_but_not_when_a_pod_has_it(tmp_path
     assert [(each.cause, each.device) for each in manager.findings()] == [("rail_missing", "mlx5_0")]
 
 
+@pytest.mark.lab
 async def test_no_probe_starts_behind_a_worker_that_cannot_be_killed(monkeypatch):
     manager = make_manager()
     update(manager, readings(interface("lo", "127.0.0.1/8")), "127.0.0.1")
@@ -63,3 +67,7 @@ async def test_no_probe_starts_behind_a_worker_that_cannot_be_killed(monkeypatch
     finally:
         os.kill(probe.worker.pid, signal.SIGKILL)
     await until(lambda: prober.lanes()["management"].obstacle is None, "the lane to be free again")
+
+
+def test_every_backend_that_the_settings_accept_has_a_prober():
+    assert [prober.spec.name for prober in make_manager().probers] == list(BACKENDS)

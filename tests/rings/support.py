@@ -5,6 +5,7 @@ import itertools
 import random
 
 import msgspec
+import pytest
 
 from benchmarks.simulator import clock
 from benchmarks.simulator.agents import Site
@@ -47,7 +48,7 @@ def status_of(agent):
 
 
 class Suspect:
-    """One member's Standing, with rings and checks run by hand. Member n is named str(n)."""
+    """One member's FaultState, with rings and checks run by hand. Member n is named str(n)."""
 
     def __init__(self, size, defect=None, *, me=0, backend=RDMA, labelled=False, **lane):
         layout = Layout(size, labelled=labelled)
@@ -111,3 +112,8 @@ class Suspect:
             faulted=tuple(name for name in names if name in self.answers and self.answers[name].faulted),
             flow_label=flow_label,
         )
+
+
+def soak(*values):
+    """A test parameter that only repeats another at a further size, and so runs in `make soak`."""
+    return pytest.param(*values, marks=pytest.mark.soak)

@@ -1,14 +1,14 @@
-"""What an agent learns from calling its peers: who refuses it, and whom to compare itself with."""
+"""What an agent learns from its peers: who refuses it, whom to compare with, and who is in its group."""
 
 import asyncio
 
 import pytest
 
 from benchmarks.simulator import clock
-from ringwatch.model.node import NodeConfig, RailConfig
+from ringwatch.model.node import Location, NodeConfig, RailConfig
 from ringwatch.model.protocol import PeerError
-from ringwatch.model.rings import Mismatch
-from tests.rings.support import INTERVAL, on_virtual_clock, site_of
+from ringwatch.model.rings import Mismatch, Result
+from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, soak, status_of
 
 
 def split(site, odd, mismatch):
@@ -30,7 +30,7 @@ def warned(site):
 
 
 @pytest.mark.parametrize(
-    ("size", "odd", "mismatch", "cause", "told"),
+    ("size", "odd", "mismatch", "cause", "reporters"),
     [
         (8, range(4), Mismatch.TOKEN, "token_mismatch", range(8)),
         (2, [0], Mismatch.TLS, "tls_mismatch", range(2)),
@@ -41,12 +41,14 @@ def warned(site):
     ids=["half", "one of two", "one of three", "one of many", "silent"],
 )
 @on_virtual_clock
-async def test_an_agent_that_many_peers_refuse_says_why_until_they_stop(size, odd, mismatch, cause, told):
+async def test_an_agent_that_many_peers_refuse_says_why_until_they_stop(
+    size, odd, mismatch, cause, reporters
+):
     site, odd = site_of(size), set(odd)
     split(site, odd, mismatch)
     async with site.running():
         await asyncio.sleep(4 * INTERVAL)
-        assert warned(site) == {(node, cause) for node in told}
+        assert warned(site) == {(node, cause) for node in reporters}
         odd.clear()
         await asyncio.sleep(4 * INTERVAL)
         assert warned(site) == set()
@@ -74,3 +76,81 @@ async def test_a_change_that_is_made_everywhere_is_not_compared_with_the_peers_p
         set_mtu(site.agents[:1], 1500)
         await asyncio.sleep(20 * INTERVAL)
         assert others_mtus(site.agents[0]) == {9000}
+
+
+def into_groups(site, *sizes):
+    agents = iter(site.agents)
+    groups = [[next(agents) for _ in range(size)] for size in sizes]
+    for number, group in enumerate(groups):
+        for agent in group:
+            agent.place = Location(group=f"fabric{number}" if number else "")
+    return groups
+
+
+def partners(agent):
+    hops = (hop for probe in status_of(agent).history for hop in probe.ring.hops)
+    return {name for hop in hops for name in (hop.sender, hop.receiver)}
+
+
+def names(agents):
+    return {agent.me.name for agent in agents}
+
+
+@pytest.mark.parametrize(("largest", "rounds"), [(10, 20), soak(40, 60)])
+@on_virtual_clock
+async def test_groups_never_share_a_ring_a_comparison_or_neighbours(largest, rounds):
+    site = site_of(6 + largest + 2)
+    groups = into_groups(site, 6, largest, 2)
+    async with site.running():
+        for number in range(1, rounds):
+            await clock.sleep_until((number + 0.95) * INTERVAL)
+            for group in groups:
+                for agent in group:
+                    assert partners(agent) | agent.service.peer_configs().keys() <= names(group)
+        for group in groups:
+            for agent in group:
+                assert (status_of(agent).state, agent.service.findings()) == ("ok", [])
+            neighbours = await group[0].service.ask_neighbours(RAIL)
+            assert {each.node for each in neighbours if each} <= names(group)
+        assert {agent.service.members for agent in groups[1]} == {largest}
+        assert {agent.service.members for agent in groups[2]} == {2}
+
+
+@on_virtual_clock
+async def test_a_member_that_changes_its_group_is_taken_in():
+    site = site_of(8)
+    old, new = into_groups(site, 4, 4)
+    async with site.running():
+        await clock.sleep_until(10 * INTERVAL)
+        old[0].place = new[0].place
+        await clock.sleep_until(40 * INTERVAL)
+        assert [agent.service.members for agent in site.agents] == [5, 3, 3, 3, 5, 5, 5, 5]
+        assert not any(agent.service.findings() for agent in site.agents)
+
+
+@on_virtual_clock
+async def test_members_that_do_not_know_their_group_join_no_ring():
+    site = site_of(4)
+    for agent in site.agents[:2]:
+        agent.place = Location(group=None)
+    async with site.running():
+        await clock.sleep_until(5 * INTERVAL)
+        assert [status_of(agent).results[Result.OK] > 0 for agent in site.agents] == [
+            False,
+            False,
+            True,
+            True,
+        ]
+
+
+@on_virtual_clock
+async def test_neighbours_come_from_the_same_leaf_or_not_at_all():
+    site = site_of(64, labelled=True, shuffled=True)
+    me, *mates = (agent for agent in site.agents if agent.place == site.agents[0].place)
+    async with site.running(rounds=False, without=mates):
+        assert await me.service.ask_neighbours(RAIL) == []
+        for mate in mates:
+            mate.start(rounds=False)
+        neighbours = {profile.node for profile in await me.service.ask_neighbours(RAIL)}
+        assert len(neighbours) == 4
+        assert neighbours <= names(mates)

@@ -161,7 +161,7 @@ class WorkerProbe:
         except WorkerError as error:
             starved = isinstance(error, WorkerStarvedError)
             await self.end(Obstacle(SkipReason.STARVED if starved else SkipReason.WORKER_FAILED, str(error)))
-        # A worker that is told to stop may still report, and would report a failure.
+        # A worker that is being stopped may still report, and would report a failure.
         if self._ended:
             raise _EndedError(self._ended)
         return message

@@ -3,13 +3,13 @@
 The file is a CSV table, as a spreadsheet or an inventory system saves it.
 """
 
-import codecs
 import csv
 import io
 import re
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
+import webencodings
 from msgspec.structs import replace
 
 from ringwatch.config.settings import SettingsError
@@ -27,7 +27,6 @@ ALIASES = dict.fromkeys(("host", "hostname", "host_name", "node_name"), "node") 
 DELIMITERS = ",;\t"
 HEADER = re.compile(rf'(^|[{DELIMITERS}])[ "]*device[ "]*([{DELIMITERS}]|$)', re.IGNORECASE)
 MAX_BYTES = 16 << 20
-BOMS = ((codecs.BOM_UTF16_LE, "utf-16"), (codecs.BOM_UTF16_BE, "utf-16"))
 
 
 class _LineError(Exception):
@@ -49,8 +48,9 @@ def read_cabling(file: Path | None, node: str) -> tuple[Cable, ...]:
         raise SettingsError(f"cannot read the cabling file {file}: {error.strerror}") from None
     if len(content) > MAX_BYTES:
         raise SettingsError(f"the cabling file {file} is larger than {MAX_BYTES >> 20} MiB")
+    text, _ = webencodings.decode(content, webencodings.UTF8)
     try:
-        return tuple(cable for owner, cable in _cables(_decoded(content)) if _is_node(owner, node))
+        return tuple(cable for owner, cable in _cables(text) if _is_node(owner, node))
     except _LineError as error:
         raise SettingsError(f"{file}, {error}") from None
 
@@ -61,14 +61,6 @@ def _is_node(written: str, node: str) -> bool:
     return (
         not written or written == names[1] or any(a == b.partition(".")[0] for a, b in (names, names[::-1]))
     )
-
-
-def _decoded(content: bytes) -> str:
-    encoding = next((name for bom, name in BOMS if content.startswith(bom)), "utf-8-sig")
-    try:
-        return content.decode(encoding)
-    except UnicodeError:
-        return content.decode("cp1252", errors="replace")  # what Excel saves as plain "CSV"
 
 
 def _cables(text: str) -> Iterator[tuple[str, Cable]]:

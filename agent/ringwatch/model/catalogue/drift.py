@@ -1,4 +1,4 @@
-"""The causes that a comparison with like nodes, or with the `expect` setting, gives."""
+"""The causes of findings that compare a node with its peers of the same kind, or with `expect`."""
 
 from ringwatch.model.findings import Cause, Component, Severity
 
@@ -9,9 +9,11 @@ GPU_COUNT_DIFFERS = Cause(
     Severity.WARNING,
     Component.GPU,
     meaning="This node has fewer GPUs than most peers of its kind. A GPU that never worked is missing from "
-    "the bus too, so nothing else shows it. Half as many or fewer may be a smaller machine, and is `info`.",
-    fix="Compare `lspci -d 10de:` with a peer's, and read the BMC's log. Power the node off and on; "
-    "reseat or replace the GPU if it stays away. If the node was built so, set `expect` to its count.",
+    "the bus too, so only this comparison finds it. It is `info` if the node has half as many or fewer, "
+    "since it may be a smaller machine.",
+    fix="Compare `lspci -d 10de:` with a peer's, and read the BMC's log. Power the node off and on; reseat "
+    "or replace the GPU if it is still missing. If the node is meant to have fewer, set `expect` to its "
+    "count.",
     clears=MATCHES,
 )
 RAIL_DIFFERS = Cause(
@@ -21,15 +23,15 @@ RAIL_DIFFERS = Cause(
     meaning="A rail is up on most peers of this node's kind, and down or missing here; or fewer rails are up "
     "than `expect` says. This finds a port that has never been up.",
     fix="Check the cable, the transceivers and the switch port, or look for the card in `lspci`. "
-    "If the node was cabled so, set `expect` to its number of rails.",
+    "If the node is meant to have fewer rails, set `expect` to its number.",
     clears=MATCHES,
 )
 RAIL_SPLIT = Cause(
     "rail_split",
     Severity.WARNING,
     Component.RING,
-    meaning="Half or more of this node's like peers have a rail on another network: another partition, "
-    "subnet prefix, kind of address or set of cards. No ring tests the way to them.",
+    meaning="Half or more of the peers of this node's kind have a rail on another network: another "
+    "partition, subnet prefix, kind of address or set of cards. No ring tests the links to those peers.",
     fix="If the nodes are on separate fabrics, give each fabric its own `group`, or set `group_label`. "
     "Otherwise set the port up like the peers', or name the rails in `rails`.",
     clears="When most peers are on the same network, or in another group.",
@@ -39,7 +41,8 @@ QOS_DIFFERS = Cause(
     "qos_differs",
     Severity.WARNING,
     Component.RDMA,
-    meaning="A RoCE port has other PFC priorities, or another trust mode, than on most like peers.",
+    meaning="A RoCE port has other PFC priorities, or another trust mode, than on most peers of this node's "
+    "kind.",
     fix="Compare `mlnx_qos -i INTERFACE` with a peer's. Correct it there, and in whatever sets it at boot.",
     clears=MATCHES,
     grace_period=120,  # many sites set it from a boot script
@@ -48,7 +51,8 @@ MTU_DIFFERS = Cause(
     "mtu_differs",
     Severity.WARNING,
     Component.NETDEV,
-    meaning="A rail's interface has another MTU than on most peers of this node's kind, or than in `expect`.",
+    meaning="The MTU of a rail's interface differs from that of most peers of this node's kind, or from "
+    "`expect`.",
     fix="Set it with `ip link set DEVICE mtu N`, and in the network's configuration, for the next boot.",
     clears=MATCHES,
 )
@@ -56,8 +60,8 @@ VERSION_DIFFERS = Cause(
     "version_differs",
     Severity.INFO,
     Component.NODE,
-    meaning="The GPU driver, NCCL or a card's firmware has another version than on most peers of this node's "
-    "kind, or than `expect` says. That is normal during a rolling upgrade.",
+    meaning="The version of the GPU driver, NCCL or a card's firmware differs from that of most peers of "
+    "this node's kind, or from `expect`. That is normal during a rolling upgrade.",
     fix="If no upgrade is under way, bring the node to the others' version.",
     clears=MATCHES,
 )

@@ -1,8 +1,8 @@
-"""The causes of a failed job, which `diagnose` reads from logs and `doctor` sees coming."""
+"""The causes of a failed job, which `diagnose` finds in logs and `doctor` finds in advance."""
 
 from ringwatch.model.findings import Cause, Component, Severity
 
-BY_COMMANDS = "Only `diagnose` and `doctor` give it, and each run starts afresh."
+BY_COMMANDS = "Only `diagnose` and `doctor` report it, and they keep nothing between runs."
 
 
 def _ends_a_job(name: str, *, meaning: str, fix: str, clears: str = BY_COMMANDS) -> Cause:
@@ -53,7 +53,7 @@ PEER_DIED = _ends_a_job(
 )
 COLLECTIVE_TIMEOUT = _ends_a_job(
     "collective_timeout",
-    meaning="A collective never finished, and nothing says why.",
+    meaning="A collective never finished, and the logs give no reason.",
     fix="Look at the rank that did not time out, or has the lowest `SeqNum`: it may be loading data or "
     "saving a checkpoint. If `ringwatch probe` passes on these nodes, suspect the application.",
 )
@@ -74,7 +74,7 @@ INIT_CRASH = _ends_a_job(
     meaning="A fatal signal ended the process while NCCL set up a communicator.",
     fix="Use a current NCCL built for this CUDA, try `NCCL_NET_PLUGIN=none`, and check that the container "
     "sees `/sys`. `ringwatch doctor` finds the smallest set of GPUs that fails.",
-    clears="When the agent's ring inside the node passes. Each run of a command starts afresh.",
+    clears="When the agent's ring inside the node passes. Commands keep nothing between runs.",
 )
 SILENT_EXIT = _ends_a_job(
     "silent_exit",
@@ -132,5 +132,5 @@ UNRECOGNISED_FAILURE = Cause(
     fix="If the quoted error is the application's own, start there. Otherwise run again with "
     "`NCCL_DEBUG=INFO`, and `GLOG_v=3` for Paddle or `TORCH_CPP_LOG_LEVEL=INFO` for PyTorch, and give "
     "`ringwatch diagnose` every rank's log and the output of `dmesg`.",
-    clears="Only `diagnose` gives it, and each run starts afresh.",
+    clears="Only `diagnose` reports it, and it keeps nothing between runs.",
 )

@@ -1,4 +1,4 @@
-"""The causes that the kernel log gives."""
+"""The causes of findings from the kernel log."""
 
 from ringwatch.model.findings import Cause, Component, Severity
 
@@ -11,7 +11,7 @@ XID_FATAL = Cause(
     Component.GPU,
     meaning="The NVIDIA driver logged an error after which the GPU cannot be trusted until it is reset, "
     "such as Xid 48, 74, 79, 95 or 119. An application's own faults, such as 13, 31, 43 and 45, are only "
-    "counted, unless an Xid 45 names a fatal Xid as its cause and that one's own line is lost.",
+    "counted. The exception is an Xid 45 that names a fatal Xid whose own line is missing from the log.",
     fix="Drain the node. Run `ringwatch hold` and `nvidia-smi --gpu-reset`, or reboot; a GPU that fell off "
     "the bus needs the reboot. If the Xid returns, send `nvidia-bug-report.sh`'s output to the vendor.",
     clears="When the GPU is reset, when the driver is loaded again, at a "
@@ -21,8 +21,8 @@ XID_WARNING = Cause(
     "xid_warning",
     Severity.WARNING,
     Component.GPU,
-    meaning="The NVIDIA driver logged an error that leaves the GPU usable but may be the hardware's, such as "
-    "Xid 63, 92, 94 or 109, an NVLink error that NVIDIA says needs no reset, or an Xid that ringwatch "
+    meaning="The NVIDIA driver logged an error that leaves the GPU usable but may be a hardware fault, such "
+    "as Xid 63, 92, 94 or 109, an NVLink error that NVIDIA says needs no reset, or an Xid that ringwatch "
     "does not know.",
     fix="Restart the job if it failed. If the Xid returns on this GPU under other jobs, drain the node and "
     "reset the GPU. https://docs.nvidia.com/deploy/xid-errors/ explains each code.",
@@ -42,7 +42,7 @@ SXID_WARNING = Cause(
     "sxid_warning",
     Severity.WARNING,
     Component.GPU,
-    meaning="An NVSwitch logged an error that it survived, such as a high error rate on a link, or heat.",
+    meaning="An NVSwitch logged an error that is not fatal, such as a high error rate on a link, or heat.",
     fix="Read the fabric manager's log. If the SXid returns, drain the node and check the GPU board's "
     "cooling and seating.",
     clears="An hour after the last such line, when every GPU is reset, or by `ringwatch clear`.",
@@ -62,7 +62,8 @@ NIC_MODULE_FAULT = Cause(
     "nic_module_fault",
     Severity.WARNING,
     Component.RDMA,
-    meaning="A card reported a bad, unsupported or overheated transceiver or cable, or that it is too hot.",
+    meaning="A card reported that its transceiver or cable is bad, unsupported or overheated, or that the "
+    "card itself is too hot.",
     fix="Check the airflow, and read the module with `mlxlink -d DEVICE -m`. Reseat or replace it.",
     clears="When a cable is plugged in again, an hour after the last such line, or by `ringwatch clear`.",
 )
@@ -84,7 +85,8 @@ PCIE_ERRORS = Cause(
     "ones within ten minutes. A fatal error is `critical`, and so is a link that its port took down to "
     "contain an error (DPC).",
     fix="Drain the node, and reseat the device, its riser and its cables. If the errors return, swap slots "
-    "to tell the device from the board.",
-    clears="A fatal error: when the kernel logs the device's recovery, or at a reboot. Other uncorrected "
-    "errors: after an hour. Corrected ones: when they slow down. All by `ringwatch clear`.",
+    "to see whether the device or the board is at fault.",
+    clears="A fatal error clears when the kernel logs the device's recovery, or at a reboot. Other "
+    "uncorrected errors clear after an hour, and corrected ones when their rate drops. `ringwatch clear` "
+    "clears any of them.",
 )

@@ -6,7 +6,8 @@ WORKER_STUCK = Cause(
     "worker_stuck",
     Severity.CRITICAL,
     Component.NODE,
-    meaning="A worker has outlived SIGKILL by 10 s, so it is stuck in a driver. No other starts behind it.",
+    meaning="A worker is still there 10 s after SIGKILL, so it is stuck in a driver. The agent starts no "
+    "other in its place.",
     fix="Read `/proc/PID/stack` and the kernel log to see which driver. Drain the node and reboot it.",
     clears="When the process is gone.",
 )
@@ -15,12 +16,12 @@ STATE_NOT_SAVED = Cause(
     Severity.WARNING,
     Component.NODE,
     meaning="The agent cannot keep its state in `state_dir`. A restart would lose its holds, its faults and "
-    "what it knows of the node's parts.",
+    "its list of the node's devices.",
     fix="Free some space, make the folder writable for the agent, or set `state_dir` to a local disk.",
     clears="When the state has been written. If it could not be read at the start, after a restart.",
 )
 
-EACH_RUN = "Only `doctor` gives it, and each run starts afresh."
+EACH_RUN = "Only `doctor` reports it, and it keeps nothing between runs."
 
 GPU_UNUSABLE = Cause(
     "gpu_unusable",
@@ -35,8 +36,8 @@ NCCL_SETTING_WRONG = Cause(
     "nccl_setting_wrong",
     Severity.WARNING,
     Component.JOB,
-    meaning="NCCL reads a variable, or a line of `nccl.conf`, otherwise than it was meant, and does not say "
-    "so. It is `critical` if NCCL would not start.",
+    meaning="A variable, or a line of `nccl.conf`, does not do what it seems to, and NCCL gives no warning. "
+    "It is `critical` if NCCL would not start.",
     fix="Correct the setting that the evidence names.",
     clears=EACH_RUN,
 )

@@ -1,17 +1,17 @@
-"""The causes that rings give."""
+"""The causes of findings from rings."""
 
 from ringwatch.model.findings import Cause, Component, Severity
 from ringwatch.model.rings import Mismatch
 
-BY_HAND = "Or by `ringwatch probe --soak`, or `ringwatch clear`."
-RETESTS = f"After two clean retests, or twice as many each time that it has come back. {BY_HAND}"
-NEXT_PROBE = "When a probe runs well, or after three rounds in which the lane cannot be probed."
+BY_HAND = "`ringwatch probe --soak` and `ringwatch clear` also clear it."
+RETESTS = f"After two clean retests. That number doubles each time the fault comes back. {BY_HAND}"
+NEXT_PROBE = "When a probe runs without this error, or after three rounds in which the lane cannot be probed."
 
 LINK_DOWN = Cause(
     "link_down",
     Severity.CRITICAL,
     Component.RING,
-    meaning="This node cannot exchange data on a rail with peers that can with each other.",
+    meaning="This node cannot exchange data with its peers on a rail, although they can with each other.",
     fix="Drain the node. Check the cable, both transceivers, and the switch port's state, MTU and VLAN.",
     clears=RETESTS,
 )
@@ -19,7 +19,7 @@ LINK_CORRUPT = Cause(
     "link_corrupt",
     Severity.CRITICAL,
     Component.RING,
-    meaning="Bytes to or from this node arrive changed. Its peers' bytes do not.",
+    meaning="Data to or from this node arrives corrupted. Data between its peers does not.",
     fix="Drain the node at once, since jobs get wrong results. Check the card, its slot and the GPU.",
     clears=RETESTS,
 )
@@ -27,8 +27,9 @@ LINK_SLOW = Cause(
     "link_slow",
     Severity.WARNING,
     Component.RING,
-    meaning="On a quiet port, this node's hops take over five times as long as those of its peers.",
-    fix="Compare the port's rate, PCIe width and error counters with its siblings'. Look for a rate limit.",
+    meaning="This node's hops take over five times as long as its peers', while no job is using the port.",
+    fix="Compare the port's rate, PCIe width and error counters with those of the node's other ports. Look "
+    "for a rate limit.",
     clears=RETESTS,
 )
 LINK_FLAKY = Cause(
@@ -43,7 +44,8 @@ RING_SETUP_FAILED = Cause(
     "ring_setup_failed",
     Severity.WARNING,
     Component.RING,
-    meaning="NCCL or Paddle cannot meet this node. That step runs over TCP, so the rail may be sound.",
+    meaning="NCCL or Paddle cannot set up a ring with this node. That step runs over TCP, so the rail itself "
+    "may work.",
     fix="Open the ports of `net.ipv4.ip_local_port_range` between the nodes on the management network, "
     "and check `NCCL_SOCKET_IFNAME`.",
     clears=RETESTS,
@@ -52,7 +54,8 @@ DOMAIN_FAULT = Cause(
     "domain_fault",
     Severity.CRITICAL,
     Component.RING,
-    meaning="This node and its neighbours fail with the rest of the cluster. The node is not at fault.",
+    meaning="This node and its neighbours fail their rings with the rest of the cluster. The node is not at "
+    "fault.",
     fix="Check the leaf switch that they share on this rail, and its uplinks. Do not drain single nodes.",
     clears=RETESTS,
 )
@@ -60,7 +63,7 @@ PATH_FAULT = Cause(
     "path_fault",
     Severity.WARNING,
     Component.RING,
-    meaning="Two nodes fail with each other, though each passes with others.",
+    meaning="Rings between two nodes fail, although each passes with other nodes.",
     fix="Check the routes, neighbour entries and access lists between the two, on hosts and switches.",
     clears=RETESTS,
 )
@@ -68,9 +71,9 @@ UNRESOLVED_FAULT = Cause(
     "unresolved_fault",
     Severity.WARNING,
     Component.RING,
-    meaning="Rings on a rail fail, and there is no healthy pair that would show where.",
+    meaning="Rings on a rail fail, and there is no healthy pair of nodes to locate the fault with.",
     fix="If many nodes report it, check the rail's switches, spine links and subnet manager. "
-    "If there are only two, check both.",
+    "If the cluster has only two nodes, check both.",
     clears=RETESTS,
 )
 RAIL_NEVER_PASSED = Cause(
@@ -130,8 +133,8 @@ LOCAL_RING_FAILED = Cause(
     "local_ring_failed",
     Severity.CRITICAL,
     Component.GPU,
-    meaning="NCCL among this node's own GPUs hangs, crashes, gives an error or delivers wrong data. "
-    "It is a warning if the data is sound, no GPU is singled out and the driver has logged no failure.",
+    meaning="NCCL among this node's own GPUs hangs, crashes, gives an error or delivers wrong data. It is a "
+    "warning if no data is wrong, no GPU is singled out and the driver has logged no failure.",
     fix="Act on the error in the evidence. Check that NCCL suits the driver and the GPUs, that Fabric "
     "Manager runs, and that ACS and the IOMMU leave peer-to-peer traffic alone.",
     clears="When the ring among all of the node's GPUs passes, or by `ringwatch clear`.",
@@ -153,7 +156,7 @@ TOKEN_MISMATCH = Cause(
     "token_mismatch",
     Severity.WARNING,
     Component.RING,
-    meaning="Many peers have another token than this agent, so the links to them are not tested.",
+    meaning="Many peers use a different token from this agent, so the links to them are not tested.",
     fix="Give every agent the same `RINGWATCH_TOKEN` or `token_file`. To change it without a gap, "
     "follow the rotation in docs/security.md.",
     clears=ANSWER_AGAIN,
@@ -162,8 +165,8 @@ CLOCK_SKEW = Cause(
     "clock_skew",
     Severity.WARNING,
     Component.RING,
-    meaning="This node's clock is over 5 minutes from that of many peers. They refuse its requests as "
-    "too old or too new, so the links to them are not tested.",
+    meaning="This node's clock differs from that of many peers by over 5 minutes. They refuse its requests "
+    "as too old or too new, so the links to them are not tested.",
     fix="Compare `date -u` with a peer's, and repair the time service. `timedatectl` shows its state.",
     clears=ANSWER_AGAIN,
 )
@@ -171,7 +174,7 @@ TLS_MISMATCH = Cause(
     "tls_mismatch",
     Severity.WARNING,
     Component.RING,
-    meaning="This agent cannot speak TLS with many peers, so the links to them are not tested.",
+    meaning="TLS connections to many peers fail, so the links to them are not tested.",
     fix="Turn TLS on for every agent, renew their certificates, or correct `tls_ca_file`.",
     clears=ANSWER_AGAIN,
 )

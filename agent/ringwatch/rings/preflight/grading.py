@@ -30,9 +30,9 @@ TRIES = 3  # not counting those that only found a member busy
 CHECKS = 3  # the most for one failed hop
 
 GONE = Obstacle(SkipReason.NO_DEVICE, "the rail has gone")
-STILL_OPEN = "It passed just now, but the fault stands until its retests or a soak have passed"
+STILL_OPEN = "It passed just now, but the fault stays until its retests or a soak have passed"
 TOO_FEW_PARTNERS = Obstacle(
-    SkipReason.NO_PARTNER, "it has been slow, and it takes two partners to tell if it still is"
+    SkipReason.NO_PARTNER, "it has been slow, and it takes two partners to see if it still is"
 )
 
 RingsByRail = dict[str, OwnRing | Obstacle]  # by rail: this node's ring, or why it had none

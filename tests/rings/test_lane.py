@@ -6,19 +6,19 @@ CRASH, JOB = Obstacle(SkipReason.WORKER_FAILED, "it crashed"), Obstacle(SkipReas
 
 
 def test_a_workers_trouble_is_forgotten_once_a_job_keeps_it_from_being_retried():
-    tally, lane = ProbeCounters(), {"backend": "nccl", "rail": "a", "device": "mlx5_0"}
-    tally.add_skip(Lane(**lane), CRASH)
-    assert tally.lasting_trouble is None
-    tally.add_skip(Lane(**lane), CRASH)
+    counters, lane = ProbeCounters(), {"backend": "nccl", "rail": "a", "device": "mlx5_0"}
+    counters.add_skip(Lane(**lane), CRASH)
+    assert counters.lasting_trouble is None
+    counters.add_skip(Lane(**lane), CRASH)
     for _ in range(TROUBLE_ROUNDS):
-        assert tally.lasting_trouble == CRASH
-        tally.add_skip(Lane(**lane, obstacle=JOB), JOB)
-    assert tally.trouble is None
+        assert counters.lasting_trouble == CRASH
+        counters.add_skip(Lane(**lane, obstacle=JOB), JOB)
+    assert counters.trouble is None
 
 
 def test_the_log_of_a_failure_outlasts_the_retests():
-    tally, lane = ProbeCounters(), Lane(backend="nccl", rail="0", device="mlx5_0")
+    counters, lane = ProbeCounters(), Lane(backend="nccl", rail="0", device="mlx5_0")
     report = Report(sent=End(phase="hop"), received=End(phase="hop"), log_tail="NCCL WARN")
     for each in (report, *[None] * HISTORY):
-        tally.add_probe(lane, ProbeRecord(time=0, result=Result.DOWN, ring=Ring(), report=each), "me")
-    assert tally.last_logged_failure.report is report
+        counters.add_probe(lane, ProbeRecord(time=0, result=Result.DOWN, ring=Ring(), report=each), "me")
+    assert counters.last_logged_failure.report is report

@@ -16,9 +16,9 @@ from ringwatch.model.health import Fitness
 from ringwatch.model.protocol import Grade, LinkChanges, PeerError, ProbeRequest
 from ringwatch.model.rings import Obstacle, Result, SkipReason
 from ringwatch.rings.preflight import tasks
-from ringwatch.rings.preflight.run import UnknownNodeError
+from ringwatch.rings.preflight.run import Names, UnknownNodeError
 from ringwatch.server import routes
-from tests.rings.support import INTERVAL, RAIL, clear, on_virtual_clock, site_of
+from tests.rings.support import INTERVAL, RAIL, clear, on_virtual_clock, site_of, soak
 
 FLAPPING = PORT_FLAPPING.found("it has dropped its link 5 times", "nic-rail0")
 
@@ -55,7 +55,7 @@ def workers(site):
     return sum(len(agent.prober.open_probes) for agent in site.agents)
 
 
-@pytest.mark.parametrize("size", [2, 3, 6, 9, 64])
+@pytest.mark.parametrize("size", [2, 3, 6, 9, soak(64)])
 @on_virtual_clock
 async def test_a_healthy_cluster_passes_with_one_ring_for_each_lane(size):
     async with site_of(size, rails=2).running(rounds=False) as site:
@@ -74,7 +74,7 @@ async def test_named_nodes_ring_among_themselves():
 
 
 @pytest.mark.parametrize("backend", [TCP, RDMA, NCCL], ids=lambda backend: backend.name)
-@pytest.mark.parametrize("size", [3, 4, 5, 32])
+@pytest.mark.parametrize("size", [3, soak(4), 5, soak(32)])
 @pytest.mark.parametrize(("result", "cause"), [(Result.DOWN, "link_down"), (Result.CORRUPT, "link_corrupt")])
 @on_virtual_clock
 async def test_only_the_node_with_the_bad_port_is_blamed(backend, size, result, cause):
@@ -96,7 +96,7 @@ async def test_a_slow_port_is_found(nodes):
 
 
 @on_virtual_clock
-async def test_a_slow_witness_acquits_no_slow_port():
+async def test_a_slow_witness_clears_no_slow_port():
     async with site_of(5).running(rounds=False) as site:
         site.fabric.damage({RAIL: defects.bad_ports([1, 2], Result.SLOW)})
         for _ in range(5):
@@ -150,7 +150,7 @@ async def test_a_single_node_passes_although_its_partner_is_broken(backend):
     ],
 )
 @on_virtual_clock
-async def test_what_singles_out_no_node_is_told_but_drains_none(size, defect, nodes, cause):
+async def test_what_singles_out_no_node_is_reported_but_drains_none(size, defect, nodes, cause):
     async with site_of(size, labelled=True).running(rounds=False) as site:
         site.fabric.damage({RAIL: defect})
         results = await probe(site, *nodes)
@@ -227,9 +227,10 @@ async def test_an_unknown_name_is_refused_unless_it_may_be_a_silent_members():
 
 @pytest.mark.parametrize("backend", [RDMA, NCCL], ids=lambda backend: backend.name)
 @pytest.mark.parametrize("whole_job", [False, True], ids=["own node", "whole job"])
+@pytest.mark.parametrize("rails", [2, soak(4)])
 @on_virtual_clock
-async def test_every_node_of_a_job_may_ask_at_once(backend, whole_job):
-    async with site_of(24, rails=4, backend=backend).running() as site:
+async def test_every_node_of_a_job_may_ask_at_once(backend, whole_job, rails):
+    async with site_of(24, rails=rails, backend=backend).running() as site:
         site.fabric.damage({RAIL: defects.bad_ports([5])})
         job = range(16)
         answers = await asyncio.gather(
@@ -294,18 +295,18 @@ async def test_a_soak_ends_when_the_agent_that_asked_falls_silent():
 @on_virtual_clock
 async def test_a_probe_goes_on_only_while_its_caller_polls():
     async with site_of(4).running(rounds=False) as site:
-        desk, prober = routes.ProbeHandler(site.agents[0].service.preflight), site.agents[0].prober
-        assert "no backend udp" in (await desk.begin(ProbeRequest(backends=("udp",)))).refusal
-        soak = ProbeId((await desk.begin(ProbeRequest(soak_seconds=3600))).id)
+        handler, prober = routes.ProbeHandler(site.agents[0].service.preflight), site.agents[0].prober
+        assert "no backend udp" in (await handler.begin(ProbeRequest(backends=("udp",)))).refusal
+        probe_id = ProbeId((await handler.begin(ProbeRequest(soak_seconds=3600))).id)
         while clock.now() < 100:
-            assert (await desk.poll(soak)).nodes is None
+            assert (await handler.poll(probe_id)).nodes is None
         await asyncio.sleep(routes.LEASE_SECONDS + 0.1)
         rings = prober.lanes_run
         await asyncio.sleep(600)
         assert (prober.lanes_run, workers(site)) == (rings, 0)
         assert rings > 40
         with pytest.raises(PeerError, match="does not know this probe"):
-            await desk.poll(soak)
+            await handler.poll(probe_id)
 
 
 @on_virtual_clock
@@ -508,3 +509,31 @@ async def test_a_dead_link_that_the_leaf_shares_drains_nobody():
         site.agents[1].health.fitness = Fitness(shared=(CATALOGUE["link_down"].found("", "nic-rail0"),))
         results = await probe(site)
         assert (flaws(results), status_of(results)) == ({(1, RAIL, Grade.FAILED)}, 3)
+
+
+FULL, ADDRESS, SAME_HOST, IPV6 = (
+    "gpu01.example.com:19476",
+    "10.0.0.2:19476",
+    "10.0.0.2:19477",
+    "[fd00::3]:19476",
+)
+NAMES = Names([FULL, ADDRESS, SAME_HOST, IPV6, "gpu04"], {ADDRESS: "GPU02.ib", SAME_HOST: "gpu04.b"})
+
+
+@pytest.mark.parametrize(
+    ("name", "members"),
+    [
+        ("gpu01", [FULL]),
+        ("GPU01.example.com", [FULL]),
+        (FULL, [FULL]),
+        ("gpu02", [ADDRESS]),
+        ("gpu02.ib", [ADDRESS]),
+        ("10.0.0.2", [ADDRESS, SAME_HOST]),
+        ("fd00::3", [IPV6]),
+        ("gpu04", ["gpu04"]),
+        ("10", []),
+        ("gpu0", []),
+    ],
+)
+def test_a_member_answers_to_the_names_that_people_use(name, members):
+    assert NAMES.find(name) == members

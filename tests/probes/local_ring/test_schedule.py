@@ -213,7 +213,7 @@ def test_a_site_that_insists_on_ib_keeps_it(monkeypatch):
 
 
 @on_virtual_clock
-async def test_the_waiver_of_a_ring_with_peers_does_not_let_it_in():
+async def test_the_override_of_a_ring_with_peers_does_not_let_it_in():
     node = Node()
     await node.live(240)
     assert node.admission.obstacle(AdmissionOverride()) is None

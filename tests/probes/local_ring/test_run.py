@@ -11,8 +11,8 @@ import pytest
 from ringwatch.collectors.gpu import GpuCollector
 from ringwatch.model.gpu import Gpu
 from ringwatch.model.rings import SkipReason
-from ringwatch.probes.local_ring.run import check_local_ring, visible_gpus
-from ringwatch.probes.local_ring.trial import LocalTrialRunner
+from ringwatch.probes.local_ring.run import check_local_ring, examine, visible_gpus
+from ringwatch.probes.local_ring.trial import Failure, LocalTrialRunner, Phase
 from tests.labs.agent import is_running
 from tests.labs.local_ring import BIND_FAILED, LocalRingLab
 from tests.labs.nccl import NcclLab
@@ -208,3 +208,27 @@ def test_a_list_that_is_unclear_is_not_guessed_at(listed, words):
     gpus = [*GPUS, Gpu(index=3, uuid="GPU-cc44", pci_address="0000:90:00.0", model="T4")]
     order = {} if words == "differ" else {"CUDA_DEVICE_ORDER": "PCI_BUS_ID"}
     assert words in visible_gpus(gpus, {"CUDA_VISIBLE_DEVICES": listed, **order}).detail
+
+
+ISLAND_GPUS = [Gpu(index=index, uuid=str(index), pci_address="", model="H100") for index in range(8)]
+
+
+async def finding_when_islands_cannot_meet(size, detail):
+    async def run_trial(uuids):
+        if len({int(uuid) // size for uuid in uuids}) > 1:
+            return Failure(phase=Phase.INIT, detail=detail)
+        return None
+
+    return (await examine(ISLAND_GPUS, run_trial)).finding
+
+
+async def test_bridged_pairs_that_cannot_reach_each_other_blame_no_single_gpu():
+    finding = await finding_when_islands_cannot_meet(2, "unhandled system error")
+    assert finding.device == ""
+    assert "fail together" in finding.evidence
+
+
+async def test_a_small_dev_shm_between_two_sockets_blames_no_gpu():
+    finding = await finding_when_islands_cannot_meet(4, "failed to extend /dev/shm/nccl-x")
+    assert (finding.severity, finding.device) == ("warning", "")
+    assert "fail together" not in finding.evidence
