@@ -156,8 +156,6 @@ class RingService:
         """Set the `critical` causes and the `failing` rails that this agent's profile shows to peers."""
         self.critical, self.failing = tuple(dict.fromkeys(critical)), dict(failing)
 
-    describe_node = update_node
-
     def lanes_changed(self) -> None:
         for retests in self._retests:
             retests.wake()

@@ -137,7 +137,7 @@ async def test_a_late_import_is_awaited_only_if_it_lacks_a_cpu(tmp_path, monkeyp
     def threads_of(_pid):  # only a loaded machine could make the kernel's figure rise
         if (look := next(looks)) > 3 * isolation.SAMPLES:
             release.touch()
-        return {"1": isolation.Thread(waited=look if starved else 0)}
+        return {"1": isolation._Thread(waited=look if starved else 0)}
 
     monkeypatch.setattr(library_module, "TIMEOUT", 0.05)
     monkeypatch.setattr(isolation, "threads_of", threads_of)

@@ -120,8 +120,6 @@ class LocalRingSchedule:
     def saved_state(self) -> LocalRingState:
         return replace(self._saved)
 
-    memory = saved_state
-
     def status(self) -> LocalRingStatus | None:
         saved = self._saved
         if not self._is_on or not (self._gpus or saved.finding):
