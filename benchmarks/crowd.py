@@ -24,16 +24,16 @@ def run(folder):
             seconds + ROUNDS_AFTER * TCP.default_interval if seconds else PATIENCE
         ):
             time.sleep(POLL)
-            ever |= (standing := cluster.faults())
-            if not seconds and standing >= FAULTS:
+            ever |= (current := cluster.faults())
+            if not seconds and current >= FAULTS:
                 seconds = time.monotonic() - start
         # The logs also hold what came and went between two looks.
         bystanders = {node for node, _ in cluster.findings_ever()} - {fault.node for fault in FAULTS}
     yield Figure(
         f"a blackhole, a pulled cable and a one-way drop among {AGENTS} agents",
-        f"{len(standing & FAULTS)} named{f' within {seconds:.0f} s' if seconds else ''}; "
+        f"{len(current & FAULTS)} named{f' within {seconds:.0f} s' if seconds else ''}; "
         f"other faults: {sorted(ever - FAULTS) or 'none'}; "
         f"other nodes with a finding: {sorted(bystanders) or 'none'}",
         f"exactly those {len(FAULTS)}",
-        standing == ever == FAULTS and not bystanders,
+        current == ever == FAULTS and not bystanders,
     )

@@ -16,7 +16,7 @@ from ringwatch.collectors.rdma_device import DeviceReader
 from ringwatch.collectors.rdma_layout import is_sub_device
 from ringwatch.collectors.sysfs import is_virtual_function, pci_address
 from ringwatch.config.nccl import JobTraffic
-from ringwatch.model.network import HealthReporter, RdmaPort, RdmaReading, SkipReason
+from ringwatch.model.network import HealthReporter, RdmaPort, RdmaReading, WhyUnread
 
 log = logging.getLogger(__name__)
 
@@ -105,10 +105,10 @@ class RdmaCollector:
                 ", ".join(bare),
             )
 
-    def _list_devices(self) -> tuple[dict[str, DeviceReader], dict[str, SkipReason]]:
+    def _list_devices(self) -> tuple[dict[str, DeviceReader], dict[str, WhyUnread]]:
         """Choose the devices to read by their names and symlinks alone, which needs no firmware."""
         readers: dict[str, DeviceReader] = {}
-        skipped: dict[str, SkipReason] = {}
+        skipped: dict[str, WhyUnread] = {}
         entries = os.scandir(self._folder) if self._folder.exists() else ()
         for folder in sorted(entries, key=lambda entry: entry.name):
             if any(fnmatchcase(folder.name, pattern) for pattern in self._exclude):

@@ -51,7 +51,7 @@ _RDMA_INTERFACE = re.compile(r"\[\d+\](?:ib|rdma|roce)")
 _POINT_TO_POINT = ("SEND", "RECV", "COALESCED")
 
 
-class Symptom(NamedTuple):
+class LogSymptom(NamedTuple):
     """A match that counts as evidence, with its cause."""
 
     cause: Cause
@@ -61,8 +61,8 @@ class Symptom(NamedTuple):
     severity: Severity = Severity.CRITICAL
 
 
-def symptom(cause: Cause, match: LogMatch, *support: LogMatch, tier: Tier | None = None) -> Symptom:
-    return Symptom(cause, tier or _TIERS.get(cause, Tier.LOCAL), match, support)
+def symptom(cause: Cause, match: LogMatch, *support: LogMatch, tier: Tier | None = None) -> LogSymptom:
+    return LogSymptom(cause, tier or _TIERS.get(cause, Tier.LOCAL), match, support)
 
 
 def outstanding(matches: Sequence[LogMatch]) -> LogMatches:
@@ -137,7 +137,7 @@ def _port_did_no_harm(event: LogMatch, seen: LogMatches) -> bool:
     return bool(is_back or seen.after(event, Marker.PROGRESS)) and not any(trouble)
 
 
-def symptoms_in(seen: LogMatches) -> list[Symptom]:
+def symptoms_in(seen: LogMatches) -> list[LogSymptom]:
     rules = (
         _stated,
         _crashes,
@@ -150,7 +150,7 @@ def symptoms_in(seen: LogMatches) -> list[Symptom]:
     return [each for rule in rules for each in rule(seen)]
 
 
-def _stated(seen: LogMatches) -> Iterator[Symptom]:
+def _stated(seen: LogMatches) -> Iterator[LogSymptom]:
     unanswered = _slow_retries(seen)
     for each in seen:
         signature = each.signature
@@ -182,7 +182,7 @@ def _names_own_host(closed: LogMatch) -> bool:
     return bool(host and re.match(rf"{re.escape(host)}(?:[.<]|-\D)", closed.details.get("peer", "")))
 
 
-def _crashes(seen: LogMatches) -> Iterator[Symptom]:
+def _crashes(seen: LogMatches) -> Iterator[LogSymptom]:
     for crash in seen.of(Marker.SEGFAULT, Marker.BUS_ERROR):
         got_going = seen.before(crash, Marker.CONNECTED, Marker.PROGRESS)
         signs = seen.near(crash, STACK_BYTES, Marker.INIT_FRAME)
@@ -196,7 +196,7 @@ def _crashes(seen: LogMatches) -> Iterator[Symptom]:
             yield symptom(job.SHM_EXHAUSTED if is_bus_error else job.INIT_CRASH, crash, signs[0])
 
 
-def _signals_in_setup(seen: LogMatches) -> Iterator[Symptom]:
+def _signals_in_setup(seen: LogMatches) -> Iterator[LogSymptom]:
     """Finds crashes that only the launcher reports: a rank without a signal handler prints nothing."""
     if seen.of(Marker.CONNECTED, Marker.PROGRESS, Marker.STACK):
         return
@@ -206,7 +206,7 @@ def _signals_in_setup(seen: LogMatches) -> Iterator[Symptom]:
             yield symptom(cause, each, started[-1], tier=Tier.AFTERMATH)
 
 
-def _different_collectives(seen: LogMatches) -> Iterator[Symptom]:
+def _different_collectives(seen: LogMatches) -> Iterator[LogSymptom]:
     firsts: dict[str, LogMatch] = {}
     for each in seen.of(job.COLLECTIVE_TIMEOUT):
         sequence, operation = each.details.get("sequence"), each.details.get("operation")
@@ -223,7 +223,7 @@ def _group_rank(timeout: LogMatch) -> list[str]:
     return re.findall(r"Rank (\d+)\]", timeout.excerpt.before)[-1:]
 
 
-def _different_versions(seen: LogMatches) -> Iterator[Symptom]:
+def _different_versions(seen: LogMatches) -> Iterator[LogSymptom]:
     """Finds mixed NCCL versions. Before 2.23, NCCL did not check them, and failed with vague errors."""
     banners = {each.details["version"]: each for each in seen.of(Marker.NCCL_VERSION)}
     if len(banners) < 2:
@@ -234,12 +234,12 @@ def _different_versions(seen: LogMatches) -> Iterator[Symptom]:
         yield symptom(job.NCCL_VERSION_MISMATCH, *banners.values(), tier=Tier.AMBIGUOUS)
 
 
-def _lost_store(seen: LogMatches) -> Iterator[Symptom]:
+def _lost_store(seen: LogMatches) -> Iterator[LogSymptom]:
     for each in seen.of(Marker.STORE_LOST)[:1]:
         yield symptom(job.PEER_DIED, each, tier=Tier.AFTERMATH)._replace(severity=Severity.INFO)
 
 
-def _sockets(seen: LogMatches) -> Iterator[Symptom]:
+def _sockets(seen: LogMatches) -> Iterator[LogSymptom]:
     uses = seen.of(Marker.SOCKET_CHANNEL, Marker.USES_SOCKETS)
     counts = {int(each.details["nodes"]) for each in seen.of(Marker.NODE_COUNT)}
     chose_sockets = [each for each in uses if "interfaces" not in each.details]

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from ringwatch.diagnose.advice import AdviceContext, fix_for
 from ringwatch.diagnose.excerpt import origin_of
-from ringwatch.diagnose.inference import Symptom, outstanding, symptom, symptoms_in
+from ringwatch.diagnose.inference import LogSymptom, outstanding, symptom, symptoms_in
 from ringwatch.diagnose.match import LogMatch, LogMatches, Marker, Tier
 from ringwatch.diagnose.search import Search, find_plainly
 from ringwatch.diagnose.signatures.exits import signal_of
@@ -35,7 +35,7 @@ _OVERCOME_BY: dict[Cause | Marker, tuple[Marker, ...]] = {
 MAX_QUOTED = 3
 
 
-def ranked(symptoms: Sequence[Symptom], seen: LogMatches) -> list[Symptom]:
+def ranked(symptoms: Sequence[LogSymptom], seen: LogMatches) -> list[LogSymptom]:
     symptoms = [_demoted(each, seen) for each in symptoms]
     symptoms = _with_unrecognised(symptoms, seen)
     # Within a file the order of lines holds. Between files, the timestamps decide.
@@ -57,7 +57,7 @@ def ranked(symptoms: Sequence[Symptom], seen: LogMatches) -> list[Symptom]:
     )
 
 
-def _demoted(found: Symptom, seen: LogMatches) -> Symptom:
+def _demoted(found: LogSymptom, seen: LogMatches) -> LogSymptom:
     """Demotes an error that follows a timeout in the same process: the timeout's abort caused it."""
     timeouts = seen.before(found.match, job.COLLECTIVE_TIMEOUT) if found.cause in _CAN_BE_FALLOUT else []
     if not timeouts:
@@ -68,7 +68,7 @@ def _demoted(found: Symptom, seen: LogMatches) -> Symptom:
     return found._replace(tier=Tier.TEARDOWN) if is_fallout else found
 
 
-def _with_unrecognised(symptoms: list[Symptom], seen: LogMatches) -> list[Symptom]:
+def _with_unrecognised(symptoms: list[LogSymptom], seen: LogMatches) -> list[LogSymptom]:
     """Adds the failure that fits no cause, unless a known one accounts for it."""
     failures = [each for each in symptoms if each.severity is Severity.CRITICAL]
     # Once a rank has given a reason, the exit is not silent.
@@ -91,7 +91,7 @@ def _with_unrecognised(symptoms: list[Symptom], seen: LogMatches) -> list[Sympto
     return symptoms
 
 
-def _own_exceptions(failures: Sequence[Symptom], seen: LogMatches) -> Iterator[LogMatch]:
+def _own_exceptions(failures: Sequence[LogSymptom], seen: LogMatches) -> Iterator[LogMatch]:
     """Yields the application's own exceptions that ended a rank."""
     known = [each.match for each in failures if each.cause is not job.SILENT_EXIT]
     first_known = {each.file: each for each in sorted(known, key=lambda each: -each.offset)}
@@ -117,7 +117,7 @@ class Diagnosis(NamedTuple):
 def diagnose(matches: Sequence[LogMatch], *, nccl_directory: str = "") -> Diagnosis:
     seen = outstanding(matches)
     symptoms = ranked(symptoms_in(seen), seen)
-    by_cause: dict[Cause, list[Symptom]] = {}
+    by_cause: dict[Cause, list[LogSymptom]] = {}
     for each in symptoms:
         by_cause.setdefault(each.cause, []).append(each)
     findings = [_finding(group, seen, nccl_directory) for group in by_cause.values()]
@@ -133,7 +133,7 @@ def root_cause(text: str) -> Finding | None:
     return next((each for each in fatal if each.cause != UNRECOGNISED_FAILURE.name), None)
 
 
-def _finding(symptoms: Sequence[Symptom], seen: LogMatches, nccl_directory: str) -> Finding:
+def _finding(symptoms: Sequence[LogSymptom], seen: LogMatches, nccl_directory: str) -> Finding:
     first = symptoms[0]
     matches = [each.match for each in symptoms]
     return first.cause.found(
@@ -145,7 +145,7 @@ def _finding(symptoms: Sequence[Symptom], seen: LogMatches, nccl_directory: str)
     )
 
 
-def _evidence(first: Symptom, matches: Sequence[LogMatch]) -> str:
+def _evidence(first: LogSymptom, matches: Sequence[LogMatch]) -> str:
     """Quotes the first line, the lines that support it, and then others with another keyword or place."""
     distinct: dict[tuple[str, str, str], LogMatch] = {}
     for each in matches:

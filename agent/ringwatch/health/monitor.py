@@ -108,7 +108,7 @@ class Journal:
 
 
 # Freeing a CUDA context, or a verbs call that waits for ARP, holds up SIGKILL for a second or more.
-PATIENCE = 10
+STUCK_AFTER = 10
 
 
 class StuckWorkers:
@@ -125,5 +125,5 @@ class StuckWorkers:
                 f"the {unkillable_workers[pid]} worker, process {pid}, cannot be killed"
             )
             for pid, since in self._since.items()
-            if now - since >= PATIENCE
+            if now - since >= STUCK_AFTER
         ]

@@ -14,11 +14,11 @@ FINDING = Family(
     ("cause", "severity", "component", "device", "port"),
 )
 COLLECTOR_SUCCESS = Family(
-    "collector_success", "1 if the sensor's reading is fresh. At 0 its series are absent.", ("collector",)
+    "collector_success", "1 if the collector's reading is fresh. At 0 its series are absent.", ("collector",)
 )
 COLLECTOR_DURATION = Family("collector_duration_seconds", "How long the last reading took.", ("collector",))
 COLLECTOR_LAST_SUCCESS = Family(
-    "collector_last_success_timestamp_seconds", "When the sensor last gave a reading.", ("collector",)
+    "collector_last_success_timestamp_seconds", "When the collector last gave a reading.", ("collector",)
 )
 CLUSTER_MEMBERS = Family("cluster_members", "Agents that discovery lists, this one included.")
 HELD_UNTIL = Family("held_until_timestamp_seconds", "When the last hold expires. Absent if there is none.")

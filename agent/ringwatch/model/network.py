@@ -10,7 +10,7 @@ from msgspec import Struct
 
 # A standby is a healthy spare. An unaggregated member has a link, but LACP has not admitted it.
 BondState = Literal["active", "standby", "down", "unaggregated"]
-SkipReason = Literal["excluded", "virtual_function", "management", "sub_device"]
+WhyUnread = Literal["excluded", "virtual_function", "management", "sub_device"]
 
 BYTES_PER_WORD = 4  # counters/ gives data in words, whatever the link's width
 BYTES_PER_GIGABIT = 1e9 / 8
@@ -186,7 +186,7 @@ class RdmaReading(Struct, frozen=True, kw_only=True):
     ports: tuple[RdmaPort, ...] = ()
     stalled: tuple[str, ...] = ()  # devices that did not answer in time; their ports are left out
     blocked: dict[str, tuple[str, ...]] = {}  # by device, the files whose reads have not returned
-    skipped: dict[str, SkipReason] = {}  # devices that are left unread on purpose
+    skipped: dict[str, WhyUnread] = {}  # devices that are left unread on purpose
     reporters: tuple[HealthReporter, ...] | None = ()  # None while devlink does not answer
     read_errors: dict[str, int] = {}  # by device, since it was first seen
 

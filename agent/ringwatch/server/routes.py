@@ -35,7 +35,7 @@ from ringwatch.api.messages import (
 )
 from ringwatch.collectors.manager import CollectorManager
 from ringwatch.config.secrets import Tokens
-from ringwatch.health.monitor import PATIENCE
+from ringwatch.health.monitor import STUCK_AFTER
 from ringwatch.model.backends import BACKENDS
 from ringwatch.model.findings import Finding
 from ringwatch.model.protocol import PeerError, ProbeRequest, Request
@@ -118,7 +118,7 @@ class HoldHandler:
             await self._collector_manager.release_gpus()
         await self._commit()
         with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(PATIENCE):
+            async with asyncio.timeout(STUCK_AFTER):
                 while self._unkillable_workers():  # noqa: ASYNC110 - rare, and they have no common event
                     await asyncio.sleep(POLL_INTERVAL)
         stuck = [f"the {what} worker, process {pid}" for pid, what in self._unkillable_workers().items()]
