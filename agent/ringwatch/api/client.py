@@ -12,8 +12,9 @@ import os
 import ssl
 import time
 from collections.abc import AsyncIterator, Callable, Mapping, Sequence
+from dataclasses import dataclass
 from http import HTTPStatus
-from typing import Any, NamedTuple, TypeVar
+from typing import Any, NamedTuple
 
 import aiohttp
 import msgspec
@@ -21,12 +22,9 @@ import msgspec
 from ringwatch.api import signing
 from ringwatch.config.secrets import Trust
 from ringwatch.config.values import Address
-from ringwatch.model.protocol import PeerError, Request
+from ringwatch.model.protocol import PeerError, Reply, Request
 from ringwatch.model.rings import Member, Mismatch
 from ringwatch.model.text import ThrottledWarning
-
-Reply = TypeVar("Reply")
-
 
 log = logging.getLogger(__name__)
 
@@ -234,12 +232,12 @@ def _clock_offset(response: Response) -> float:
     return email.utils.mktime_tz(date) - time.time() if date else 0
 
 
+@dataclass(repr=False)
 class StatusClient:
     """Reads agents' unsigned routes, for `ringwatch status` and `ringwatch bundle`."""
 
-    def __init__(self, transport: Transport, tokens: Sequence[bytes]) -> None:
-        self._transport = transport
-        self._tokens = tokens
+    transport: Transport
+    tokens: Sequence[bytes]
 
     async def read(self, agent: Address | Member, path: str, reply: type[Reply], timeout: float) -> Reply:
         return (await self.get(agent, path, timeout)).decoded(reply)
@@ -247,9 +245,9 @@ class StatusClient:
     async def get(self, agent: Address | Member, path: str, timeout: float) -> Response:
         """Send a GET. The status token is sent as it is, so it goes only to an agent that answers 401."""
         async with deadline(agent, timeout):
-            response = await self._transport.send(agent, path, {})
-            for token in self._tokens:
+            response = await self.transport.send(agent, path, {})
+            for token in self.tokens:
                 if response.status == HTTPStatus.UNAUTHORIZED:
                     bearer = f"Bearer {token.decode(errors='replace')}"
-                    response = await self._transport.send(agent, path, {"Authorization": bearer})
+                    response = await self.transport.send(agent, path, {"Authorization": bearer})
         return response

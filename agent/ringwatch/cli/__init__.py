@@ -68,11 +68,7 @@ class Commands(click.Group):
             _abandon_output(error)
 
 
-@click.group(
-    cls=Commands,
-    epilog=EXAMPLES,
-    context_settings={"help_option_names": ["-h", "--help"]},
-)
+@click.group(cls=Commands, epilog=EXAMPLES, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(__version__, prog_name="ringwatch")
 def ringwatch() -> None:
     """Export GPU and fabric health to Prometheus, and find broken links with small rings."""

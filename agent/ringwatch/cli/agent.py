@@ -5,7 +5,7 @@ import contextlib
 import sys
 from collections.abc import Awaitable, Callable
 from pathlib import Path
-from typing import Any, NoReturn, TypeVar
+from typing import Any, NoReturn
 
 import click
 from click.core import ParameterSource
@@ -23,10 +23,9 @@ from ringwatch.config import values
 from ringwatch.config.secrets import PEER, PROBE, STATUS, Trust, read_token, read_trust
 from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Address
-from ringwatch.model.protocol import PeerError
+from ringwatch.model.protocol import PeerError, Reply
 
 Command = Callable[..., Any]
-Reply = TypeVar("Reply")
 
 FILE = click.Path(path_type=Path, readable=False)
 
@@ -52,7 +51,7 @@ def agent_options(command: Command) -> Command:
         type=FILE,
         help="A file with the token, in place of RINGWATCH_PROBE_TOKEN or RINGWATCH_TOKEN.",
     )
-    return _with_address(token_file(_with_tls(command)))
+    return _with_connection(command, token_file)
 
 
 def reader_options(command: Command) -> Command:
@@ -65,23 +64,11 @@ def reader_options(command: Command) -> Command:
         type=FILE,
         help="A file with the status token, if agents ask for one, in place of RINGWATCH_STATUS_TOKEN.",
     )
-    return _with_address(token_file(_with_tls(command)))
+    return _with_connection(command, token_file)
 
 
-def _with_address(command: Command) -> Command:
-    return click.option(
-        "--agent",
-        metavar="HOST:PORT",
-        envvar=["RINGWATCH_AGENT", "RINGWATCH_LISTEN"],
-        default=f"127.0.0.1:{values.DEFAULT_PORT}",
-        show_default=True,
-        callback=parsed(values.address),
-        help="Where the agent listens.",
-    )(command)
-
-
-def _with_tls(command: Command) -> Command:
-    """Add the TLS options. Only `_chosen_trust` reads them, so they go to the context, not the command."""
+def _with_connection(command: Command, token_file: Callable[[Command], Command]) -> Command:
+    """Add the address, token and TLS options. Only `_chosen_trust` reads the last, from the context."""
 
     def keep(context: click.Context, parameter: click.Parameter, value: object) -> None:
         context.meta[str(parameter.name)] = value
@@ -89,6 +76,11 @@ def _with_tls(command: Command) -> Command:
     def keep_name(context: click.Context, parameter: click.Parameter, raw: str | None) -> None:
         keep(context, parameter, parsed(values.server_name)(context, parameter, raw))
 
+    address = click.option(
+        "--agent", metavar="HOST:PORT", envvar=["RINGWATCH_AGENT", "RINGWATCH_LISTEN"], show_default=True,
+        default=f"127.0.0.1:{values.DEFAULT_PORT}", callback=parsed(values.address),
+        help="Where the agent listens.",
+    )  # fmt: skip
     ca_file = click.option(
         "--tls-ca-file", metavar="FILE", envvar="RINGWATCH_TLS_CA_FILE", type=FILE, callback=keep,
         expose_value=False, help="Speak TLS, and trust the authorities in this file.",
@@ -97,7 +89,7 @@ def _with_tls(command: Command) -> Command:
         "--tls-server-name", metavar="NAME", envvar="RINGWATCH_TLS_SERVER_NAME", callback=keep_name,
         expose_value=False, help="The name in the agents' certificates, if not their own.",
     )  # fmt: skip
-    return ca_file(server_name(command))
+    return address(token_file(ca_file(server_name(command))))
 
 
 def _chosen_trust() -> Trust | None:

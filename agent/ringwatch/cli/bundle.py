@@ -143,7 +143,7 @@ def _text(lines: Iterable[str]) -> str:
 
 
 def _versions(snapshot: Snapshot) -> Iterator[str]:
-    gpus, rdma = snapshot.known_gpus, snapshot.readings.rdma
+    gpus = snapshot.known_gpus
     versions = {
         "node": snapshot.node,
         "time": utc(snapshot.time),
@@ -159,7 +159,7 @@ def _versions(snapshot: Snapshot) -> Iterator[str]:
     for gpu in gpus.gpus:
         facts = {"UUID": gpu.uuid, "PCI": gpu.pci_address, "serial": gpu.serial, "VBIOS": gpu.vbios_version}
         yield f"GPU {gpu.index}: {_listed({'model': gpu.model, **facts})}"
-    for port in rdma.ports if rdma else ():
+    for port in snapshot.readings.ports:
         facts = {"model": port.model, "PCI": port.pci_address, "serial": port.serial, "driver": port.driver}
         yield f"{port.device} port {port.port}: {_listed({**facts, 'firmware': port.firmware})}"
 

@@ -6,17 +6,7 @@ from pathlib import Path
 
 import click
 
-from ringwatch.cli.output import (
-    ExitStatus,
-    Line,
-    echo,
-    exit_status,
-    explained_finding_lines,
-    fill_terminal,
-    json_option,
-    print_json,
-    print_lines,
-)
+from ringwatch.cli import output
 from ringwatch.diagnose import advice, files, job_logs, ranking
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.catalogue.job import UNRECOGNISED_FAILURE
@@ -32,33 +22,33 @@ Examples:
 
 @click.command(epilog=EXAMPLES)
 @click.argument("logs", metavar="LOG...", nargs=-1)
-@json_option
+@output.json_option
 def diagnose(logs: tuple[str, ...], as_json: bool) -> None:
     """Name the cause of a failed job from its logs: files, directories, or - for standard input."""
     if not logs and sys.stdin and sys.stdin.isatty():
         raise click.UsageError("name a log or a directory of logs, or pipe one in")
     missing = [path for path in logs if path != files.STANDARD_INPUT and _is_missing(path)]
     for path in missing:
-        echo(f"ringwatch: {path} does not exist", err=True)
+        output.echo(f"ringwatch: {path} does not exist", err=True)
     if missing:
-        sys.exit(ExitStatus.BAD_INPUT)
+        sys.exit(output.ExitStatus.BAD_INPUT)
 
     job = job_logs.read_job(logs or [files.STANDARD_INPUT])
     for file, problem in job.problems.items():
-        echo(f"ringwatch: {file} {problem}", err=True)
+        output.echo(f"ringwatch: {file} {problem}", err=True)
     if not job.read:
-        sys.exit(ExitStatus.BAD_INPUT)
+        sys.exit(output.ExitStatus.BAD_INPUT)
 
     result = ranking.diagnose(job.matches, nccl_directory=_directory_without_link())
     summary = _summary(result, is_whole=job.is_whole)
     if as_json:
-        print_json(result.findings, summary=summary, read=job.read, problems=job.problems)
+        output.print_json(result.findings, summary=summary, read=job.read, problems=job.problems)
     else:
-        echo(fill_terminal(summary) + "\n" * bool(result.findings))
+        output.echo(output.fill_terminal(summary) + "\n" * bool(result.findings))
         for finding in result.findings:
             meaning = advice.MEANINGS.get(finding.cause) or CATALOGUE[finding.cause].meaning
-            print_lines([*explained_finding_lines(finding, meaning), Line("")])
-    sys.exit(exit_status(result.findings, could_tell=job.is_whole and result.healthy is not None))
+            output.print_lines([*output.explained_finding_lines(finding, meaning), output.Line("")])
+    sys.exit(output.exit_status(result.findings, could_tell=job.is_whole and result.healthy is not None))
 
 
 def _is_missing(path: str) -> bool:

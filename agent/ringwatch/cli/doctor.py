@@ -10,15 +10,7 @@ from pathlib import Path
 
 import click
 
-from ringwatch.cli.output import (
-    echo,
-    exit_status,
-    finding_lines,
-    json_option,
-    print_json,
-    print_lines,
-    wrapped,
-)
+from ringwatch.cli import output
 from ringwatch.config import sources, values
 from ringwatch.config.settings import SettingsError
 from ringwatch.doctor.check import Check, CheckStatus
@@ -47,7 +39,7 @@ Examples:
     type=click.Path(path_type=Path, readable=False),
     help="The agent's settings, for expect, disable_rules and the like.",
 )
-@json_option
+@output.json_option
 def doctor(config: Path | None, timeout: str, no_ring: bool, as_json: bool, **flags: str | None) -> None:
     """Check this node, or this container, for what would fail a job.
 
@@ -66,10 +58,10 @@ def doctor(config: Path | None, timeout: str, no_ring: bool, as_json: bool, **fl
     result = asyncio.run(examine(settings, dict(os.environ), timeout=seconds, ring=not no_ring))
     if as_json:
         checks = [{"name": each.name, "status": each.status, "detail": each.detail} for each in result.checks]
-        print_json(result.findings, checks=checks, nccl=result.plan and result.plan.as_json())
+        output.print_json(result.findings, checks=checks, nccl=result.plan and result.plan.as_json())
     else:
         _print_checks(result.checks)
-    sys.exit(exit_status(result.findings, could_tell=result.could_tell))
+    sys.exit(output.exit_status(result.findings, could_tell=result.could_tell))
 
 
 NAME_WIDTH = 20
@@ -86,14 +78,14 @@ def _print_checks(checks: Sequence[Check]) -> None:
     """Print the checks by status. Failures come last, where they stay on the screen."""
     for status, (title, colour) in SECTIONS.items():
         if section := [check for check in checks if check.status is status]:
-            echo(title, colour=colour)
+            output.echo(title, colour=colour)
             for check in section:
-                print_lines(wrapped(f"  {check.name}".ljust(NAME_WIDTH), check.detail))
-            echo()
+                output.print_lines(output.wrapped(f"  {check.name}".ljust(NAME_WIDTH), check.detail))
+            output.echo()
     for finding in ranked(finding for check in checks for finding in check.findings):
-        print_lines(finding_lines(finding))
-        echo()
+        output.print_lines(output.finding_lines(finding))
+        output.echo()
     counts = Counter(check.status for check in checks)
     passed = counts[CheckStatus.PASSED] + counts[CheckStatus.NOTED]
     unchecked = counts[CheckStatus.NOT_CHECKED] + counts[CheckStatus.NO_ANSWER]
-    echo(f"{counts[CheckStatus.FAILED]} failed, {passed} passed, {unchecked} could not be checked.")
+    output.echo(f"{counts[CheckStatus.FAILED]} failed, {passed} passed, {unchecked} could not be checked.")

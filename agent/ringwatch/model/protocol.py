@@ -16,7 +16,7 @@ Unknown fields are ignored, so a release may add some without raising VERSION.
 """
 
 from enum import StrEnum
-from typing import Annotated
+from typing import Annotated, TypeVar
 
 from msgspec import Meta, Struct
 
@@ -198,6 +198,7 @@ class TaskStatus(Struct, frozen=True, kw_only=True):
 RingRequest = Hello | Invite | Prepare | Run | Finish
 TaskRequest = Begin | Poll | Dismiss
 Request = RingRequest | TaskRequest
+Reply = TypeVar("Reply")
 
 
 class PeerError(Exception):

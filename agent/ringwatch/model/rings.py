@@ -186,6 +186,9 @@ class Hop(Struct, frozen=True, omit_defaults=True, kw_only=True):
     least_seconds: float | None = None  # without waits for a CPU; None if other traffic shared a port
     latency: Duration | None = None
 
+    def partner_of(self, member: str) -> str:
+        return self.receiver if self.sender == member else self.sender
+
 
 class Ring(Struct, frozen=True, kw_only=True):
     """The outcome on one lane. Members go by their names in discovery."""

@@ -10,7 +10,7 @@ from ringwatch.model.findings import Finding
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.health import Cable, DeviceIdentity, Fitness
 from ringwatch.model.kernel import KernelReading
-from ringwatch.model.network import NetdevReading, RdmaReading
+from ringwatch.model.network import Interface, NetdevReading, RdmaPort, RdmaReading
 from ringwatch.model.node import Owner
 from ringwatch.model.pci import PciReading
 from ringwatch.model.rings import Obstacle, Report, Result, Ring, SkipReason
@@ -31,6 +31,14 @@ class Readings(Struct, frozen=True, kw_only=True):
     netdev: NetdevReading | None = None
     kmsg: KernelReading | None = None
     pci: PciReading | None = None
+
+    @property
+    def ports(self) -> tuple[RdmaPort, ...]:
+        return self.rdma.ports if self.rdma else ()
+
+    @property
+    def interfaces(self) -> tuple[Interface, ...]:
+        return self.netdev.interfaces if self.netdev else ()
 
 
 class CollectorStatus(Struct, frozen=True, kw_only=True):
@@ -146,7 +154,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 
     def rails_of(self, finding: Finding) -> list[str]:
         """Return the rails that the finding's port, or its interface, is on."""
-        ports = self.readings.rdma.ports if self.readings.rdma else ()
+        ports = self.readings.ports
         behind = {(port.device, port.port) for port in ports if port.netdev and port.netdev == finding.device}
         return [
             rail.name
@@ -158,11 +166,9 @@ class Snapshot(Struct, frozen=True, kw_only=True):
 
 def incidental_cards(readings: Readings) -> set[str]:
     """Return the PCI addresses of ordinary NICs that show an RDMA port, but are on no RDMA fabric."""
-    ports = readings.rdma.ports if readings.rdma else ()
-    interfaces = readings.netdev.interfaces if readings.netdev else ()
-    virtual = (
-        {card.address for card in readings.pci.cards if card.virtual_function} if readings.pci else set()
-    )
+    ports, interfaces = readings.ports, readings.interfaces
+    cards = readings.pci.cards if readings.pci else ()
+    virtual = {card.address for card in cards if card.virtual_function}
     # A cloud puts a virtual function beneath a guest's ordinary interface, only to make that faster.
     accelerators = virtual & {each.pci_address for each in interfaces if each.master and not each.bond_state}
     return accelerators | {port.pci_address for port in ports if port.driver in ETHERNET_DRIVERS} - {""}

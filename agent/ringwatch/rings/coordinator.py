@@ -4,12 +4,13 @@ import asyncio
 import random
 from collections import defaultdict
 from collections.abc import Callable, Mapping, Sequence
-from typing import TypeVar
+from dataclasses import dataclass
 
 from msgspec.structs import replace
 
 from ringwatch.model import protocol
-from ringwatch.model.protocol import Answer, Finish, Invite, PeerError, Prepare, Request, Run
+from ringwatch.model.backends import BackendSpec, Timing
+from ringwatch.model.protocol import Answer, Finish, Invite, PeerError, Prepare, Reply, Request, Run
 from ringwatch.model.rings import (
     End,
     Member,
@@ -24,27 +25,24 @@ from ringwatch.model.rings import (
     SkipReason,
 )
 from ringwatch.rings.blame.judge import judge
-from ringwatch.rings.interfaces import PeerClient, Prober
-
-Reply = TypeVar("Reply")
+from ringwatch.rings.interfaces import Cluster, PeerClient
 
 LATE_SHARE = 0.5  # of a deadline; a member that starts later than this makes its partners miss theirs
 
 
+@dataclass
 class Coordinator:
     """Runs one backend's rings for the scheduler, retests and preflight.
 
     It need not be a member of a ring that it runs.
     """
 
-    def __init__(
-        self, network: PeerClient, prober: Prober, profile: Callable[[], Profile], rng: random.Random
-    ) -> None:
-        self.network = network
-        self.spec = prober.spec
-        self.timing = prober.timing
-        self.profile = profile
-        self.rng = rng
+    network: PeerClient
+    cluster: Cluster
+    spec: BackendSpec
+    timing: Timing
+    profile: Callable[[], Profile]
+    rng: random.Random
 
     async def run(self, members: Sequence[Member], rails: Sequence[str], needs: str = "") -> dict[str, Ring]:
         """Run a ring on each rail among the members that can take part, and return the outcomes by rail.

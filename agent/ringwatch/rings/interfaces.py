@@ -1,15 +1,13 @@
 """What rings need from the rest of the agent. The daemon and the simulator each implement these."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import Any, Protocol, TypeVar
+from typing import Any, Protocol
 
 from ringwatch.model.backends import BackendSpec, Timing
 from ringwatch.model.findings import Finding
 from ringwatch.model.node import Location
-from ringwatch.model.protocol import LinkChanges, Request
+from ringwatch.model.protocol import LinkChanges, Reply, Request
 from ringwatch.model.rings import AdmissionOverride, Lane, Member, Offers, Plan, Reports
-
-Reply = TypeVar("Reply")
 
 
 class PeerClient(Protocol):

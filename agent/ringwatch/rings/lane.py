@@ -37,6 +37,7 @@ log = logging.getLogger(__name__)
 
 HISTORY = 10  # probes
 NOT_PROBED = Obstacle(SkipReason.NO_PARTNER, "no ring has reached this lane lately")
+GONE = Obstacle(SkipReason.NO_DEVICE, "the rail has gone")
 RAILS_SHOWN = 8
 
 # A trouble is a skip that this node's own worker caused.

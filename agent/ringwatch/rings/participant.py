@@ -7,6 +7,7 @@ import asyncio
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
 
 from ringwatch.model import protocol
 from ringwatch.model.protocol import Answer, Finish, Hello, Invite, PeerError, Prepare, RingRequest, Run
@@ -22,7 +23,7 @@ from ringwatch.model.rings import (
     SkipReason,
 )
 from ringwatch.rings.interfaces import Probe
-from ringwatch.rings.lane import LaneRecord, Lanes
+from ringwatch.rings.lane import GONE, LaneRecord, Lanes
 
 CLOSE_TIMEOUT = 1.2  # the agent exits on time even if a worker cannot
 SHARE_OF_ONE_PEER = 2 / 3  # of the workers, so that one that invites without end cannot stop all rings
@@ -46,43 +47,35 @@ class Budget:
         self._times[rail].append(asyncio.get_running_loop().time())
 
 
+@dataclass
 class _Reservation:
     """This node's part in one ring, from the invitation to the end of its worker."""
 
-    def __init__(self, invite: Invite, lanes: Lanes, rails: list[str]) -> None:
-        self.ring = invite.ring
-        self.my_name = invite.guest
-        self.inviter = invite.profile.node
-        self.trial = invite.trial
-        self.override = invite.override
-        self.lanes = lanes
-        self.rails = rails
-        self.probe: Probe | None = None
-        self.offers: Offers | None = None
-        self.running = False
-        self.reports = Reports()
-        self.lease: asyncio.TimerHandle | None = None
-        self.closing: asyncio.Task[None] | None = None
+    invite: Invite
+    lanes: Lanes
+    rails: list[str]  # those that it accepted
+    probe: Probe | None = None
+    offers: Offers | None = None
+    running: bool = False
+    reports: Reports = field(default_factory=Reports)
+    lease: asyncio.TimerHandle | None = None
+    closing: asyncio.Task[None] | None = None
 
 
+@dataclass
 class Participant:
     """Answers the ring requests of every coordinator, this agent's own included. `RingService` calls it."""
 
-    def __init__(
-        self,
-        lanes: Mapping[str, Lanes],
-        profile: Callable[[AdmissionOverride | None], Profile],
-        meet: Callable[[Profile], None],
-        max_bytes: int,
-        changed: Callable[[], None],
-    ) -> None:
-        self._lanes = lanes
-        self._profile = profile
-        self._meet = meet
-        self._changed = changed
+    lanes: Mapping[str, Lanes]
+    profile: Callable[[AdmissionOverride | None], Profile]
+    meet: Callable[[Profile], None]
+    max_bytes: int
+    changed: Callable[[], None]
+
+    def __post_init__(self) -> None:
         self._budgets = {
-            name: Budget(max(max_bytes // each.spec.bytes_per_probe, 1), each.timing.interval)
-            for name, each in lanes.items()
+            name: Budget(max(self.max_bytes // each.spec.bytes_per_probe, 1), each.timing.interval)
+            for name, each in self.lanes.items()
         }
         self._reservations: dict[str, _Reservation] = {}
         self._closed = False
@@ -91,9 +84,9 @@ class Participant:
         """Answer one request. Raise PeerError if it is out of order or invalid."""
         match request:
             case Hello():
-                return self._profile(request.override)
+                return self.profile(request.override)
             case Invite():
-                self._meet(request.profile)
+                self.meet(request.profile)
                 return self._invite(request)
             case Prepare():
                 return await self._prepare(request)
@@ -108,18 +101,13 @@ class Participant:
         self._closed = True
         if self._reservations:
             await asyncio.wait(
-                [self._leave(reservation, {}) for reservation in self._reservations.values()],
-                timeout=CLOSE_TIMEOUT,
+                [self._leave(each, {}) for each in self._reservations.values()], timeout=CLOSE_TIMEOUT
             )
 
     def _invite(self, invite: Invite) -> Answer:
-        lanes = self._lanes.get(invite.backend)
-        if lanes is None:
-            return self._decline(
-                invite, Obstacle(SkipReason.NO_DEVICE, f"it does not run {invite.backend} rings")
-            )
-        if refusal := self._refusal(invite, lanes):
-            return self._decline(invite, refusal)
+        if refusal := self._refusal(invite):
+            return Answer(self.profile(None), declined=dict.fromkeys(invite.rails, refusal))
+        lanes = self.lanes[invite.backend]
         records, shown = lanes.records(), lanes.prober.lanes(invite.override)
         accepted, declined = [], {}
         for rail in dict.fromkeys(invite.rails):
@@ -131,33 +119,28 @@ class Participant:
         if accepted:
             reservation = self._reservations[invite.ring] = _Reservation(invite, lanes, accepted)
             self._renew(reservation, lanes.timing.control)
-        return Answer(self._profile(None), accepted, declined)
+        return Answer(self.profile(None), accepted, declined)
 
-    def _decline(self, invite: Invite, reason: Obstacle) -> Answer:
-        return Answer(self._profile(None), declined=dict.fromkeys(invite.rails, reason))
-
-    def _refusal(self, invite: Invite, lanes: Lanes) -> Obstacle | None:
+    def _refusal(self, invite: Invite) -> Obstacle | None:
+        if (lanes := self.lanes.get(invite.backend)) is None:
+            return Obstacle(SkipReason.NO_DEVICE, f"it does not run {invite.backend} rings")
         if invite.protocol != protocol.VERSION:
             return Obstacle(
                 SkipReason.PROTOCOL, f"it speaks protocol {protocol.VERSION}, not {invite.protocol}"
             )
-        if invite.profile.group is None or invite.profile.group != self._profile(None).group:
+        if invite.profile.group is None or invite.profile.group != self.profile(None).group:
             return Obstacle(SkipReason.NO_PARTNER, "it is not known to be of the same group")
         if lanes.spec.one_lane_per_worker and len(invite.rails) > 1:
             return Obstacle(SkipReason.PROTOCOL, f"{invite.backend} takes one rail at a time")
         if invite.ring in self._reservations:
             return Obstacle(SkipReason.BUSY, "it is in this ring already, under another name")
-        inviters = [
-            reservation.inviter for reservation in self._reservations.values() if reservation.lanes is lanes
-        ]
+        inviters = [each.invite.profile.node for each in self._reservations.values() if each.lanes is lanes]
         if self._closed or len(inviters) >= lanes.spec.max_workers:
             return Obstacle(SkipReason.BUSY, "it has no free worker")
         share = math.ceil(lanes.spec.max_workers * SHARE_OF_ONE_PEER)
-        if inviters.count(invite.profile.node) >= share and invite.profile.node != self._profile(None).node:
+        if inviters.count(invite.profile.node) >= share and invite.profile.node != self.profile(None).node:
             return Obstacle(SkipReason.BUSY, "it keeps its other workers for other nodes")
-        if lanes.spec.on_gpus and any(
-            reservation.lanes.spec.on_gpus for reservation in self._reservations.values()
-        ):
+        if lanes.spec.on_gpus and any(each.lanes.spec.on_gpus for each in self._reservations.values()):
             return Obstacle(SkipReason.BUSY, "it is in a ring of another backend")
         return None
 
@@ -168,7 +151,7 @@ class Participant:
             return obstacle
         if record.fault_state.quarantined and invite.is_scheduled:
             return Obstacle(SkipReason.FAULTED, "it has a fault on this rail")
-        rail, lanes = record.lane.rail, self._lanes[invite.backend]
+        rail, lanes = record.lane.rail, self.lanes[invite.backend]
         reserved = sum(
             reservation.lanes is lanes and rail in reservation.rails and not reservation.running
             for reservation in self._reservations.values()
@@ -183,13 +166,12 @@ class Participant:
             raise PeerError("it did not accept these rails, or has made its offers already")
         self._renew(reservation, reservation.lanes.timing.offer)
         # A port may have dropped, or a job have started, since the invitation.
-        lanes = reservation.lanes.prober.lanes(reservation.override)
-        gone = Obstacle(SkipReason.NO_DEVICE, "the rail has gone")
-        obstacles = {rail: lanes[rail].obstacle if rail in lanes else gone for rail in request.rails}
+        lanes = reservation.lanes.prober.lanes(reservation.invite.override)
+        obstacles = {rail: lanes[rail].obstacle if rail in lanes else GONE for rail in request.rails}
         blocked = {rail: obstacle for rail, obstacle in obstacles.items() if obstacle}
         offers = Offers()
         if free := [rail for rail in obstacles if rail not in blocked]:
-            reservation.probe = reservation.lanes.prober.open(free, reservation.override)
+            reservation.probe = reservation.lanes.prober.open(free, reservation.invite.override)
             offers = await reservation.probe.offer()
         reservation.offers = Offers(offers.offers, offers.obstacles | blocked)
         return reservation.offers
@@ -233,8 +215,8 @@ class Participant:
             reservation.lease.cancel()
         # Any outcome but a scheduled pass can start another ring at once, so free the worker before
         # reporting.
-        results = {ring.result_of(reservation.my_name) for ring in outcomes.values()}
-        is_settled = results == {Result.OK} and not reservation.override
+        results = {ring.result_of(reservation.invite.guest) for ring in outcomes.values()}
+        is_settled = results == {Result.OK} and not reservation.invite.override
         try:
             if is_settled:
                 self._report(reservation, outcomes)
@@ -248,21 +230,21 @@ class Participant:
             if reservation.probe:
                 await reservation.lanes.prober.close(reservation.probe)
         finally:
-            del self._reservations[reservation.ring]
+            del self._reservations[reservation.invite.ring]
 
     def _report(self, reservation: _Reservation, outcomes: Mapping[str, Ring]) -> None:
         # Only the suspect that asked for a trial records it.
-        if not self._closed and not reservation.trial:
+        if not self._closed and not reservation.invite.trial:
             self._record(reservation, outcomes)
-            self._changed()
+            self.changed()
 
     def _record(self, reservation: _Reservation, outcomes: Mapping[str, Ring]) -> None:
-        me = reservation.my_name
+        me = reservation.invite.guest
         for rail, record in reservation.lanes.records().items():
             if rail not in reservation.rails:
                 continue
             ring = outcomes.get(rail) or Ring(left_out={me: COORDINATOR_SILENT})
-            if reservation.override:
+            if reservation.invite.override:
                 record.add_requested(ring, me, reservation.reports.reports.get(rail))
                 continue
             if reservation.probe:

@@ -8,7 +8,8 @@ import asyncio
 import itertools
 import random
 from collections import Counter
-from collections.abc import Callable, Coroutine, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -24,8 +25,6 @@ from ringwatch.rings.interfaces import Cluster, PeerClient
 
 SECOND_CHANCES = 4  # members of other groups that are asked again in each round
 INTRODUCTIONS = 16  # members with unknown domains that are asked in each round
-
-Ask = Callable[[str, float], Coroutine[None, None, Profile | None]]  # takes a member's name and a timeout
 
 
 class Group:
@@ -95,7 +94,7 @@ class PeerTable:
     """Keeps each member's domains, and the topology of each rail. `RingService` feeds it every profile."""
 
     def __init__(self, cluster: Group, network: PeerClient) -> None:
-        self._cluster = cluster
+        self.cluster = cluster
         self._network = network
         self._own_domains = cluster.place.domains
         self._domains: dict[str, Mapping[str, str]] = {}  # by member, then rail
@@ -105,7 +104,7 @@ class PeerTable:
 
     def learn(self, name: str, profile: Profile) -> bool:
         """Record a member's domains, and return whether it is in this agent's group."""
-        if not self._cluster.admits(name, profile):
+        if not self.cluster.admits(name, profile):
             return False
         if name in self._members() and self._domains.get(name) != profile.domains:
             self._domains[name] = profile.domains
@@ -115,7 +114,7 @@ class PeerTable:
 
     def topology(self, rail: str) -> Topology:
         members = self._members()
-        domains = {**self._domains, self._cluster.me.name: self._own_domains}
+        domains = {**self._domains, self.cluster.me.name: self._own_domains}
         # All rails without labels of their own share one topology.
         key = rail if any(rail in each for each in domains.values()) else EVERY
         if key not in self._topologies:
@@ -127,13 +126,13 @@ class PeerTable:
 
     async def ask(self, name: str, timeout: float, network: PeerClient | None = None) -> Profile | None:
         """Fetch a member's profile. Return None if it does not answer or is in another group."""
-        member = self._cluster.members.get(name)
+        member = self.cluster.members.get(name)
         return await self._greet(member, timeout, network) if member else None
 
     async def greet_unknown_peers(self, timeout: float) -> None:
         """Ask a few more members for their domains, so that a check seldom has to ask first."""
-        chosen = self._cluster.second_chances()
-        if self._cluster.place.domains or self._cluster.place.group:
+        chosen = self.cluster.second_chances()
+        if self.cluster.place.domains or self.cluster.place.group:
             members = self._members()
             unknown = [name for name in self._to_meet if name not in self._domains] or self.unknown_peers()
             self._to_meet = unknown[INTRODUCTIONS:]
@@ -149,11 +148,11 @@ class PeerTable:
         if len(self._domains) >= len(members) - 1:
             return []
         circle = sorted(members, key=natural_key)
-        others = nearest(circle, circle.index(self._cluster.me.name), len(circle))
+        others = nearest(circle, circle.index(self.cluster.me.name), len(circle))
         return [name for name in others if name not in self._domains]
 
     def lacks_neighbours(self, rail: str) -> bool:
-        return self.topology(rail).lacks_neighbours(self._cluster.me.name)
+        return self.topology(rail).lacks_neighbours(self.cluster.me.name)
 
     async def _greet(
         self, member: Member, timeout: float, network: PeerClient | None = None
@@ -165,9 +164,9 @@ class PeerTable:
         return profile if self.learn(member.name, profile) else None
 
     def _members(self) -> Mapping[str, Member]:
-        if self._cluster.place.domains != self._own_domains:
-            self._own_domains, self._topologies = self._cluster.place.domains, {}
-        members = self._cluster.members
+        if self.cluster.place.domains != self._own_domains:
+            self._own_domains, self._topologies = self.cluster.place.domains, {}
+        members = self.cluster.members
         if members is not self._members_seen:
             self._members_seen, self._topologies = members, {}
             self._to_meet = [name for name in self._to_meet if name in members]
@@ -181,43 +180,33 @@ REMEMBERED_FREE = 8
 SHARED_FOR = 0.25  # lanes share a query that is younger than this part of the timeout
 
 
+@dataclass
 class PartnerFinder:
     """Starts one backend's partner queries, and remembers which members were free lately."""
 
-    def __init__(
-        self,
-        cluster: Cluster,
-        peer_table: PeerTable,
-        timeout: float,
-        rng: random.Random,
-        ask: Ask | None = None,
-    ) -> None:
-        self._ask = ask
-        self._cluster = cluster
-        self._peer_table = peer_table
-        self._timeout = timeout
-        self._rng = rng
-        self._lately_free: list[str] = []
-        self._latest: PartnerQuery | None = None
+    peer_table: PeerTable
+    timeout: float
+    rng: random.Random
+    network: PeerClient | None = None  # in place of the peer table's own
+    lately_free: list[str] = field(default_factory=list)
+    _latest: "PartnerQuery | None" = None
 
     def query(self) -> "PartnerQuery":
         """Return a new query, or one that another lane started a moment ago."""
         now = asyncio.get_running_loop().time()
-        if self._latest is None or now - self._latest.started > self._timeout * SHARED_FOR:
-            self._latest = PartnerQuery(
-                self._peer_table, self._candidates(), self._lately_free, self._timeout, self._ask
-            )
+        if self._latest is None or now - self._latest.started > self.timeout * SHARED_FOR:
+            self._latest = PartnerQuery(self, self._candidates())
         return self._latest
 
     def shares_leaf(self, name: str, rail: str) -> bool:
-        return self._peer_table.topology(rail).share_leaf(self._cluster.me.name, name)
+        return self.peer_table.topology(rail).share_leaf(self.peer_table.cluster.me.name, name)
 
     def _candidates(self) -> list[str]:
         """Return whom to ask, in order: a random few, those that were free lately, then more at random."""
-        members = self._cluster.members
-        sample = self._rng.sample(list(members), min(len(members), MAX_ASKED))
-        names = [*sample[:ASKED_AT_ONCE], *self._lately_free, *sample[ASKED_AT_ONCE:]]
-        return [name for name in dict.fromkeys(names) if name != self._cluster.me.name]
+        members = self.peer_table.cluster.members
+        sample = self.rng.sample(list(members), min(len(members), MAX_ASKED))
+        names = [*sample[:ASKED_AT_ONCE], *self.lately_free, *sample[ASKED_AT_ONCE:]]
+        return [name for name in dict.fromkeys(names) if name != self.peer_table.cluster.me.name]
 
 
 class PartnerQuery:
@@ -226,20 +215,11 @@ class PartnerQuery:
     Each member is asked once, however many lanes use the query.
     """
 
-    def __init__(
-        self,
-        peer_table: PeerTable,
-        candidates: list[str],
-        lately_free: list[str],
-        timeout: float,
-        ask: Ask | None = None,
-    ) -> None:
+    def __init__(self, finder: PartnerFinder, candidates: Sequence[str] = ()) -> None:
         self.started = asyncio.get_running_loop().time()
-        self._peer_table = peer_table
-        self._ask = ask or peer_table.ask
+        self._finder = finder
+        self._peer_table = finder.peer_table
         self._candidates = candidates
-        self._lately_free = lately_free
-        self._timeout = timeout
         self._answers: dict[str, asyncio.Task[Profile | None]] = {}
 
     async def find_neighbours(self, rail: str) -> None:
@@ -260,7 +240,7 @@ class PartnerQuery:
             free |= {name: theirs for name, theirs in answered.items() if theirs.obstacle is None}
             if sum(not theirs.quarantined for theirs in free.values()) >= wanted:
                 break
-        self._lately_free[:] = list(dict.fromkeys([*free, *self._lately_free]))[:REMEMBERED_FREE]
+        self._finder.lately_free = list(dict.fromkeys([*free, *self._finder.lately_free]))[:REMEMBERED_FREE]
         return free
 
     async def lanes_of(self, names: Iterable[str], lane: Lane) -> dict[str, LaneProfile]:
@@ -277,7 +257,8 @@ class PartnerQuery:
 
     def _answer_of(self, name: str) -> asyncio.Task[Profile | None]:
         if name not in self._answers:
-            self._answers[name] = asyncio.create_task(self._ask(name, self._timeout))
+            answer = self._peer_table.ask(name, self._finder.timeout, self._finder.network)
+            self._answers[name] = asyncio.create_task(answer)
         return self._answers[name]
 
 
@@ -367,7 +348,7 @@ def _values(config: NodeConfig) -> dict[str, object]:
         values["rails"] = frozenset(config.rails)
         for name, rail in config.rails.items():
             fields = ("up", "mtu", "firmware", "fabric", "qos")
-            values |= {f"{name} {field}": getattr(rail, field) for field in fields}
+            values |= {f"{name} {each}": getattr(rail, each) for each in fields}
     return {name: value for name, value in values.items() if value not in (None, "")}
 
 

@@ -5,8 +5,7 @@
 
 import asyncio
 import logging
-import random
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 
 from ringwatch.model.faults import Scope
 from ringwatch.model.rings import Lane, Obstacle, Ring, SkipReason
@@ -14,9 +13,8 @@ from ringwatch.rings.blame.check import Case, Conclusion, NoFault, check
 from ringwatch.rings.blame.judge import Trial
 from ringwatch.rings.blame.witnesses import WITNESS_PAIRS, Peers
 from ringwatch.rings.coordinator import Coordinator
-from ringwatch.rings.interfaces import Cluster
 from ringwatch.rings.lane import LaneRecord, Lanes
-from ringwatch.rings.peers import PartnerFinder, PeerTable
+from ringwatch.rings.peers import PartnerFinder
 
 log = logging.getLogger(__name__)
 
@@ -43,10 +41,8 @@ class _Batch:
 class TrialRunner:
     """Runs the trials of one backend's checks. It never holds a worker while it waits for another."""
 
-    def __init__(self, coordinator: Coordinator, cluster: Cluster, rng: random.Random) -> None:
+    def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        self._cluster = cluster
-        self._rng = rng
         self._timing = coordinator.timing
         # Half of the workers stay free for the checks of others, which may be waiting for this node.
         self._slots = asyncio.Semaphore(max(coordinator.spec.max_workers // 2, 1))
@@ -61,7 +57,7 @@ class TrialRunner:
             if reasons != {SkipReason.BUSY} or loop.time() > give_up:
                 return ring
             # A random pause keeps two suspects that want each other from declining each other for ever.
-            await asyncio.sleep(self._rng.uniform(0.05, 0.5) * self._timing.control)
+            await asyncio.sleep(self._coordinator.rng.uniform(0.05, 0.5) * self._timing.control)
 
     async def _run_once(self, trial: Trial, rail: str) -> Ring:
         pair = (trial.one, trial.other)
@@ -83,7 +79,7 @@ class TrialRunner:
         return batch.outcomes.result()[rail]
 
     async def _ring(self, pair: tuple[str, str], batch: _Batch) -> dict[str, Ring]:
-        members = self._cluster.members
+        members = self._coordinator.cluster.members
         if gone := [name for name in pair if name not in members]:
             left_out = dict.fromkeys(gone, Obstacle(SkipReason.SILENT, "it has left the cluster"))
             return dict.fromkeys(batch.flow_labels, Ring(left_out=left_out))
@@ -93,36 +89,32 @@ class TrialRunner:
 class Retester:
     """Does the network side of a check, for `RetestScheduler` and for preflight."""
 
-    def __init__(
-        self, cluster: Cluster, peer_table: PeerTable, finder: PartnerFinder, trials: TrialRunner
-    ) -> None:
-        self._cluster = cluster
-        self._peer_table = peer_table
+    def __init__(self, coordinator: Coordinator, finder: PartnerFinder) -> None:
+        self._cluster = coordinator.cluster
         self._finder = finder
-        self._trials = trials
+        self._trials = TrialRunner(coordinator)
 
-    async def ask_around(self, lane: Lane, recent_partners: Iterable[str]) -> Peers:
+    async def ask_around(self, lane: Lane, recent_partners: Sequence[str]) -> Peers:
         """Ask the neighbours, the recent partners and a few free members for their lanes.
 
         If this port is down, wait a moment and ask again, in case the whole leaf is going down.
         """
-        names = list(recent_partners)
-        peers = await self._ask(lane, names)
+        peers = await self._ask(lane, recent_partners)
         if lane.is_down and len(peers.leaf_mates) > 1 and not peers.domain_dark:
             await asyncio.sleep(LEAF_GRACE)
-            return await self._ask(lane, names)
+            return await self._ask(lane, recent_partners)
         return peers
 
     async def _ask(self, lane: Lane, recent_partners: Iterable[str]) -> Peers:
         query = self._finder.query()
         await query.find_neighbours(lane.rail)
-        neighbours = self._peer_table.topology(lane.rail).neighbours(self._cluster.me.name)
+        neighbours = self._finder.peer_table.topology(lane.rail).neighbours(self._cluster.me.name)
         nearby, free = await asyncio.gather(
             query.lanes_of([*neighbours, *recent_partners], lane),
             query.free_members(lane, wanted=2 * WITNESS_PAIRS),
         )
         # The answers have given more members' domains, and some of those members may be nearer.
-        me, topology = self._cluster.me.name, self._peer_table.topology(lane.rail)
+        me, topology = self._cluster.me.name, self._finder.peer_table.topology(lane.rail)
         nearby |= await query.lanes_of(topology.neighbours(me), lane)
         return Peers(me, topology, free | nearby)
 

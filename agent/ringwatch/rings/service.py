@@ -3,7 +3,7 @@
 import asyncio
 import random
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
-from typing import TypeVar, cast
+from typing import cast
 
 from msgspec.structs import replace
 
@@ -13,7 +13,7 @@ from ringwatch.model.faults import LaneState
 from ringwatch.model.findings import Finding
 from ringwatch.model.health import Fitness
 from ringwatch.model.node import Location, NodeConfig
-from ringwatch.model.protocol import Answer, Finish, PeerError, ProbeRequest, Request, TaskRequest
+from ringwatch.model.protocol import Answer, Finish, PeerError, ProbeRequest, Reply, Request, TaskRequest
 from ringwatch.model.rings import AdmissionOverride, Member, Profile
 from ringwatch.model.snapshot import LaneStatus
 from ringwatch.rings.coordinator import Coordinator
@@ -32,10 +32,8 @@ from ringwatch.rings.peers import (
 from ringwatch.rings.preflight.member import TaskRunner
 from ringwatch.rings.preflight.run import PreflightRun
 from ringwatch.rings.preflight.tasks import TaskClient
-from ringwatch.rings.retest import Retester, RetestScheduler, TrialRunner
+from ringwatch.rings.retest import Retester, RetestScheduler
 from ringwatch.rings.scheduler import RoundScheduler
-
-Reply = TypeVar("Reply")
 
 NEIGHBOUR_TIMEOUT = 2
 SAMPLE = 32
@@ -85,7 +83,6 @@ class RingService:
         self._task_client = TaskClient(self, rng)
         self._tasks = TaskRunner(
             lanes=self._lanes,
-            cluster=cluster,
             peer_table=self._peer_table,
             network=self,
             profile=self.profile,
@@ -97,13 +94,10 @@ class RingService:
         self._rounds: list[RoundScheduler] = []
         self._retests: list[RetestScheduler] = []
         for lanes in self._lanes.values():
-            coordinator = Coordinator(self, lanes.prober, self.profile, rng)
-            finder = PartnerFinder(cluster, self._peer_table, lanes.timing.control, rng)
-            retester = Retester(cluster, self._peer_table, finder, TrialRunner(coordinator, cluster, rng))
-            self._rounds.append(
-                RoundScheduler(lanes, cluster, coordinator, self._peer_table, finder, rng, changed)
-            )
-            self._retests.append(RetestScheduler(lanes, retester, changed))
+            coordinator = Coordinator(self, cluster, lanes.spec, lanes.timing, self.profile, rng)
+            finder = PartnerFinder(self._peer_table, lanes.timing.control, rng)
+            self._rounds.append(RoundScheduler(lanes, cluster, coordinator, finder, rng, changed))
+            self._retests.append(RetestScheduler(lanes, Retester(coordinator, finder), changed))
 
     async def run(self) -> None:
         try:
@@ -197,7 +191,8 @@ class RingService:
 
     async def ask_neighbours(self, rail: str) -> list[Profile | None]:
         """Fetch the profiles of the nearest members on the rail, with None for each that does not answer."""
-        await PartnerQuery(self._peer_table, [], [], NEIGHBOUR_TIMEOUT).find_neighbours(rail)
+        finder = PartnerFinder(self._peer_table, NEIGHBOUR_TIMEOUT, self._rng)
+        await PartnerQuery(finder).find_neighbours(rail)
         me, topology = self._cluster.me.name, self._peer_table.topology(rail)
         names = topology.neighbours(me)
         if not any(topology.share_domain(me, name) for name in names) and self._peer_table.unknown_peers():

@@ -6,6 +6,7 @@ import functools
 import logging
 import secrets
 from collections.abc import Awaitable, Callable, Collection, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import msgspec
@@ -54,28 +55,22 @@ from ringwatch.views.summary import verdict
 log = logging.getLogger(__name__)
 
 
+@dataclass
 class ClearHandler:
     """Handles `ringwatch clear`: clears findings, and reports those that come straight back."""
 
-    def __init__(
-        self,
-        forgetters: Sequence[Callable[[Finding], None]],
-        findings: Callable[[], Sequence[Finding]],
-        commit: Callable[[], Awaitable[None]],
-    ) -> None:
-        """Each of `forgetters` makes one part forget a finding. `commit` judges the node and saves it."""
-        self._keepers = forgetters
-        self._findings = findings
-        self._commit = commit
+    forgetters: Sequence[Callable[[Finding], None]]  # each makes one part forget a finding
+    findings: Callable[[], Sequence[Finding]]
+    commit: Callable[[], Awaitable[None]]  # judges the node and saves it
 
     async def clear(self, request: ClearRequest) -> ClearReply:
-        before = list(filter(request.matches, self._findings()))
+        before = list(filter(request.matches, self.findings()))
         for finding in before:
             log.info("asked to clear %s: %s", finding.cause, finding.evidence)
-            for forget in self._keepers:
+            for forget in self.forgetters:
                 forget(finding)
-        await self._commit()
-        same_cause = [finding for finding in self._findings() if finding.cause == request.cause]
+        await self.commit()
+        same_cause = [finding for finding in self.findings() if finding.cause == request.cause]
         remaining = list(filter(request.matches, same_cause))
         still_found = {finding.place for finding in remaining}
         return ClearReply(
@@ -89,50 +84,42 @@ MAX_HOLDS = 256
 POLL_INTERVAL = 0.05
 
 
+@dataclass
 class HoldHandler:
     """Handles `ringwatch hold` and `release`. It answers a hold once the devices are closed."""
 
-    def __init__(
-        self,
-        holds: Holds,
-        probes: ProbeManager,
-        collectors: CollectorManager,
-        commit: Callable[[], Awaitable[None]],
-        state: StateKeeper,
-    ) -> None:
-        """`commit` publishes and saves the agent's state."""
-        self._holds = holds
-        self._probe_manager = probes
-        self._collector_manager = collectors
-        self._commit = commit
-        self._state = state
+    holds: Holds
+    probes: ProbeManager
+    collectors: CollectorManager
+    commit: Callable[[], Awaitable[None]]  # publishes and saves the agent's state
+    state: StateKeeper
 
     async def hold(self, request: HoldRequest) -> HoldReply:
-        if len(self._holds.active().keys() | {request.name}) > MAX_HOLDS:
+        if len(self.holds.active().keys() | {request.name}) > MAX_HOLDS:
             raise PeerError(f"it has {MAX_HOLDS} holds already")
-        self._holds.place(request.name, request.seconds, keep_readings=request.keep_readings)
-        obstacle = self._holds.obstacle() or Obstacle(SkipReason.HELD)
+        self.holds.place(request.name, request.seconds, keep_readings=request.keep_readings)
+        obstacle = self.holds.obstacle() or Obstacle(SkipReason.HELD)
         log.info("%s", obstacle.detail)
-        await self._probe_manager.interrupt(obstacle)
-        if self._holds.stop_readings:
-            await self._collector_manager.release_gpus()
-        await self._commit()
+        await self.probes.interrupt(obstacle)
+        if self.holds.stop_readings:
+            await self.collectors.release_gpus()
+        await self.commit()
         with contextlib.suppress(TimeoutError):
             async with asyncio.timeout(STUCK_AFTER):
                 while self._unkillable_workers():  # noqa: ASYNC110 - rare, and they have no common event
                     await asyncio.sleep(POLL_INTERVAL)
         stuck = [f"the {what} worker, process {pid}" for pid, what in self._unkillable_workers().items()]
-        return HoldReply(self._holds.active(), stuck, self._state.error)
+        return HoldReply(self.holds.active(), stuck, self.state.error)
 
     async def release(self, request: ReleaseRequest) -> HoldReply:
-        self._holds.release(request.name)
+        self.holds.release(request.name)
         log.info("the hold %s is released", request.name)
-        await self._commit()
-        return HoldReply(self._holds.active(), unsaved=self._state.error)
+        await self.commit()
+        return HoldReply(self.holds.active(), unsaved=self.state.error)
 
     def _unkillable_workers(self) -> dict[int, str]:
-        return self._probe_manager.unkillable_workers() | (
-            self._collector_manager.unkillable_workers() if self._holds.stop_readings else {}
+        return self.probes.unkillable_workers() | (
+            self.collectors.unkillable_workers() if self.holds.stop_readings else {}
         )
 
 

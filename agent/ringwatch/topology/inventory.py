@@ -117,9 +117,9 @@ def _merged_nic(before: Nic, now: Nic) -> Nic:
 
 
 def _present_nics(readings: Readings) -> Iterator[Nic]:
-    interfaces = {each.name: each for each in readings.netdev.interfaces} if readings.netdev else {}
+    interfaces = {each.name: each for each in readings.interfaces}
     incidental = incidental_cards(readings)
-    for port in readings.rdma.ports if readings.rdma else ():
+    for port in readings.ports:
         yield Nic(
             device=port.device,
             port=port.port,
@@ -181,7 +181,7 @@ def _present_parts(readings: Readings) -> Iterator[DeviceIdentity]:
             model=gpu.model,
             serial=gpu.serial,
         )
-    for port in readings.rdma.ports if readings.rdma else ():
+    for port in readings.ports:
         yield DeviceIdentity(
             device=port.device,
             component=Component.RDMA,
@@ -189,7 +189,7 @@ def _present_parts(readings: Readings) -> Iterator[DeviceIdentity]:
             model=port.model,
             serial=port.serial,
         )
-    for interface in readings.netdev.interfaces if readings.netdev else ():
+    for interface in readings.interfaces:
         if interface.pci_address:
             yield DeviceIdentity(
                 device=interface.name, component=Component.NETDEV, pci_address=interface.pci_address

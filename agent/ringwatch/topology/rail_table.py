@@ -183,11 +183,11 @@ def _rail_config(rail: Rail, readings: Readings) -> RailConfig:
 
 def _qos(rail: Rail, readings: Readings) -> str:
     """Describe the rail's QoS, which is set on the NIC's own interface and not on a VLAN or bond above it."""
-    interfaces = readings.netdev.interfaces if readings.netdev and rail.is_rdma else ()
+    interfaces = readings.interfaces if rail.is_rdma else ()
     qos = next(
         (each.qos for each in interfaces if each.qos and each.pci_address == rail.nic.pci_address), None
     )
     if qos is None:
         return ""
     priorities = ", ".join(map(str, qos.pfc))
-    return f"{f'PFC on priority {priorities}' if priorities else 'no PFC'} and trust {qos.trust or 'unknown'}"
+    return f"{f'PFC on priority {priorities}' if priorities else 'no PFC'} and trust {qos.trust}"

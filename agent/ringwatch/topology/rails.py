@@ -131,8 +131,7 @@ def own_layouts(nics: Sequence[Nic]) -> Layouts:
 
 def management_interface(readings: Readings, own_address: str) -> Interface | None:
     """Return the interface on which peers reach this agent."""
-    interfaces = readings.netdev.interfaces if readings.netdev else ()
-    return next((each for each in interfaces if _answers_for(each, own_address)), None)
+    return next((each for each in readings.interfaces if _answers_for(each, own_address)), None)
 
 
 def _answers_for(interface: Interface, address: str) -> bool:
@@ -224,9 +223,7 @@ def _is_named_by_subnet(nic: Nic, subnets: Mapping[str, int]) -> bool:
 
 def _with_readings(rail: Rail, readings: Readings) -> Rail:
     nic, rdma = rail.nic, readings.rdma
-    port = (
-        next((p for p in rdma.ports if (p.device, p.port) == (nic.device, nic.port)), None) if rdma else None
-    )
+    port = next((p for p in readings.ports if (p.device, p.port) == (nic.device, nic.port)), None)
     interface = _interface(readings, nic.netdev)
     all_read = rdma is not None and not rdma.stalled and readings.netdev is not None
     is_seen = (port if rail.is_rdma else interface) is not None and readings.netdev is not None
@@ -234,8 +231,7 @@ def _with_readings(rail: Rail, readings: Readings) -> Rail:
 
 
 def _interface(readings: Readings, name: str) -> Interface | None:
-    interfaces = readings.netdev.interfaces if readings.netdev else ()
-    return next((each for each in interfaces if each.name == name), None)
+    return next((each for each in readings.interfaces if each.name == name), None)
 
 
 def probe_gid(rail: Rail) -> Gid | None:

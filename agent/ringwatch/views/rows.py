@@ -108,10 +108,9 @@ class PortRow(NamedTuple):
 
 def port_rows(snapshot: Snapshot) -> list[PortRow]:
     """Make a row for each RDMA port, and then for each interface that belongs to none of them."""
-    rdma, netdev = snapshot.readings.rdma, snapshot.readings.netdev
-    ports = rdma.ports if rdma else ()
+    rdma, ports = snapshot.readings.rdma, snapshot.readings.ports
     taken = {port.netdev for port in ports}
-    interfaces = [each for each in (netdev.interfaces if netdev else ()) if each.name not in taken]
+    interfaces = [each for each in snapshot.readings.interfaces if each.name not in taken]
     stalled = rdma.stalled if rdma else ()
     read = {*(port.device for port in ports), *taken, *(each.name for each in interfaces), *stalled}
     missing = dict.fromkeys(rail.device for rail in snapshot.rails if rail.device not in read)

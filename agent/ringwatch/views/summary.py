@@ -10,17 +10,7 @@ from typing import NamedTuple
 from ringwatch.model.findings import Level, Severity
 from ringwatch.model.snapshot import Snapshot, State
 from ringwatch.model.text import counted
-from ringwatch.views import units
-from ringwatch.views.rows import (
-    GpuRow,
-    LaneRow,
-    PortRow,
-    RowStatus,
-    gpu_rows,
-    lane_rows,
-    local_ring_status,
-    port_rows,
-)
+from ringwatch.views import rows, units
 
 NOUNS = {Severity.CRITICAL: "critical finding", Severity.WARNING: "warning"}
 
@@ -120,10 +110,10 @@ class Overview(NamedTuple):
     verdict: Headline
     failed_collectors: list[Notice]
     holds: list[Notice]
-    gpus: list[GpuRow]
-    local_ring: RowStatus | None
-    ports: list[PortRow]
-    lanes: list[LaneRow]
+    gpus: list[rows.GpuRow]
+    local_ring: rows.RowStatus | None
+    ports: list[rows.PortRow]
+    lanes: list[rows.LaneRow]
 
 
 def overview(snapshot: Snapshot) -> Overview:
@@ -131,8 +121,8 @@ def overview(snapshot: Snapshot) -> Overview:
         verdict=verdict(snapshot),
         failed_collectors=failed_collectors(snapshot),
         holds=holds(snapshot),
-        gpus=gpu_rows(snapshot),
-        local_ring=local_ring_status(snapshot),
-        ports=port_rows(snapshot),
-        lanes=lane_rows(snapshot),
+        gpus=rows.gpu_rows(snapshot),
+        local_ring=rows.local_ring_status(snapshot),
+        ports=rows.port_rows(snapshot),
+        lanes=rows.lane_rows(snapshot),
     )

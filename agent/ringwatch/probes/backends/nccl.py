@@ -46,6 +46,8 @@ DEFAULTS = {
     "NCCL_IB_MQP_RETRY_CNT": "5",
 }
 
+# These describe a job's communicator, or write to a job's files.
+UNSET = dict.fromkeys(["NCCL_COMM_ID", "NCCL_GRAPH_FILE", "NCCL_GRAPH_DUMP_FILE", "NCCL_TOPO_DUMP_FILE"])
 # A site cannot replace these.
 FIXED: dict[str, str | None] = {
     # Leave the bytes no way round the port under test.
@@ -68,12 +70,8 @@ FIXED: dict[str, str | None] = {
     "NCCL_RAS_ENABLE": "0",  # would compete with jobs for localhost:28028
     "NCCL_DEBUG": "INFO",
     "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV,BOOTSTRAP",
-    # These describe a job's communicator, or write to a job's files.
-    "NCCL_COMM_ID": None,
-    "NCCL_GRAPH_FILE": None,
-    "NCCL_GRAPH_DUMP_FILE": None,
-    "NCCL_TOPO_DUMP_FILE": None,
-    "NCCL_NET_FORCE_MERGE": None,
+    **UNSET,
+    "NCCL_NET_FORCE_MERGE": None,  # describes a job's communicator too
 }
 
 
@@ -263,10 +261,7 @@ class NcclBackend(Backend):
 
     def _site_variables(self, rail: Rail) -> dict[str, str]:
         settings = self.settings
-        from_settings = {
-            "NCCL_IB_TC": settings.traffic_class,
-            "NCCL_IB_SL": settings.service_level,
-        }
+        from_settings = {"NCCL_IB_TC": settings.traffic_class, "NCCL_IB_SL": settings.service_level}
         return settings.nccl_env | {
             name: str(value) for name, value in from_settings.items() if value is not None
         }

@@ -15,7 +15,7 @@ from ringwatch.isolation import Worker, WorkerError, WorkerStarvedError, WorkerT
 from ringwatch.model.backends import STARVED_SHARE
 from ringwatch.model.rings import Obstacle, SkipReason
 from ringwatch.probes.admission import GpuAdmission
-from ringwatch.probes.backends.nccl import parse_log
+from ringwatch.probes.backends.nccl import UNSET, parse_log
 
 # All else stays as the job has it: P2P, shared memory, NVLS and the topology are what is under test.
 PINNED: dict[str, str | None] = {
@@ -37,10 +37,7 @@ PINNED: dict[str, str | None] = {
     # These describe a job's communicator, or write to a job's files.
     "NCCL_ALGO": None,
     "NCCL_PROTO": None,
-    "NCCL_COMM_ID": None,
-    "NCCL_GRAPH_FILE": None,
-    "NCCL_GRAPH_DUMP_FILE": None,
-    "NCCL_TOPO_DUMP_FILE": None,
+    **UNSET,
 }
 # Any other signal comes from outside, as from the OOM killer.
 CRASHES = (signal.SIGSEGV, signal.SIGBUS, signal.SIGABRT, signal.SIGILL, signal.SIGFPE)

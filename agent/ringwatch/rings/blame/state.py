@@ -187,7 +187,7 @@ class FaultState:
             return
         lost_with, failed_before = [], set(self._past_partners)
         for hop in ring.hops_of(me):
-            peer = hop.receiver if hop.sender == me else hop.sender
+            peer = hop.partner_of(me)
             if hop.result.failed and not self._is_explained(ring, me, peer):
                 self._suspicion = self._suspicion.with_failure(
                     peer, again=peer in failed_before, slow=result is Result.SLOW

@@ -145,7 +145,7 @@ def note_reached(saved: LaneState, ring: Ring, me: str) -> None:
     """Remember the members that a hop passed with."""
     for hop in ring.hops_of(me):
         if hop.result in (Result.OK, Result.SLOW):
-            peer = hop.receiver if hop.sender == me else hop.sender
+            peer = hop.partner_of(me)
             saved.has_passed = True
             saved.reached = [*(name for name in saved.reached if name != peer), peer][-MAX_REACHED:]
 

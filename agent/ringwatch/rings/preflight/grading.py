@@ -2,7 +2,6 @@
 
 import asyncio
 import dataclasses
-import random
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from typing import NamedTuple
@@ -19,8 +18,7 @@ from ringwatch.rings.blame.judge import bandwidth, fastest_seconds, with_slow_ho
 from ringwatch.rings.blame.state import fault_of, finding_of
 from ringwatch.rings.blame.witnesses import Peers
 from ringwatch.rings.coordinator import Coordinator
-from ringwatch.rings.interfaces import Cluster
-from ringwatch.rings.lane import LaneRecord, Lanes, OwnRing, why_skipped
+from ringwatch.rings.lane import GONE, LaneRecord, Lanes, OwnRing, why_skipped
 from ringwatch.rings.peers import PartnerFinder
 from ringwatch.rings.retest import BUSY_DEADLINES, Retester
 from ringwatch.rings.scheduler import NOBODY_FREE
@@ -29,7 +27,6 @@ PARTNERS = 2  # the hop between the two shows how long a healthy one takes
 TRIES = 3  # not counting those that only found a member busy
 CHECKS = 3  # the most for one failed hop
 
-GONE = Obstacle(SkipReason.NO_DEVICE, "the rail has gone")
 STILL_OPEN = "It passed just now, but the fault stays until its retests or a soak have passed"
 TOO_FEW_PARTNERS = Obstacle(
     SkipReason.NO_PARTNER, "it has been slow, and it takes two partners to see if it still is"
@@ -38,31 +35,21 @@ TOO_FEW_PARTNERS = Obstacle(
 RingsByRail = dict[str, OwnRing | Obstacle]  # by rail: this node's ring, or why it had none
 
 
+@dataclasses.dataclass
 class PartnerSearch:
     """Gets this node's lanes into rings with whichever members are free. A `LaneGrader` calls it."""
 
-    def __init__(
-        self,
-        lanes: Lanes,
-        override: AdmissionOverride,
-        cluster: Cluster,
-        coordinator: Coordinator,
-        finder: PartnerFinder,
-        rng: random.Random,
-    ) -> None:
-        self._lanes = lanes
-        self._override = override
-        self._cluster = cluster
-        self._coordinator = coordinator
-        self._finder = finder
-        self._rng = rng
-        self._dropouts: set[str] = set()
+    lanes: Lanes
+    override: AdmissionOverride
+    coordinator: Coordinator
+    finder: PartnerFinder
+    _dropouts: set[str] = dataclasses.field(default_factory=set)
 
     async def run_rings(self, rails: Sequence[str]) -> RingsByRail:
         """Run a ring on each rail, with a few retries."""
-        earlier = {rail: record.requested for rail, record in self._lanes.records().items()}
+        earlier = {rail: record.requested for rail, record in self.lanes.records().items()}
         met: RingsByRail = {}
-        for batch in self._coordinator.batches(rails):
+        for batch in self.coordinator.batches(rails):
             met |= await self._keep_trying(batch, earlier)
         return met
 
@@ -70,7 +57,7 @@ class PartnerSearch:
         """Repeat each passed ring of two as a ring of three, which would show a slow port."""
         best = dict(rings)
         for _ in range(TRIES):  # a partner that is busy makes it a ring of two again
-            lanes = self._lanes.shown(self._override)
+            lanes = self.lanes.shown(self.override)
             wanted = [lanes[rail] for rail, own in best.items() if own.may_hide_slowness and rail in lanes]
             chosen = await self._choose(wanted)
             if not (rails := [rail for names, each in chosen.items() if len(names) > 1 for rail in each]):
@@ -83,7 +70,7 @@ class PartnerSearch:
         return best
 
     async def _keep_trying(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> RingsByRail:
-        loop, timing = asyncio.get_running_loop(), self._lanes.timing
+        loop, timing = asyncio.get_running_loop(), self.lanes.timing
         give_up = loop.time() + BUSY_DEADLINES * (timing.offer + timing.run)
         met: RingsByRail = {}
         failed_tries = 0
@@ -95,13 +82,13 @@ class PartnerSearch:
             failed_tries += not was_busy or loop.time() > give_up
             if len(met) == len(rails) or failed_tries == TRIES:
                 return tried | met
-            await asyncio.sleep(self._rng.uniform(0.05, 0.5) * timing.control)
+            await asyncio.sleep(self.coordinator.rng.uniform(0.05, 0.5) * timing.control)
 
     def _settled(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> RingsByRail:
         """Return the lanes that need no ring: those that are blocked, or that another request has just
         probed.
         """
-        records, lanes = self._lanes.records(), self._lanes.shown(self._override)
+        records, lanes = self.lanes.records(), self.lanes.shown(self.override)
         settled: RingsByRail = {}
         for rail in rails:
             if rail not in records:
@@ -114,12 +101,13 @@ class PartnerSearch:
 
     async def _try(self, rails: Sequence[str]) -> tuple[RingsByRail, bool]:
         """Try one ring on each rail. Return the results, and whether a member was busy."""
-        me, members, lanes = self._cluster.me, self._cluster.members, self._lanes.shown(self._override)
+        cluster, lanes = self.coordinator.cluster, self.lanes.shown(self.override)
+        me, members = cluster.me, cluster.members
         met: RingsByRail = dict.fromkeys(rails, NOBODY_FREE)
         was_busy = False
         for names, shared in (await self._choose([lanes[rail] for rail in rails])).items():
             partners = [members[name] for name in names if name in members]
-            for rail, ring in (await self._coordinator.run([me, *partners], shared, needs=me.name)).items():
+            for rail, ring in (await self.coordinator.run([me, *partners], shared, needs=me.name)).items():
                 own = OwnRing(ring, me.name)
                 met[rail] = why_skipped(ring, me.name) if own.result is Result.SKIPPED else own
                 was_busy |= any(each.reason is SkipReason.BUSY for each in ring.left_out.values())
@@ -133,7 +121,7 @@ class PartnerSearch:
 
         Rails get the same partners where possible, so that they share a worker.
         """
-        query, random_order = self._finder.query(), defaultdict[str, float](self._rng.random)
+        query, random_order = self.finder.query(), defaultdict[str, float](self.coordinator.rng.random)
         rails = defaultdict(list)
         for lane in lanes:
             free = await query.free_members(lane, wanted=PARTNERS)
@@ -141,7 +129,7 @@ class PartnerSearch:
             reliable = [name for name in sound if name not in self._dropouts]
             # Partners on other leaves test the uplinks too.
             order = {
-                name: (self._finder.shares_leaf(name, lane.rail), random_order[name])
+                name: (self.finder.shares_leaf(name, lane.rail), random_order[name])
                 for name in reliable or sound or free
             }
             if names := sorted(order, key=order.__getitem__)[:PARTNERS]:
@@ -212,7 +200,7 @@ def _partners_in(own: OwnRing) -> list[str]:
 
 
 def _failed_with(own: OwnRing) -> list[str]:
-    return [hop.receiver if hop.sender == own.me else hop.sender for hop in own.hops if hop.result.failed]
+    return [hop.partner_of(own.me) for hop in own.hops if hop.result.failed]
 
 
 def _faults(conclusion: Conclusion, saved: LaneState, peers: Peers) -> tuple[Fault, ...]:
@@ -232,12 +220,12 @@ class LaneGrader:
     """Grades one backend's lanes. `TaskRunner` makes one for each Settle or Soak task."""
 
     def __init__(
-        self, lanes: Lanes, override: AdmissionOverride, partners: PartnerSearch, retester: Retester
+        self, lanes: Lanes, override: AdmissionOverride, coordinator: Coordinator, finder: PartnerFinder
     ) -> None:
         self.lanes = lanes
         self._override = override
-        self._partners = partners
-        self._retester = retester
+        self._partners = PartnerSearch(lanes, override, coordinator, finder)
+        self._retester = Retester(coordinator, finder)
 
     def is_blocked(self) -> bool:
         """Whether any lane has an obstacle of its own."""

@@ -6,7 +6,7 @@ import functools
 import logging
 import random
 from collections.abc import Awaitable, Callable, Mapping
-from typing import TypeVar
+from dataclasses import dataclass, field
 
 import msgspec
 from msgspec.structs import replace
@@ -24,6 +24,7 @@ from ringwatch.model.protocol import (
     NodeResult,
     PeerError,
     Poll,
+    Reply,
     Request,
     Settle,
     Soak,
@@ -33,15 +34,12 @@ from ringwatch.model.protocol import (
 )
 from ringwatch.model.rings import AdmissionOverride, Member, Profile
 from ringwatch.rings.coordinator import Coordinator
-from ringwatch.rings.interfaces import Cluster, Health, PeerClient
+from ringwatch.rings.interfaces import Health, PeerClient
 from ringwatch.rings.lane import Lanes
 from ringwatch.rings.peers import PartnerFinder, PeerTable
-from ringwatch.rings.preflight.grading import LaneGrader, PartnerSearch
+from ringwatch.rings.preflight.grading import LaneGrader
 from ringwatch.rings.preflight.soak import Soaker
 from ringwatch.rings.preflight.tasks import LEASE_SECONDS, LeasedTasks
-from ringwatch.rings.retest import Retester, TrialRunner
-
-Reply = TypeVar("Reply")
 
 log = logging.getLogger(__name__)
 
@@ -87,32 +85,19 @@ class OverridingClient:
             await self._network.call(member, Finish(ring, {}), type(None), CALL_OFF_TIMEOUT)
 
 
+@dataclass(kw_only=True)
 class TaskRunner:
     """Runs the Lead, Settle, Soak and Assess tasks. `RingService` passes it the task requests."""
 
-    def __init__(
-        self,
-        *,
-        lanes: Mapping[str, Lanes],
-        cluster: Cluster,
-        peer_table: PeerTable,
-        network: PeerClient,
-        profile: Callable[[], Profile],
-        health: Health,
-        assess: Callable[[], Awaitable[Fitness]],
-        rng: random.Random,
-        changed: Callable[[], None],
-    ) -> None:
-        self._lanes = lanes
-        self._cluster = cluster
-        self._peer_table = peer_table
-        self._network = network
-        self._profile = profile
-        self._health = health
-        self._assess = assess
-        self._rng = rng
-        self._changed = changed
-        self._tasks = LeasedTasks[TaskStatus](LEASE_SECONDS)
+    lanes: Mapping[str, Lanes]
+    peer_table: PeerTable
+    network: PeerClient
+    profile: Callable[[], Profile]
+    health: Health
+    assess: Callable[[], Awaitable[Fitness]]
+    rng: random.Random
+    changed: Callable[[], None]
+    _tasks: LeasedTasks[TaskStatus] = field(default_factory=lambda: LeasedTasks(LEASE_SECONDS))
 
     async def answer(self, request: TaskRequest) -> TaskStatus | None:
         match request:
@@ -136,12 +121,12 @@ class TaskRunner:
         if isinstance(task, Assess):
             return True
         backends = task.backends if isinstance(task, Soak) else [task.backend]
-        return bool(backends) and self._lanes.keys() >= set(backends)
+        return bool(backends) and self.lanes.keys() >= set(backends)
 
     async def _run(self, task: Task) -> TaskStatus:
         if isinstance(task, Assess):
-            return TaskStatus(fitness=await self._assess())
-        network = OverridingClient(self._network, task.override)
+            return TaskStatus(fitness=await self.assess())
+        network = OverridingClient(self.network, task.override)
         try:
             match task:
                 case Lead():
@@ -154,10 +139,10 @@ class TaskRunner:
             await network.call_off()
             raise
         finally:
-            self._changed()
+            self.changed()
 
     async def _lead(self, lead: Lead, network: PeerClient) -> TaskStatus:
-        listed = self._cluster.members
+        listed = self.peer_table.cluster.members
         members = [listed[name] for name in lead.members if name in listed]
         return TaskStatus(rings=await self._coordinator(lead.backend, network).run(members, lead.rails))
 
@@ -165,16 +150,16 @@ class TaskRunner:
         grader = self._grader(settle.backend, settle.override, network)
         graded = list(map(grader.with_open_faults, await grader.grade_lanes(settle.rings, settle.guest)))
         return NodeResult(
-            node=self._profile().node,
+            node=self.profile().node,
             lanes=tuple(each.result for each in graded),
-            findings=self._health.prepared(finding for each in graded for finding in each.findings),
+            findings=self.health.prepared(finding for each in graded for finding in each.findings),
         )
 
     async def _soak(self, soak: Soak, network: PeerClient) -> NodeResult:
         graders = [self._grader(name, soak.override, network) for name in dict.fromkeys(soak.backends)]
         log.info("a soak of %g s begins", soak.seconds)
         try:
-            result = await Soaker(self._profile().node, graders, self._health).run(soak.seconds)
+            result = await Soaker(self.profile().node, graders, self.health).run(soak.seconds)
         except asyncio.CancelledError:
             log.info("the soak is called off")
             raise
@@ -182,16 +167,10 @@ class TaskRunner:
         return result
 
     def _coordinator(self, backend: str, network: PeerClient) -> Coordinator:
-        return Coordinator(network, self._lanes[backend].prober, self._profile, self._rng)
+        lanes = self.lanes[backend]
+        return Coordinator(network, self.peer_table.cluster, lanes.spec, lanes.timing, self.profile, self.rng)
 
     def _grader(self, backend: str, override: AdmissionOverride, network: PeerClient) -> LaneGrader:
-        lanes, cluster, rng = self._lanes[backend], self._cluster, self._rng
-        coordinator = self._coordinator(backend, network)
-        ask = functools.partial(self._peer_table.ask, network=network)
-        finder = PartnerFinder(cluster, self._peer_table, lanes.timing.control, rng, ask)
-        return LaneGrader(
-            lanes,
-            override,
-            PartnerSearch(lanes, override, cluster, coordinator, finder, rng),
-            Retester(cluster, self._peer_table, finder, TrialRunner(coordinator, cluster, rng)),
-        )
+        lanes = self.lanes[backend]
+        finder = PartnerFinder(self.peer_table, lanes.timing.control, self.rng, network)
+        return LaneGrader(lanes, override, self._coordinator(backend, network), finder)

@@ -6,6 +6,7 @@ import difflib
 import math
 from collections import Counter, defaultdict
 from collections.abc import Coroutine, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -72,25 +73,17 @@ class Targets(NamedTuple):
     absent: list[tuple[str, Obstacle]]  # each with the name to show
 
 
+@dataclass
 class TargetResolver:
     """Finds the members that a `PreflightRun` is for, and fetches the profile of each."""
 
-    def __init__(
-        self,
-        members: Mapping[str, Member],
-        nodes: dict[str, str],
-        task_client: TaskClient,
-        override: AdmissionOverride,
-    ) -> None:
-        """`nodes` holds the node names that this agent knows, by member.
+    members: Mapping[str, Member]
+    known: dict[str, str]  # the node names that this agent knows, by member; the resolver adds to them
+    task_client: TaskClient
+    override: AdmissionOverride
 
-        The resolver adds those that it learns.
-        """
-        self._members = members
-        self._known = nodes
-        self._nodes = dict(nodes)  # others add to the shared one while this waits
-        self._task_client = task_client
-        self._override = override
+    def __post_init__(self) -> None:
+        self._nodes = dict(self.known)  # others add to the shared one while this waits
         self._answers: dict[str, Profile | Obstacle] = {}
 
     async def take(self, wanted: Sequence[str]) -> Targets:
@@ -99,11 +92,11 @@ class TargetResolver:
             await self._greet(ungreeted)
         # Only a node itself knows its name, and an address may have passed to another.
         if self._unknown(wanted):
-            await self._greet(self._members)
+            await self._greet(self.members)
         unknown = self._unknown(wanted)
         nameless = list(filter(self._is_nameless, self._answers))
         if unknown and not nameless:
-            guess = Names(self._members, self._nodes).nearest(unknown[0])
+            guess = Names(self.members, self._nodes).nearest(unknown[0])
             advice = f"did you mean {guess}?" if guess else "`ringwatch status --cluster` lists them"
             raise UnknownNodeError(f"no member is called {first_few(unknown, NAMES_SHOWN)}; {advice}")
         answers = {name: self._answers[name] for name in self._found(wanted)}
@@ -118,18 +111,18 @@ class TargetResolver:
         )
 
     def _found(self, wanted: Sequence[str]) -> list[str]:
-        names = Names(self._members, self._nodes)
+        names = Names(self.members, self._nodes)
         return list(
-            dict.fromkeys(each for name in wanted for each in names.find(name)) if wanted else self._members
+            dict.fromkeys(each for name in wanted for each in names.find(name)) if wanted else self.members
         )
 
     def _unknown(self, wanted: Sequence[str]) -> list[str]:
-        names = Names(self._members, self._nodes)
+        names = Names(self.members, self._nodes)
         return [name for name in dict.fromkeys(wanted) if not names.find(name)]
 
     def _is_nameless(self, member: str) -> bool:
         """Whether the member is listed by its address and has never answered."""
-        return member not in self._nodes and host_of(member) == self._members[member].address
+        return member not in self._nodes and host_of(member) == self.members[member].address
 
     def _shown(self, member: str) -> str:
         return self._nodes.get(member) or host_of(member)
@@ -139,11 +132,11 @@ class TargetResolver:
 
     async def _greet_one(self, name: str) -> None:
         try:
-            profile = await self._task_client.greet(self._members[name], self._override)
+            profile = await self.task_client.greet(self.members[name], self.override)
         except PeerError as error:
             self._answers[name] = Obstacle(SkipReason.SILENT, str(error))
             return
-        self._nodes[name] = self._known[name] = profile.node
+        self._nodes[name] = self.known[name] = profile.node
         in_use = {
             backend: {rail: lane for rail, lane in lanes.items() if not lane.unused}
             for backend, lanes in profile.lanes.items()

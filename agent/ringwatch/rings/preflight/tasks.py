@@ -10,14 +10,13 @@ import random
 from collections.abc import Callable, Coroutine, Hashable
 from typing import Generic, NamedTuple, TypeVar
 
-from ringwatch.model.protocol import Begin, Dismiss, Hello, PeerError, Poll, Request, Task, TaskStatus
+from ringwatch.model.protocol import Begin, Dismiss, Hello, PeerError, Poll, Reply, Request, Task, TaskStatus
 from ringwatch.model.rings import AdmissionOverride, Member, Profile
 from ringwatch.rings.interfaces import PeerClient
 
 log = logging.getLogger(__name__)
 
 T = TypeVar("T")
-Reply = TypeVar("Reply")
 
 LEASE_SECONDS = 20
 MAX_RUNNING = 64
