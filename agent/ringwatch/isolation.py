@@ -247,13 +247,9 @@ def _niced(argv: Sequence[str]) -> list[str]:
 
 def _offer_to_oom_killer(pid: int) -> None:
     # This fails if the worker has already exited, which its first receive reports.
-    with contextlib.suppress(OSError), _proc_file(pid, "oom_score_adj", "w") as file:
+    # Not pathlib, which would intern every pid and in time cost 1 MiB.
+    with contextlib.suppress(OSError), io.FileIO(f"/proc/{pid}/oom_score_adj", "w") as file:
         file.write(b"1000")
-
-
-def _proc_file(pid: int, name: str, mode: str = "r") -> io.FileIO:
-    """Open a file of /proc without pathlib, which would intern every pid and in time cost 1 MiB."""
-    return io.FileIO(f"/proc/{pid}/{name}", mode)
 
 
 SAMPLES = 10  # of the threads' states, within one deadline
@@ -328,7 +324,6 @@ class KilledWorker:
         """Whether it is runnable, and neither blocked in the kernel nor spinning there."""
         threads = threads_of(self._pid).values()
         states = {thread.state for thread in threads}
-        spins = (
-            sum(thread.ran for thread in threads) - self._ran > max(time.monotonic() - self._killed, 1) / 4
-        )
+        ran = sum(thread.ran for thread in threads) - self._ran
+        spins = ran > max(time.monotonic() - self._killed, 1) / 4
         return "R" in states and "D" not in states and not spins

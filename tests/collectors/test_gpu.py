@@ -63,8 +63,8 @@ async def make_collector(sysfs, monkeypatch):
     monkeypatch.setattr("ringwatch.collectors.nvml_client.STARVED_SHARE", math.inf)
     collectors = []
 
-    def make(timeout=30, **options):
-        collectors.append(GpuCollector(sysfs.root, timeout, **options))
+    def make(timeout=30):
+        collectors.append(GpuCollector(sysfs.root, timeout))
         return collectors[-1]
 
     yield make
@@ -406,10 +406,11 @@ async def test_the_start_may_take_longer_than_a_read(nvml, make_collector, slow_
     assert uuids((await read).gpus) == uuids(nvml.gpus)
 
 
-async def test_the_start_has_a_deadline_too(nvml, make_collector):
+async def test_the_start_has_a_deadline_too(nvml, make_collector, monkeypatch):
+    monkeypatch.setattr("ringwatch.collectors.nvml_client.START_TIMEOUT", 1)
     nvml.hang("nvmlInit")
     with pytest.raises(CollectorError, match="did not answer within 1 s"):
-        await make_collector(start_timeout=1).read()
+        await make_collector().read()
 
 
 async def test_a_worker_killed_between_reads_is_replaced(nvml, collector):

@@ -126,15 +126,11 @@ def failing_rails(snapshot: Snapshot, config: NodeConfig) -> dict[str, bool]:
     """
     if config.rails is None:
         return {}
-    failing = {
-        *findings_by_rail(snapshot),
-        *(name for name, rail in config.rails.items() if rail.up is False),
-        *(
-            lane.rail
-            for lane in snapshot.lanes
-            if any(fault.kind is Kind.DOWN and fault.scope is not Scope.PATH for fault in lane.faults)
-        ),
-    }
+    failing = set(findings_by_rail(snapshot))
+    failing.update(name for name, rail in config.rails.items() if rail.up is False)
+    for lane in snapshot.lanes:
+        if any(fault.kind is Kind.DOWN and fault.scope is not Scope.PATH for fault in lane.faults):
+            failing.add(lane.rail)
     return {rail: rail in failing for rail in config.rails} | {NO_RAIL: bool(failing)}
 
 
@@ -352,17 +348,11 @@ class ConditionReporter:
         rails = list(findings_by_rail(snapshot))
         neighbours = dict(zip(rails, await asyncio.gather(*map(self._ask_neighbours, rails)), strict=True))
         has_readings = snapshot.readings.gpu is not None
-        await self._writer.write(
-            {
-                GPU_FAULT: gpu_verdict(
-                    snapshot.findings,
-                    snapshot.fitness,
-                    has_readings=has_readings,
-                    is_watched=self._watches_gpus,
-                ),
-                FABRIC_FAULT: self._fabric.verdict(snapshot, neighbours, time.monotonic()),
-            }
+        gpu = gpu_verdict(
+            snapshot.findings, snapshot.fitness, has_readings=has_readings, is_watched=self._watches_gpus
         )
+        fabric = self._fabric.verdict(snapshot, neighbours, time.monotonic())
+        await self._writer.write({GPU_FAULT: gpu, FABRIC_FAULT: fabric})
         await self._writer.announce(critical(snapshot.findings))
         return snapshot
 

@@ -18,8 +18,6 @@ from ringwatch.collectors.pci_device import NVIDIA, is_gpu, is_passed_through
 from ringwatch.collectors.sysfs import FileReader, link_name
 from ringwatch.model.gpu import Gpu, GpuReading, GpuUse, UnreadableGpu
 
-START_TIMEOUT = 60.0  # Without persistence mode, NVML takes seconds for each GPU that it wakes.
-
 # On a node without GPUs the pause between attempts doubles: a driver is likeliest to appear soon after boot.
 FIRST_PAUSE = 1.0
 MAX_PAUSE = 120.0
@@ -91,10 +89,10 @@ class GpuCollector:
     The two reads may run concurrently, and may be cancelled at any point.
     """
 
-    def __init__(self, sysfs: Path, timeout: float, *, start_timeout: float = START_TIMEOUT) -> None:
+    def __init__(self, sysfs: Path, timeout: float) -> None:
         self._sysfs = sysfs
         self._timeout = timeout
-        self._nvml = NvmlClient(timeout, start_timeout)
+        self._nvml = NvmlClient(timeout)
         self._threads = ThreadRunner()
         self._last_seen: dict[int, Gpu] = {}
         self._pause = FIRST_PAUSE

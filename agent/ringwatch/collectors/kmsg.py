@@ -11,7 +11,7 @@ import re
 import stat
 import time
 from collections import Counter
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,7 +29,7 @@ from ringwatch.collectors.kmsg_messages import (
     gravity_as_cause,
     recognise,
 )
-from ringwatch.model.gpu import Gpu, GpuCheckpoint, GpuReading
+from ringwatch.model.gpu import GpuCheckpoint, GpuReading
 from ringwatch.model.kernel import (
     CHANNELS_TORN_DOWN,
     RECOVERY_ACTION_CHANGED,
@@ -71,14 +71,8 @@ class ResetWatch:
 
         `asked` has the addresses of GPUs for which the driver had asked for a reset before the agent started.
         """
-        resets = dict(self._resets(reading.gpus if reading else (), position, asked))
-        self._position = position
-        return resets
-
-    def _resets(
-        self, gpus: tuple[Gpu, ...], position: int, asked: Collection[str]
-    ) -> Iterator[tuple[str, int]]:
-        for gpu in gpus:
+        resets = {}
+        for gpu in reading.gpus if reading else ():
             address = gpu.pci_address
             if not address or (gpu.energy_joules is None and gpu.recovery_action is None):
                 continue
@@ -90,9 +84,11 @@ class ResetWatch:
                 # Without a recovery action from the driver, a fault logged since the last checkpoint may be
                 # newer than the reset.
                 if restarted:
-                    yield address, before.position
+                    resets[address] = before.position
             elif not gpu.needs_reset and (restarted or before.needs_reset):
-                yield address, max(self._position, before.position)
+                resets[address] = max(self._position, before.position)
+        self._position = position
+        return resets
 
 
 def _has_restarted(joules_before: float | None, joules: float | None) -> bool:
@@ -368,14 +364,11 @@ class KmsgCollector:
             if not chunk:
                 self._caught_up_at = time.time()
                 return False
-            self._count(chunk)
+            lines, _, partial_line = (self._partial_line + chunk).rpartition(b"\n")
+            # Only the start of a line matters, so an endless one need not be kept.
+            self._partial_line = partial_line[:RECORD_BYTES]
+            self._counters.add(lines, logged_after=self._caught_up_at)
         return True
-
-    def _count(self, chunk: bytes) -> None:
-        lines, _, partial_line = (self._partial_line + chunk).rpartition(b"\n")
-        # Only the start of a line matters, so an endless one need not be kept.
-        self._partial_line = partial_line[:RECORD_BYTES]
-        self._counters.add(lines, logged_after=self._caught_up_at)
 
 
 def _was_rotated(descriptor: int, path: Path) -> bool:

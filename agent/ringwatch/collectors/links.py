@@ -49,7 +49,7 @@ class LinkSummary(NamedTuple):
     master: int = 0
 
 
-class Address(NamedTuple):
+class _ScopedAddress(NamedTuple):
     cidr: str
     scope: int
 
@@ -96,12 +96,11 @@ def _dump_addresses(index: int, family: int = socket.AF_UNSPEC) -> Iterator[Mess
             raise
 
 
-def _decode_address(header: Message) -> Address:
+def _decode_address(header: Message) -> _ScopedAddress:
     message = decode_as(ifaddrmsg, header)
     # On a point-to-point link, `address` is that of the other end.
-    return Address(
-        f"{message.get('local') or message.get('address')}/{message['prefixlen']}", message["scope"]
-    )
+    address = message.get("local") or message.get("address")
+    return _ScopedAddress(f"{address}/{message['prefixlen']}", message["scope"])
 
 
 def _is_link_event(event: Message) -> bool:
@@ -125,7 +124,7 @@ class LinkTable:
         self._events = Subscription(groups, _Header)
         self.links: dict[int, LinkSummary] = {}
         self.arrivals: dict[int, Arrival] = {}  # of the links that have appeared since the first listing
-        self._addresses: dict[int, list[Address]] = {}
+        self._addresses: dict[int, list[_ScopedAddress]] = {}
         self._links_stale = True  # Any link may have changed.
         self._links_skipped = False  # The last listing may have missed some.
         self._stale_addresses = {ALL_LINKS}  # by interface index
@@ -195,7 +194,7 @@ class LinkTable:
         self._links_stale, self._links_skipped = False, interrupted
 
     def _list_addresses(self, index: int) -> None:
-        listed: dict[int, list[Address]] = {}
+        listed: dict[int, list[_ScopedAddress]] = {}
         for header in _dump_addresses(index):
             if header["scope"] != LINK_SCOPE and header["family"] in (socket.AF_INET, socket.AF_INET6):
                 listed.setdefault(header["index"], []).append(_decode_address(header))

@@ -231,9 +231,8 @@ class NetdevCollector:
     async def _read_links(self) -> tuple[list[Interface], list[Interface]]:
         try:
             self._table = self._table or LinkTable()
-            return await self._threads.run(
-                "read interfaces", partial(self._ask_kernel, self._table), self._timeout
-            )
+            ask = partial(self._ask_kernel, self._table)
+            return await self._threads.run("read interfaces", ask, self._timeout)
         except TimeoutError:
             raise CollectorError(
                 f"the kernel did not list its interfaces within {self._timeout:g} s"

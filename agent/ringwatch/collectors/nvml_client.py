@@ -7,20 +7,13 @@ from collections.abc import AsyncIterator
 
 from msgspec import Struct
 
+from ringwatch import isolation
 from ringwatch.collectors.base import CollectorError, CollectorHungError
-from ringwatch.isolation import (
-    FOR_WANT_OF_CPU,
-    KilledWorker,
-    Worker,
-    WorkerError,
-    WorkerStarvedError,
-    WorkerTimeoutError,
-    command,
-    receive,
-)
+from ringwatch.isolation import KilledWorker, Worker, WorkerError, WorkerStarvedError, WorkerTimeoutError
 from ringwatch.model.gpu import GpuReading
 
 LOAD_TIMEOUT = 60
+START_TIMEOUT = 60  # Without persistence mode, NVML takes seconds for each GPU that it wakes.
 STARVED_SHARE = 0.5  # of a deadline, spent waiting for a CPU
 
 
@@ -39,9 +32,8 @@ class Reply(Struct, frozen=True):
 class NvmlClient:
     """Keeps one NVML worker for the GPU collector, sends it one request at a time, and replaces it."""
 
-    def __init__(self, timeout: float, start_timeout: float) -> None:
+    def __init__(self, timeout: float) -> None:
         self._timeout = timeout
-        self._start_timeout = start_timeout
         self._worker: Worker | None = None  # the latest, which may have ended
         self._awaits_request = False  # the worker has started, owes no reply and was not told to stop
         self._unkillable: KilledWorker | None = None
@@ -96,9 +88,8 @@ class NvmlClient:
             return answer
         except WorkerError as error:
             is_hung = isinstance(error, WorkerTimeoutError) or self.stuck_pid
-            self._latest_failure = (CollectorHungError if is_hung else CollectorError)(
-                f"cannot read NVML: {error}"
-            )
+            kind = CollectorHungError if is_hung else CollectorError
+            self._latest_failure = kind(f"cannot read NVML: {error}")
             return self._latest_failure
         finally:
             if not self._awaits_request:
@@ -109,7 +100,7 @@ class NvmlClient:
         if not (worker and worker.alive and self._awaits_request):
             worker = await self._replace_worker()
             await _wait_until_loaded(worker)
-            greeting = await _reply_of(worker, self._start_timeout)
+            greeting = await _reply_of(worker, START_TIMEOUT)
             if greeting.unavailable:
                 return greeting.unavailable
         self._awaits_request = False
@@ -125,8 +116,8 @@ class NvmlClient:
                 "reset the GPUs or reboot the node"
             )
         if self._worker and self._worker.alive:
-            raise WorkerStarvedError(f"the last worker has not ended yet, {FOR_WANT_OF_CPU}")
-        self._worker = await Worker.start(command("nvml", site_packages=True))
+            raise WorkerStarvedError(f"the last worker has not ended yet, {isolation.FOR_WANT_OF_CPU}")
+        self._worker = await Worker.start(isolation.command("nvml", site_packages=True))
         self._unkillable = None
         return self._worker
 
@@ -146,7 +137,7 @@ async def _wait_until_loaded(worker: Worker) -> None:
 
 async def _reply_of(worker: Worker, timeout: float) -> Reply:
     """Receive a reply. A worker that jobs starve of CPU time is not taken for a hung driver."""
-    return await receive(worker, Reply, timeout, STARVED_SHARE)
+    return await isolation.receive(worker, Reply, timeout, STARVED_SHARE)
 
 
 def _worth_keeping_open(answer: GpuReading | Unavailable) -> bool:

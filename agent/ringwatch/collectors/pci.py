@@ -167,19 +167,17 @@ class PciCollector:
             address: self._functions.get(address) or self._identify(address) for address in addresses
         }
         self._functions = {address: function for address, function in functions.items() if function}
-        gpus, cards = [], []
+        gpus, cards, network = [], [], []
         for address, (vendor, pci_class, reader) in self._functions.items():
             if reader and not pci_class.startswith(NETWORK_CLASS):
                 gpus.append(reader)
-            elif reader and (vendor == MELLANOX or self._has_had_rdma(address)):
-                cards.append(reader)
+            elif reader:
+                network.append(address)
+                if vendor == MELLANOX or self._has_had_rdma(address):
+                    cards.append(reader)
         gpudirect = _has_gpudirect(self._sysfs) if gpus and cards else None
-        network = tuple(
-            address
-            for address, each in self._functions.items()
-            if each.reader and each.pci_class.startswith(NETWORK_CLASS)
-        )
-        return _Listing(replace(self._machine, gpudirect=gpudirect, network_functions=network), gpus, cards)
+        machine = replace(self._machine, gpudirect=gpudirect, network_functions=tuple(network))
+        return _Listing(machine, gpus, cards)
 
     def _identify(self, address: str) -> _Function | None:
         folder, files = self._folder / address, FileReader()

@@ -152,7 +152,7 @@ class PciDeviceReader:
             self.unread_gpu(),
             links=tuple(link.read() for link in self._links[1:]),
             port_width=self._links[0].port_width,
-            passed_through=is_passed_through(self._driver()),
+            passed_through=is_passed_through(link_name(f"{self._folder}/driver")),
         )
 
     def read_card(self, exclude: Sequence[str]) -> PciCard:
@@ -179,15 +179,12 @@ class PciDeviceReader:
         redirecting = tuple(sorted(bridge for bridge, redirects in answers.items() if redirects))
         return None if not redirecting and None in answers.values() else redirecting
 
-    def _driver(self) -> str:
-        return link_name(f"{self._folder}/driver")
-
     def _state(self, exclude: Sequence[str], *, is_virtual: bool) -> CardState | None:
         entries = self._files.names(str(self._folder))
         # A device in another network namespace is hidden here, but the folder that holds it is not.
         children = [self._files.names(f"{self._folder}/{kind}") for kind in CHILDREN if kind in entries]
         self._names = self._names.union(*children)
-        driver = self._driver()
+        driver = link_name(f"{self._folder}/driver")
         if any(fnmatchcase(name, pattern) for name in self._names for pattern in exclude):
             return CardState.EXCLUDED
         if not entries:

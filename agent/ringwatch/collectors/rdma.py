@@ -122,14 +122,13 @@ class RdmaCollector:
         return readers, skipped
 
     def _reader_for(self, folder: os.DirEntry[str]) -> DeviceReader:
-        address, inode = pci_address(folder.path), folder.inode()
+        address = pci_address(folder.path)
         known = self._readers.get(folder.name)
         # A driver reload makes the entry anew, and may give its name to another card.
-        if known and (known.pci_address, known.inode) == (address, inode):
+        if known and (known.pci_address, known.inode) == (address, folder.inode()):
             return known
-        grace_period = self._timeout * GRACE_SHARE
         return DeviceReader(
-            folder.name, folder.path, address, inode, grace_period, self._traffic, is_new=self._has_listed
+            folder, address, self._timeout * GRACE_SHARE, self._traffic, is_new=self._has_listed
         )
 
     async def _read_in_turn(

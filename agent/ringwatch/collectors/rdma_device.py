@@ -1,5 +1,6 @@
 """Reads the ports of one RDMA device. Any of these reads may be a firmware command, and block."""
 
+import os
 import re
 import socket
 from collections import defaultdict
@@ -152,14 +153,8 @@ RATE = re.compile(r"(\d{1,6}(?:\.\d+)?) Gb/sec")  # 400 Gb/sec (4X NDR)
 FORCED_CLASS = re.compile(r"Global tclass=(\d{1,3})")
 PARTITION_BITS = 0x7FFF  # The top bit of a P_Key only marks full membership.
 # ACTIVE_DEFER is an active link in the moment of retraining.
-UP_BY_STATE = {
-    "NOP": False,
-    "DOWN": False,
-    "INIT": False,
-    "ARMED": False,
-    "ACTIVE": True,
-    "ACTIVE_DEFER": True,
-}
+UP_STATES = frozenset({"ACTIVE", "ACTIVE_DEFER"})
+STATES = UP_STATES | {"NOP", "DOWN", "INIT", "ARMED"}
 # Each counter may cost a firmware command, so those that only break traffic down by type are skipped.
 UNREAD_COUNTERS = frozenset({
     "lifespan",  # a setting, although its file is among the counters
@@ -174,26 +169,24 @@ class DeviceReader:
 
     def __init__(
         self,
-        name: str,
-        folder: str,
+        entry: os.DirEntry[str],
         pci_address: str,
-        inode: int,
         grace_period: float,
         traffic: JobTraffic,
         *,
         is_new: bool,
     ) -> None:
-        self.name = name
+        self.name = entry.name
         self.pci_address = pci_address
-        self.inode = inode
+        self.inode = entry.inode()
         self.vpd: Vpd | None = None  # until it has been read
-        self._folder = folder
-        self._class_net = str(Path(folder).parents[1] / "net")
+        self._folder = entry.path
+        self._class_net = str(Path(entry).parents[1] / "net")
         self._traffic = traffic
-        self._guard = HungReadGuard(f"read {name}", grace_period)
+        self._guard = HungReadGuard(f"read {entry.name}", grace_period)
         self._files = FileReader(self._guard)
         self._port_names = FileReader(self._guard)  # Many drivers refuse that read, which is no error.
-        self._uplinks = Uplinks(folder, self._class_net, self._port_names)
+        self._uplinks = Uplinks(self._folder, self._class_net, self._port_names)
         self._gid_tables: dict[str, GidTable] = {}
         self._training: defaultdict[int, Training] = defaultdict(lambda: Training(is_new=is_new))
 
@@ -253,8 +246,8 @@ class DeviceReader:
             device=self.name,
             port=number,
             link_layer=link_layer,
-            up=UP_BY_STATE.get(state),
-            training=self._training[number].goes_on(up=UP_BY_STATE.get(state, False)),
+            up=state in UP_STATES if state else None,
+            training=self._training[number].goes_on(up=state in UP_STATES),
             state=state,
             physical_state=files.value(f"{folder}/phys_state", _parse_state) or "",
             rate_bytes_per_second=files.value(f"{folder}/rate", _parse_rate),
@@ -331,7 +324,7 @@ def _parse_state(text: str) -> str:
 
 
 def _parse_port_state(text: str) -> str:
-    if (state := _parse_state(text)) not in UP_BY_STATE:
+    if (state := _parse_state(text)) not in STATES:
         raise ValueError(f"{text} is not a port's state")
     return state
 

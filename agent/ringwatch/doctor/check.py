@@ -29,9 +29,8 @@ def judged(name: str, detail: str, findings: Iterable[Finding] = ()) -> Check:
     found = ranked(findings)
     if not found:
         return Check(name, CheckStatus.PASSED, detail)
-    return Check(
-        name, CheckStatus.NOTED if found[0].severity is Severity.INFO else CheckStatus.FAILED, detail, found
-    )
+    status = CheckStatus.NOTED if found[0].severity is Severity.INFO else CheckStatus.FAILED
+    return Check(name, status, detail, found)
 
 
 def not_checked(name: str, why: str) -> Check:

@@ -33,11 +33,9 @@ NO_DRIVER_FIX = (
 def first_gpu(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None:
     """Return the UUID of a GPU that the job sees and that is not split by MIG."""
     visible = visible_gpus(gpus, environment)
-    return (
-        None
-        if isinstance(visible, Obstacle)
-        else next((gpu.uuid for gpu in visible if not gpu.use.mig), None)
-    )
+    if isinstance(visible, Obstacle):
+        return None
+    return next((gpu.uuid for gpu in visible if not gpu.use.mig), None)
 
 
 def driver_check(cuda: Cuda | WorkerError, frameworks: Sequence[Framework], *, gpu_job: bool) -> Check:

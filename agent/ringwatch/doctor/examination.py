@@ -16,7 +16,7 @@ from ringwatch.doctor.nccl.network import NcclNetwork, network_checks, read_netw
 from ringwatch.doctor.nccl.ports import TransportPlan
 from ringwatch.doctor.node import node_checks, shm_check
 from ringwatch.doctor.rendezvous import is_multi_node, ports_check, try_endpoints
-from ringwatch.doctor.software import Inspector, Nccl, Software, find_software
+from ringwatch.doctor.software import LIBRARY, Inspector, Nccl, Software, find_software
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.isolation import WorkerError
 from ringwatch.model.findings import Finding, ranked
@@ -75,9 +75,14 @@ async def examine(
         checks = list(node_checks(settings, monitor, readings, statuses, nccl.release if nccl else ""))
         checks += [cuda.visible_check(gpus, environment)] if gpus else []
         checks.append(cuda.driver_check(driver, found.gpu_frameworks, gpu_job=gpu_job))
-        checks += _software_checks(
-            answer, python, environment, gpu_job=gpu_job, python_given=bool(settings.python)
-        )
+        if isinstance(answer, WorkerError):
+            checks.append(no_answer(LIBRARY, f"{python} must be Python 3.9 or later, and answer; {answer}"))
+        else:
+            given = bool(settings.python)
+            checks.append(software.framework_check(answer, python))
+            checks.append(
+                software.library_check(answer, python, environment, gpu_job=gpu_job, python_given=given)
+            )
         if isinstance(network, NcclNetwork):
             checks += network_checks(network, environment, attempts, gpus=len(gpus), gpu_job=gpu_job)
         else:
@@ -89,11 +94,8 @@ async def examine(
         elif readings.gpu is None or isinstance(driver, WorkerError):
             checks.append(not_checked(RING, "the driver does not work"))
         else:
-            checks.append(
-                await _ring_check(
-                    settings, python, _preloading(nccl, environment), readings.gpu, collectors, timeout
-                )
-            )
+            as_the_job = _preloading(nccl, environment)
+            checks.append(await _ring_check(settings, python, as_the_job, readings.gpu, collectors, timeout))
     wanted = [_without_turned_off(check, monitor) for check in checks]
     return Examination(wanted, network.plan if isinstance(network, NcclNetwork) else None)
 
@@ -106,22 +108,6 @@ async def _running(collectors: CollectorManager) -> AsyncIterator[CollectorManag
     finally:
         task.cancel()
         await asyncio.wait([task])
-
-
-def _software_checks(
-    answer: Software | WorkerError,
-    python: str,
-    environment: Mapping[str, str],
-    *,
-    gpu_job: bool,
-    python_given: bool,
-) -> list[Check]:
-    if isinstance(answer, WorkerError):
-        return [no_answer(software.LIBRARY, f"{python} must be Python 3.9 or later, and answer; {answer}")]
-    return [
-        software.framework_check(answer, python),
-        software.library_check(answer, python, environment, gpu_job=gpu_job, python_given=python_given),
-    ]
 
 
 def _preloading(nccl: Nccl | None, environment: Mapping[str, str]) -> Mapping[str, str]:
@@ -151,9 +137,8 @@ async def _ring_check(
         python, permitted, reading, collectors.read_gpu_use, read_owners=allowed.read_owners
     )
     if outcome.obstacle:
-        return (no_answer if outcome.obstacle.reason in RING_SHOULD_HAVE_RUN else not_checked)(
-            RING, outcome.summary
-        )
+        unchecked = no_answer if outcome.obstacle.reason in RING_SHOULD_HAVE_RUN else not_checked
+        return unchecked(RING, outcome.summary)
     if outcome.finding:
         return judged(RING, "among the visible idle GPUs", [outcome.finding])
     return judged(RING, outcome.summary)

@@ -29,7 +29,7 @@ CURRENT, TRAINERS = "PADDLE_CURRENT_ENDPOINT", "PADDLE_TRAINER_ENDPOINTS"
 HIGHEST_PORT = 65535
 
 
-class Endpoint(NamedTuple):
+class JobEndpoint(NamedTuple):
     host: str
     port: int | None  # None if the variable has none that is valid
     source: str  # the variable that names it
@@ -47,9 +47,9 @@ class Endpoint(NamedTuple):
         return f"{host}:{self.port}" if self.port else host
 
 
-def endpoints_of(environment: Mapping[str, str]) -> list[Endpoint]:
+def endpoints_of(environment: Mapping[str, str]) -> list[JobEndpoint]:
     """List each endpoint once, the master first."""
-    first_of_each: dict[tuple[str, int | None], Endpoint] = {}
+    first_of_each: dict[tuple[str, int | None], JobEndpoint] = {}
     for endpoint in _named(environment):
         first_of_each.setdefault((endpoint.host, endpoint.port), endpoint)
     return list(first_of_each.values())
@@ -75,7 +75,7 @@ def split(text: str) -> tuple[str, str]:
     return (host.strip("[]"), port) if colon else (port, "")
 
 
-def _named(environment: Mapping[str, str]) -> Iterator[Endpoint]:
+def _named(environment: Mapping[str, str]) -> Iterator[JobEndpoint]:
     # Under torchrun, and for any later rank, the master's port is rightly taken already.
     launched = (
         environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True" or "PADDLE_GLOBAL_RANK" in environment
@@ -83,7 +83,7 @@ def _named(environment: Mapping[str, str]) -> Iterator[Endpoint]:
     is_first = not launched and not any(_number(environment.get(name, "")) for name in RANKS)
     if (host := environment.get("MASTER_ADDR", "").strip()) or environment.get("MASTER_PORT"):
         port = _port(environment.get("MASTER_PORT", "29500"))
-        yield Endpoint(
+        yield JobEndpoint(
             host.strip("[]") or "0.0.0.0", port, "MASTER_ADDR" if host else "MASTER_PORT", is_first
         )
     is_etcd = environment.get("PADDLE_MASTER", "").startswith("etcd://")
@@ -95,10 +95,10 @@ def _named(environment: Mapping[str, str]) -> Iterator[Endpoint]:
             yield each._replace(port=each.port or _port(first_port))
 
 
-def _listed(environment: Mapping[str, str], name: str, *, ours: bool) -> Iterator[Endpoint]:
+def _listed(environment: Mapping[str, str], name: str, *, ours: bool) -> Iterator[JobEndpoint]:
     for text in filter(str.strip, environment.get(name, "").split(",")):
         host, port = split(text)
-        yield Endpoint(host, _port(port), name, ours)
+        yield JobEndpoint(host, _port(port), name, ours)
 
 
 def _port(text: str) -> int | None:
@@ -137,7 +137,7 @@ def resolve(host: str) -> Ip:
         raise OSError(errno.EINVAL, "not a host name") from None
 
 
-def _attempt(endpoint: Endpoint) -> Attempt:
+def _attempt(endpoint: JobEndpoint) -> Attempt:
     """Bind the endpoint if the job will listen there, or else dial it. This blocks."""
     try:
         address = resolve(endpoint.host)
@@ -211,13 +211,13 @@ WORDS = {
     DialResult.REFUSES: "not listening yet",
 }
 
-Attempts = Mapping[Endpoint, Attempt]
+Attempts = Mapping[JobEndpoint, Attempt]
 
 
 async def try_endpoints(environment: Mapping[str, str], timeout: float) -> Attempts:
     threads = ThreadRunner()
 
-    async def one(endpoint: Endpoint) -> Attempt:
+    async def one(endpoint: JobEndpoint) -> Attempt:
         try:
             return await threads.run(
                 str(endpoint), functools.partial(_attempt, endpoint), timeout + DIAL_TIMEOUT
@@ -242,12 +242,12 @@ def ports_check(environment: Mapping[str, str], attempts: Attempts) -> Check:
     return judged(PORTS, ", ".join(seen) or "none is valid", findings)
 
 
-def _word(endpoint: Endpoint, tried: Attempt) -> str:
+def _word(endpoint: JobEndpoint, tried: Attempt) -> str:
     return "free" if tried.result is DialResult.FREE and endpoint.ours else WORDS.get(tried.result, "failing")
 
 
 def _misnamed(
-    environment: Mapping[str, str], endpoints: list[Endpoint], attempts: Attempts
+    environment: Mapping[str, str], endpoints: list[JobEndpoint], attempts: Attempts
 ) -> Iterator[Finding]:
     for each in endpoints:
         if not each.port:

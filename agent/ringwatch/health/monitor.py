@@ -25,14 +25,14 @@ log = logging.getLogger(__name__)
 class HealthMonitor:
     """Holds the rule engine and the equipment list. The agent and `doctor` give it each set of readings."""
 
-    def __init__(self, settings: Settings, memory: SavedState) -> None:
+    def __init__(self, settings: Settings, saved: SavedState) -> None:
         """Raises SettingsError for a bad cabling file."""
         self._settings = settings
         self._cabling = read_cabling(settings.cabling_file, settings.node)
         self._locator = Locator((), (), (), self._cabling)
-        self.engine = Engine(RULES, memory.rules)
-        self.parts = memory.parts
-        self.equipment = Equipment(memory.items())
+        self.engine = Engine(RULES, saved.rules)
+        self.parts = saved.parts
+        self.equipment = Equipment(saved.items())
         self.facts = Facts(readings=Readings())
 
     def look(

@@ -3,7 +3,8 @@
 import asyncio
 import logging
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from ringwatch.collectors.base import STALE_INTERVALS
@@ -29,32 +30,28 @@ OF_SETUP = {network.PFC_MISMATCH.name}  # A link that has been repaired still ha
 OF_LINKS = LATCHED | {each.name for each in vars(network).values() if isinstance(each, Cause)} - OF_SETUP
 
 
+@dataclass(frozen=True)
 class LinkHealth:
     """What a soak needs of the health monitor. The agent gives it to the ring service."""
 
-    def __init__(
-        self, monitor: HealthMonitor, settings: Settings, commit: Callable[[], Awaitable[None]]
-    ) -> None:
-        """`commit` judges the node again, and then publishes and saves its state."""
-        self._monitor = monitor
-        self._settings = settings
-        self._commit = commit
+    monitor: HealthMonitor
+    settings: Settings
+    commit: Callable[[], Awaitable[None]]  # judges the node again, and then publishes and saves its state
 
     def prepared(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
-        return self._monitor.prepared(findings)
+        return self.monitor.prepared(findings)
 
     def watch_links(self) -> "LinkWatch":
-        collectors = [name for name in COLLECTORS if name not in self._settings.disable_collectors]
-        return LinkWatch(self._monitor, collectors, STALE_INTERVALS * self._settings.collect_interval)
+        return LinkWatch(self.monitor, self.settings)
 
     async def clear_links(self) -> tuple[list[Finding], list[Finding]]:
         """Clear the latched link findings. Return those that are gone, and all that remain."""
-        latched = [finding for finding in self._monitor.findings(()) if finding.cause in LATCHED]
+        latched = [finding for finding in self.monitor.findings(()) if finding.cause in LATCHED]
         for finding in latched:
             log.info("a soak has passed, and clears %s: %s", finding.cause, finding.evidence)
-            self._monitor.engine.clear(finding.cause, finding.device, finding.port)
-        await self._commit()
-        remaining = [finding for finding in self._monitor.findings(()) if finding.cause in OF_LINKS]
+            self.monitor.engine.clear(finding.cause, finding.device, finding.port)
+        await self.commit()
+        remaining = [finding for finding in self.monitor.findings(()) if finding.cause in OF_LINKS]
         back = {(finding.cause, finding.place) for finding in remaining}
         return [finding for finding in latched if (finding.cause, finding.place) not in back], remaining
 
@@ -69,10 +66,10 @@ class _Reading(NamedTuple):
 class LinkWatch:
     """Counts the link errors during one soak. It is stricter than the rules: one error or drop counts."""
 
-    def __init__(self, monitor: HealthMonitor, collectors: Sequence[str], grace_period: float) -> None:
+    def __init__(self, monitor: HealthMonitor, settings: Settings) -> None:
         self._monitor = monitor
-        self._collectors = collectors
-        self._grace_period = grace_period
+        self._collectors = [name for name in COLLECTORS if name not in settings.disable_collectors]
+        self._grace_period = STALE_INTERVALS * settings.collect_interval
         self._logged_before: list[Finding] | None = None
         self._unread_at_first: list[str] = []
         self._latest: dict[Key, _Reading] = {}

@@ -11,6 +11,7 @@ import math
 import random
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import dataclass
 from pathlib import Path
 
 from ringwatch.blocking import ThreadRunner
@@ -83,34 +84,29 @@ class OwnersCollector:
             raise CollectorError(f"cannot read Slurm's cgroup {error.filename}: {error.strerror}") from None
 
 
+@dataclass(frozen=True)
 class Sources:
-    """Asks the schedulers that this node has, for `Scheduler` and `doctor`.
+    """Asks the schedulers that this node has, for `Scheduler` and `doctor`."""
 
-    `api` is None outside a pod. If it is a string, that is why the API cannot be used.
-    """
-
-    def __init__(
-        self, slurm: SlurmController, api: KubernetesApi | str | None, node_name: str | None
-    ) -> None:
-        self._slurm = slurm
-        self._api = api
-        self._node_name = node_name
+    slurm: SlurmController
+    api: KubernetesApi | str | None  # None outside a pod. A string says why the API cannot be used.
+    node_name: str | None
 
     async def ask(self, timeout: float) -> SchedulerAnswer | None:
         """Ask both schedulers. Return None if the node has neither. A failure is in the answer's `error`."""
-        if isinstance(self._api, str):
-            return SchedulerAnswer(error=f"cannot list this node's pods: {self._api}")
+        if isinstance(self.api, str):
+            return SchedulerAnswer(error=f"cannot list this node's pods: {self.api}")
         asked = "Slurm's controller"
         try:
             async with asyncio.timeout(timeout):
-                jobs = await self._slurm.jobs()
+                jobs = await self.slurm.jobs()
                 asked = "the API server"
-                pods = await gpu_pods(self._api, self._node_name) if self._api else SchedulerAnswer()
+                pods = await gpu_pods(self.api, self.node_name) if self.api else SchedulerAnswer()
         except TimeoutError:
             return SchedulerAnswer(error=f"{asked} did not answer within {timeout:g} s")
         except CollectorError as error:
             return SchedulerAnswer(error=str(error))
-        if jobs is None and not self._api:
+        if jobs is None and not self.api:
             return None
         return SchedulerAnswer((*(jobs or ()), *pods.owners), pods.finished)
 

@@ -4,7 +4,7 @@ The fields are dcgm-exporter's default set, and those that sites often add.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
 
 from prometheus_client.core import Metric
@@ -38,15 +38,13 @@ def _in(unit: float, value: float | None) -> int | None:
     return None if value is None else round(value / unit)
 
 
-def _device(
-    name: str, text: str, value: Callable[[Gpu], float | None], *, is_counter: bool = False
-) -> Reading:
+def _device(name: str, text: str, value: Callable[[Gpu], float | None]) -> Reading:
     """Declare a field of the whole GPU. Under MIG, each instance repeats its GPU's value."""
-    return Reading(f"DCGM_FI_DEV_{name}", text, is_counter, value=lambda gpu, _: value(gpu))
+    return Reading(f"DCGM_FI_DEV_{name}", text, value=lambda gpu, _: value(gpu))
 
 
 def _counter(name: str, text: str, value: Callable[[Gpu], float | None]) -> Reading:
-    return _device(name, text, value, is_counter=True)
+    return replace(_device(name, text, value), is_counter=True)
 
 
 def _profile(name: str, text: str, value: Callable[[Activity], float | None]) -> Reading:
@@ -62,11 +60,8 @@ def _used(gpu: Gpu, mig: MigInstance | None) -> int | None:
 
 
 def _free(gpu: Gpu, mig: MigInstance | None) -> int | None:
-    total, reserved, used = (
-        (mig or gpu).memory_total_bytes,
-        (mig or gpu).memory_reserved_bytes,
-        _used(gpu, mig),
-    )
+    holder = mig or gpu
+    total, reserved, used = holder.memory_total_bytes, holder.memory_reserved_bytes, _used(gpu, mig)
     return None if total is None or reserved is None or used is None else total - reserved - used
 
 

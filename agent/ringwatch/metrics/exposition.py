@@ -1,6 +1,7 @@
 """Renders a snapshot as Prometheus text, and reuses the text of whatever has not changed."""
 
 from collections.abc import Callable, Collection, Iterable, Iterator
+from dataclasses import dataclass
 from typing import NamedTuple
 
 from prometheus_client import generate_latest
@@ -81,14 +82,14 @@ def _rail_names(snapshot: Snapshot) -> dict[tuple[str, int], str]:
     return {(rail.device, rail.port): rail.name for rail in snapshot.rails if rail.port is not None}
 
 
+@dataclass
 class _OneMetric(Collector):
     """Hands one metric to `generate_latest`, which takes only a collector."""
 
-    def __init__(self, metric: Metric) -> None:
-        self._metric = metric
+    metric: Metric
 
     def collect(self) -> Iterable[Metric]:
-        return [self._metric]
+        return [self.metric]
 
 
 def _text(metric: Metric) -> bytes:

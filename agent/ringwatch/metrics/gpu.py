@@ -28,7 +28,7 @@ READABLE = Family("gpu_readable", "1 if NVML can open the GPU, 0 if it only coun
 OWNER_INFO = Family(
     "gpu_owner_info",
     "1 for each container or Slurm job that has the GPU. gpu and uuid are empty if it cannot be told which.",
-    ("gpu", "uuid", "owner_namespace", "owner_pod", "owner_container", "owner_job"),
+    (*GPU, "owner_namespace", "owner_pod", "owner_container", "owner_job"),
 )
 
 
@@ -51,9 +51,14 @@ def _series(name: str, text: str, labels: tuple[str, ...], samples: Samples, det
     return GpuFamily(name, text + only, (*GPU, *labels), samples=samples, detail=detail)
 
 
-def _value(name: str, text: str, value: Callable[[Gpu], float | None], detail: str = "") -> GpuFamily:
+def _value(name: str, text: str, value: Callable[[Gpu], float | None]) -> GpuFamily:
     """Declare a metric with one series for each GPU."""
-    return _series(name, text, (), lambda gpu: [((), value(gpu))], detail)
+    return _series(name, text, (), lambda gpu: [((), value(gpu))])
+
+
+def _detailed(name: str, text: str, value: Callable[[Gpu], float | None]) -> GpuFamily:
+    """Declare such a metric that only `detailed_metrics: gpu` turns on."""
+    return _series(name, text, (), lambda gpu: [((), value(gpu))], "gpu")
 
 
 def _per_instance(
@@ -128,11 +133,8 @@ READINGS = (
         "Degrees left before the GPU slows down.",
         lambda gpu: gpu.temperature_margin_celsius,
     ),
-    _value(
-        "gpu_fan_ratio",
-        "The fan's intended speed. Passive boards have none.",
-        lambda gpu: gpu.fan_ratio,
-        detail="gpu",
+    _detailed(
+        "gpu_fan_ratio", "The fan's intended speed. Passive boards have none.", lambda gpu: gpu.fan_ratio
     ),
     _value("gpu_power_watts", "Power that the board draws.", lambda gpu: gpu.power_watts),
     _value("gpu_power_limit_watts", "The power limit in force.", lambda gpu: gpu.power_limit_watts),
@@ -144,23 +146,20 @@ READINGS = (
         "Share of recent time in which a kernel ran. Absent under MIG.",
         lambda gpu: gpu.use.utilization_ratio,
     ),
-    _value(
+    _detailed(
         "gpu_memory_utilization_ratio",
         "Share of recent time in which memory was read or written.",
         lambda gpu: gpu.memory_utilization_ratio,
-        detail="gpu",
     ),
-    _value(
+    _detailed(
         "gpu_encoder_utilization_ratio",
         "Use of the video encoders.",
         lambda gpu: gpu.encoder_utilization_ratio,
-        detail="gpu",
     ),
-    _value(
+    _detailed(
         "gpu_decoder_utilization_ratio",
         "Use of the video decoders.",
         lambda gpu: gpu.decoder_utilization_ratio,
-        detail="gpu",
     ),
     _value(
         "gpu_processes",
@@ -177,17 +176,15 @@ READINGS = (
         "Share of time in which the tensor cores worked. Hopper and later.",
         lambda gpu: gpu.activity.tensor_ratio,
     ),
-    _value(
+    _detailed(
         "gpu_sm_occupancy_ratio",
         "Resident warps, as a share of the most possible. Hopper and later.",
         lambda gpu: gpu.activity.occupancy_ratio,
-        detail="gpu",
     ),
-    _value(
+    _detailed(
         "gpu_dram_active_ratio",
         "Share of the memory's bandwidth in use. Hopper and later.",
         lambda gpu: gpu.activity.dram_ratio,
-        detail="gpu",
     ),
     _series(
         "gpu_pipe_active_ratio",
@@ -203,19 +200,11 @@ READINGS = (
         detail="gpu",
     ),
     _value("gpu_sm_clock_hertz", "The multiprocessors' clock.", lambda gpu: gpu.sm_clock_hertz),
-    _value(
-        "gpu_sm_clock_max_hertz",
-        "The multiprocessors' highest clock.",
-        lambda gpu: gpu.max_sm_clock_hertz,
-        detail="gpu",
+    _detailed(
+        "gpu_sm_clock_max_hertz", "The multiprocessors' highest clock.", lambda gpu: gpu.max_sm_clock_hertz
     ),
-    _value("gpu_memory_clock_hertz", "The memory's clock.", lambda gpu: gpu.memory_clock_hertz, detail="gpu"),
-    _value(
-        "gpu_performance_state",
-        "From 0, the fastest, to 15.",
-        lambda gpu: gpu.performance_state,
-        detail="gpu",
-    ),
+    _detailed("gpu_memory_clock_hertz", "The memory's clock.", lambda gpu: gpu.memory_clock_hertz),
+    _detailed("gpu_performance_state", "From 0, the fastest, to 15.", lambda gpu: gpu.performance_state),
     _series(
         "gpu_throttled",
         "1 while the clocks are held down for the reason: power_cap, which is normal under load, "
@@ -241,17 +230,11 @@ READINGS = (
         "GPU memory installed, with the driver's reserve.",
         lambda gpu: gpu.memory_total_bytes,
     ),
-    _value(
-        "gpu_memory_reserved_bytes",
-        "The driver's reserve.",
-        lambda gpu: gpu.memory_reserved_bytes,
-        detail="gpu",
-    ),
-    _value(
+    _detailed("gpu_memory_reserved_bytes", "The driver's reserve.", lambda gpu: gpu.memory_reserved_bytes),
+    _detailed(
         "gpu_recovery_needed",
         "1 if the driver asks for a reset or a reboot. Needs driver 570.",
         lambda gpu: None if gpu.recovery_action is None else gpu.needs_reset,
-        detail="gpu",
     ),
     _series(
         "gpu_ecc_errors_total",
@@ -278,18 +261,12 @@ READINGS = (
         ("kind",),
         lambda gpu: _by_kind(gpu.memory.corrected_pages, gpu.memory.uncorrected_pages),
     ),
-    _value(
+    _detailed(
         "gpu_remap_pending",
         "1 if a row, page or spare unit waits for a reset to be replaced.",
         lambda gpu: _any(gpu.memory.remap_pending, gpu.memory.retirement_pending, gpu.memory.repair_pending),
-        detail="gpu",
     ),
-    _value(
-        "gpu_remap_failed",
-        "1 if a row could not be replaced.",
-        lambda gpu: gpu.memory.remap_failed,
-        detail="gpu",
-    ),
+    _detailed("gpu_remap_failed", "1 if a row could not be replaced.", lambda gpu: gpu.memory.remap_failed),
     _value("gpu_mig_enabled", "1 if MIG is on, or will be after the next reset.", lambda gpu: gpu.use.mig),
     _per_instance(
         "gpu_mig_memory_used_bytes", "Memory in use on a MIG device.", lambda mig: mig.memory_used_bytes
@@ -319,30 +296,24 @@ READINGS = (
         lambda gpu: gpu.pcie.generation,
     ),
     _value("gpu_pcie_link_width", "PCIe lanes in use.", lambda gpu: gpu.pcie.width),
-    _value(
+    _detailed(
         "gpu_pcie_link_max_generation",
         "The highest PCIe generation of card and slot.",
         lambda gpu: gpu.pcie.max_generation,
-        detail="gpu",
     ),
-    _value(
-        "gpu_pcie_link_max_width",
-        "The most PCIe lanes of card and slot.",
-        lambda gpu: gpu.pcie.max_width,
-        detail="gpu",
+    _detailed(
+        "gpu_pcie_link_max_width", "The most PCIe lanes of card and slot.", lambda gpu: gpu.pcie.max_width
     ),
     _value("gpu_pcie_replays_total", "PCIe packets that were sent again.", lambda gpu: gpu.pcie.replays),
-    _value(
+    _detailed(
         "gpu_pcie_transmit_bytes_per_second",
         "PCIe traffic from the GPU. Hopper and later.",
         lambda gpu: gpu.activity.pcie_transmit_bytes_per_second,
-        detail="gpu",
     ),
-    _value(
+    _detailed(
         "gpu_pcie_receive_bytes_per_second",
         "PCIe traffic to the GPU. Hopper and later.",
         lambda gpu: gpu.activity.pcie_receive_bytes_per_second,
-        detail="gpu",
     ),
     _value(
         "gpu_nvlinks_active",

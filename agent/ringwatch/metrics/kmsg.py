@@ -6,11 +6,11 @@ from collections.abc import Iterable, Sequence
 from prometheus_client.core import Metric
 
 from ringwatch.metrics.family import Family, Sample
+from ringwatch.metrics.gpu import GPU
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.health import DeviceIdentity, device_names
 from ringwatch.model.kernel import EventCount, KernelReading
 
-GPU = ("gpu", "uuid")
 EVENT = ("source", "event", "device", "pci_bus_id")
 
 XID_ERRORS = Family(

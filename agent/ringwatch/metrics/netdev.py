@@ -113,10 +113,7 @@ def netdev_metrics(reading: NetdevReading, detail: Collection[str] = ()) -> Iter
         for member in reading.interfaces
         if member.bond_state
     )
-    yield from _ethtool_metrics([each for each in reading.interfaces if each.ethtool], detail)
-
-
-def _ethtool_metrics(cards: Sequence[Interface], detail: Collection[str]) -> Iterable[Metric]:
+    cards = [each for each in reading.interfaces if each.ethtool]
     yield from _port_metrics(cards)
     if "priority" in detail:
         yield from _priority_metrics(cards)

@@ -66,13 +66,8 @@ READ_ERRORS = Family(
 def rdma_metrics(
     reading: RdmaReading, rails: Mapping[tuple[str, int], str], detail: Collection[str] = ()
 ) -> Iterable[Metric]:
-    yield from _port_metrics(reading.ports, rails, every_counter="counters" in detail)
-    yield from _device_metrics(reading)
+    ports, every_counter = reading.ports, "counters" in detail
 
-
-def _port_metrics(
-    ports: tuple[RdmaPort, ...], rails: Mapping[tuple[str, int], str], *, every_counter: bool
-) -> Iterable[Metric]:
     def per_port(family: Family, value: Callable[[RdmaPort], float | None]) -> Metric:
         return family.of((_labels(port), value(port)) for port in ports)
 
@@ -96,6 +91,7 @@ def _port_metrics(
     yield per_counter(ERRORS, lambda port: errors(port, every=every_counter))
     yield per_counter(CONGESTION, lambda port: congestion(port, every=every_counter))
     yield per_counter(SATURATED, lambda port: dict.fromkeys(port.saturated_counters, 1))
+    yield from _device_metrics(reading)
 
 
 def _device_metrics(reading: RdmaReading) -> Iterable[Metric]:

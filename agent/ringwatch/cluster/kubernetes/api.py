@@ -5,7 +5,7 @@ import os
 import ssl
 from collections.abc import Mapping
 from pathlib import Path
-from typing import NamedTuple, TypeVar
+from typing import TypeVar
 
 import aiohttp
 import msgspec
@@ -17,6 +17,7 @@ from ringwatch.config import values
 from ringwatch.config.settings import SettingsError
 
 Reply = TypeVar("Reply")
+Query = Mapping[str, str] | None
 
 TIMEOUT = 20
 JSON = "application/json"
@@ -30,13 +31,16 @@ class ApiError(CollectorError):
         self.status = status
 
 
-class _Status(msgspec.Struct):
+class _Failure(msgspec.Struct):
     message: str = ""
 
 
-class _Account(NamedTuple):
-    token: str
-    tls: ssl.SSLContext
+class Metadata(msgspec.Struct):
+    """What discovery and the list of pods read of an object's metadata."""
+
+    name: str
+    namespace: str = ""
+    labels: dict[str, str] = {}
 
 
 class KubernetesApi:
@@ -62,12 +66,10 @@ class KubernetesApi:
     async def aclose(self) -> None:
         await self._session.close()
 
-    async def get(
-        self, path: str, reply: type[Reply], query: Mapping[str, str] | None = None, view: str = ""
-    ) -> Reply:
+    async def get(self, path: str, reply: type[Reply], query: Query = None, view: str = "") -> Reply:
         """Get and decode an object. `view` asks for less of it: a Table, or PartialObjectMetadata."""
         accept = f"{JSON};as={view};v=v1;g=meta.k8s.io" if view else JSON
-        content = await self._call("GET", path, {"Accept": accept}, query=query)
+        content = await self._call("GET", path, {"Accept": accept}, query)
         try:
             return msgspec.json.decode(content, type=reply)
         except (msgspec.MsgspecError, UnicodeError) as error:
@@ -76,29 +78,27 @@ class KubernetesApi:
     async def create(self, path: str, body: object) -> None:
         await self._call("POST", path, {"Content-Type": JSON}, body=msgspec.json.encode(body))
 
-    async def patch(self, path: str, body: object, query: Mapping[str, str] | None = None) -> None:
-        headers = {"Content-Type": MERGE_PATCH}
-        await self._call("PATCH", path, headers, query=query, body=msgspec.json.encode(body))
+    async def patch(self, path: str, body: object, query: Query = None) -> None:
+        await self._call("PATCH", path, {"Content-Type": MERGE_PATCH}, query, msgspec.json.encode(body))
 
     async def _call(
         self,
         method: str,
         path: str,
         headers: Mapping[str, str],
-        *,
-        query: Mapping[str, str] | None = None,
+        query: Query = None,
         body: bytes | None = None,
     ) -> bytes:
         try:
             # The kubelet replaces the token before it expires, which may be within the hour.
-            account = await self._threads.run("service account", self._read_account, TIMEOUT)
+            token, tls = await self._threads.run("service account", self._read_account, TIMEOUT)
             async with self._session.request(
                 method,
                 f"https://{self._server}{path}",
                 params=query,
                 data=body,
-                headers={**headers, "Authorization": f"Bearer {account.token}"},
-                ssl=account.tls,
+                headers={**headers, "Authorization": f"Bearer {token}"},
+                ssl=tls,
                 allow_redirects=False,
             ) as response:
                 content = await response.read()
@@ -110,9 +110,9 @@ class KubernetesApi:
             raise ApiError(f"the API server answered {response.status}: {_reason(content)}", response.status)
         return content
 
-    def _read_account(self) -> _Account:
+    def _read_account(self) -> tuple[str, ssl.SSLContext]:
         try:
-            return _Account(self._read("token"), _trusting(self._read("ca.crt")))
+            return self._read("token"), _trusting(self._read("ca.crt"))
         except ssl.SSLError:
             raise ApiError(f"{self._account_dir / 'ca.crt'} holds no certificate") from None
 
@@ -157,6 +157,6 @@ def _cause(error: Exception) -> str:
 
 def _reason(content: bytes) -> str:
     try:
-        return msgspec.json.decode(content, type=_Status).message
+        return msgspec.json.decode(content, type=_Failure).message
     except (msgspec.MsgspecError, UnicodeError):
         return repr(content[:200].decode(errors="replace"))

@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterable, Mapping
 from msgspec import Struct, field
 
 from ringwatch.cluster.discovery import source_address
-from ringwatch.cluster.kubernetes.api import FROM_CACHE, ApiError, KubernetesApi
+from ringwatch.cluster.kubernetes.api import FROM_CACHE, ApiError, KubernetesApi, Metadata
 from ringwatch.collectors.base import CollectorLoop
 from ringwatch.config.settings import Settings
 from ringwatch.config.values import Service
@@ -83,12 +83,8 @@ def members_of(slices: Iterable[EndpointSlice], me: Member) -> dict[str, Member]
     return members
 
 
-class _Metadata(Struct):
-    labels: dict[str, str] = {}
-
-
 class _Node(Struct):
-    metadata: _Metadata
+    metadata: Metadata
 
 
 class _Cells(Struct, array_like=True):
@@ -101,10 +97,6 @@ class _Row(Struct):
 
 class _Table(Struct):
     rows: list[_Row] | None
-
-
-async def labels_of(api: KubernetesApi, node: str) -> dict[str, str]:
-    return (await api.get(f"{NODES}/{node}", _Node, FROM_CACHE, "PartialObjectMetadata")).metadata.labels
 
 
 async def nodes_alike(api: KubernetesApi, labels: Mapping[str, str], key: str) -> set[str]:
@@ -165,9 +157,8 @@ class KubernetesDiscovery:
 
     async def read(self) -> int:
         try:
-            self._listed = members_of(
-                await list_slices(self._api, self._settings.kubernetes_service), self.me
-            )
+            slices = await list_slices(self._api, self._settings.kubernetes_service)
+            self._listed = members_of(slices, self.me)
             await self._read_labels()
         except Exception:
             self._failures += 1
@@ -196,7 +187,8 @@ class KubernetesDiscovery:
         topology, group = self._settings.topology_label, self._settings.group_label
         is_due = self._successes % LISTS_PER_LABEL_READING == 0
         if is_due and (topology or group):
-            self._labels = await labels_of(self._api, self.me.name)
+            node = await self._api.get(f"{NODES}/{self.me.name}", _Node, FROM_CACHE, "PartialObjectMetadata")
+            self._labels = node.metadata.labels
             self.place = self._place(self._labels.get(topology or ""), self._labels.get(group or "", ""))
         if group and (is_due or self._listed.keys() - self._sorted_into_groups):
             self._own_group = await nodes_alike(self._api, self._labels, group)

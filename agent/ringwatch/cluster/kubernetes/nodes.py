@@ -32,7 +32,7 @@ class _ManagedFields(Struct):
     manager: str = ""
 
 
-class _Metadata(Struct, rename="camel"):
+class _NodeMetadata(Struct, rename="camel"):
     name: str
     uid: str
     resource_version: str
@@ -44,7 +44,7 @@ class _NodeStatus(Struct):
 
 
 class NodeObject(Struct):
-    metadata: _Metadata
+    metadata: _NodeMetadata
     status: _NodeStatus = field(default_factory=_NodeStatus)
 
     def conditions(self, types: Collection[str]) -> dict[str, Condition]:

@@ -21,7 +21,8 @@ async def keep_oom_group_off(cgroups: Path) -> None:
         return
     while True:
         try:
-            _turn_off(setting)
+            if setting.read_text().strip() == "1":
+                setting.write_text("0")
         except OSError as error:
             if not is_shortage(error):
                 log.warning(
@@ -42,8 +43,3 @@ def _own_setting(cgroups: Path) -> Path | None:
             if line.startswith("0::/") and setting.exists():
                 return setting
     return None
-
-
-def _turn_off(setting: Path) -> None:
-    if setting.read_text().strip() == "1":
-        setting.write_text("0")

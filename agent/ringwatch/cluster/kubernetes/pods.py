@@ -11,7 +11,7 @@ from http import HTTPStatus
 
 from msgspec import Struct, field
 
-from ringwatch.cluster.kubernetes.api import FROM_CACHE, ApiError, KubernetesApi
+from ringwatch.cluster.kubernetes.api import FROM_CACHE, ApiError, KubernetesApi, Metadata
 from ringwatch.model.node import Owner, SchedulerAnswer
 
 # The names of resources and DRA drivers, such as nvidia.com/gpu, volcano.sh/vgpu-number and gpu.nvidia.com.
@@ -39,26 +39,21 @@ class _PodClaim(Struct, rename="camel"):
     source: _ClaimSource = field(default_factory=_ClaimSource)  # before Kubernetes 1.31
 
 
-class _Metadata(Struct):
-    namespace: str
-    name: str
-
-
 class _Spec(Struct, rename="camel"):
     containers: list[_Container] = []
     init_containers: list[_Container] = []
     resource_claims: list[_PodClaim] = []
 
 
-class _Status(Struct, rename="camel"):
+class _PodStatus(Struct, rename="camel"):
     phase: str = ""
     resource_claim_statuses: list[_PodClaim] = []  # the claims that were made from templates
 
 
 class _Pod(Struct):
-    metadata: _Metadata
+    metadata: Metadata
     spec: _Spec
-    status: _Status = field(default_factory=_Status)
+    status: _PodStatus = field(default_factory=_PodStatus)
 
 
 class _PodList(Struct):

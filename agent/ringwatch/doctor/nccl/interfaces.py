@@ -11,9 +11,7 @@ from collections.abc import Iterator, Sequence
 from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 from typing import NamedTuple
 
-from ringwatch.config.nccl import (
-    NameList,
-)
+from ringwatch.config.nccl import NameList
 from ringwatch.doctor.check import Check, judged, with_commands
 from ringwatch.doctor.nccl.variables import IFNAME, Variables
 from ringwatch.model.catalogue.job import NO_SOCKET_INTERFACE, PEER_UNREACHABLE
@@ -206,11 +204,8 @@ def _gloo_findings(
 
 
 def _ifname_fix(variables: Variables, best: SocketAddress | None) -> str:
-    return (
-        variables.fix("Name the interface that joins the nodes.", IFNAME, f"={best.interface}")
-        if best
-        else ""
-    )
+    advice = "Name the interface that joins the nodes."
+    return variables.fix(advice, IFNAME, f"={best.interface}") if best else ""
 
 
 def _available(addresses: Sequence[SocketAddress]) -> str:

@@ -71,9 +71,8 @@ def read_ports(sysfs: Path) -> list[Port]:
             state = files.text(f"{folder}/state").rpartition(" ")[2]
             kind = LINK_LAYERS.get(files.text(f"{folder}/link_layer"), "")
             gids = _read_gids(folder, files) if (state, kind) == ("ACTIVE", "RoCE") else None
-            ports.append(
-                Port(device, number, state, kind, link_name(f"{devices}/{device}/device/driver"), gids)
-            )
+            driver = link_name(f"{devices}/{device}/device/driver")
+            ports.append(Port(device, number, state, kind, driver, gids))
     return ports
 
 

@@ -56,12 +56,9 @@ def _on_rail(peers: Iterable[NodeConfig], rail: str) -> list[RailConfig]:
     return [peer.rails[rail] for peer in peers if peer.rails and rail in peer.rails]
 
 
-def _port_of(facts: Facts, rail: str) -> int | None:
-    return next((each.port for each in facts.rails if each.name == rail), None)
-
-
-def _device_of(facts: Facts, rail: str) -> str:
-    return next((each.device for each in facts.rails if each.name == rail), "")
+def _place_of(facts: Facts, rail: str) -> tuple[str, int | None]:
+    """Return the device and the port that this node has on the rail."""
+    return next(((each.device, each.port) for each in facts.rails if each.name == rail), ("", None))
 
 
 @rule(causes.GPU_COUNT_DIFFERS)
@@ -73,9 +70,9 @@ def gpu_count_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
     elsewhere = len(facts.readings.gpu.passed_through) if facts.readings.gpu else 0
     if gpus is None or not facts.peers:
         yield Undecided()
-    elif (
-        usual := _baseline(peer.gpus for peer in _same_model(facts))
-    ) and 0 < gpus < usual.value - elsewhere:
+        return
+    usual = _baseline(peer.gpus for peer in _same_model(facts))
+    if usual and 0 < gpus < usual.value - elsewhere:
         yield causes.GPU_COUNT_DIFFERS.found(
             f"this node has {gpus} {facts.config.gpu_model}, but {usual.source} {usual.value}",
             severity=Severity.INFO if _is_smaller_machine(gpus, usual.value) else None,
@@ -115,7 +112,7 @@ def rail_split(facts: Facts, history: RuleHistory) -> Verdicts:
     for rail, own in mine.items():
         apart = list(filter(None, (_difference(rail, mine, theirs) for theirs in peers)))
         if own.up and not own.extra and len(apart) >= threshold:
-            device = _device_of(facts, rail)
+            device, _ = _place_of(facts, rail)
             where = rail if device == rail else f"{rail} ({device})"
             evidence.append(
                 f"on rail {where}, {len(apart)} of {len(peers)} like peers {statistics.mode(apart)}"
@@ -134,7 +131,8 @@ def qos_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
         usual = _baseline(each.qos for each in _on_rail(peers, rail))
         if usual and own.qos not in ("", usual.value):
             evidence = f"rail {rail} has {own.qos}, but {usual.source} {usual.value}"
-            yield causes.QOS_DIFFERS.found(evidence, _device_of(facts, rail), port=_port_of(facts, rail))
+            device, port = _place_of(facts, rail)
+            yield causes.QOS_DIFFERS.found(evidence, device, port=port)
 
 
 @rule(causes.MTU_DIFFERS)
@@ -150,11 +148,9 @@ def mtu_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
             (each.mtu for each in _on_rail(peers, rail)), None if rail in management else expected
         )
         if usual and own.mtu not in (None, usual.value):
-            yield causes.MTU_DIFFERS.found(
-                f"the MTU on rail {rail} is {own.mtu}, but {usual.source} {usual.value}",
-                _device_of(facts, rail),
-                port=_port_of(facts, rail),
-            )
+            evidence = f"the MTU on rail {rail} is {own.mtu}, but {usual.source} {usual.value}"
+            device, port = _place_of(facts, rail)
+            yield causes.MTU_DIFFERS.found(evidence, device, port=port)
 
 
 def _difference(rail: str, mine: Mapping[str, RailConfig], theirs: Mapping[str, RailConfig]) -> str:
@@ -203,9 +199,10 @@ def _missing(facts: Facts, mine: Mapping[str, RailConfig], peers: Sequence[NodeC
     for rail in sorted(by_address if len(by_address) == len(by_name) else by_name):
         address = addresses.get(rail, "")
         at_address = (nic.device for nic in facts.nics if address and nic.pci_address == address and nic.port)
-        device = next(at_address, "") or (_device_of(facts, rail) if rail in by_name else "")
+        rails_device, rails_port = _place_of(facts, rail)
+        device = next(at_address, "") or (rails_device if rail in by_name else "")
         ports = [nic.port for nic in facts.nics if nic.device == device]
-        port = _port_of(facts, rail) or (ports[0] if len(ports) == 1 else None)
+        port = rails_port or (ports[0] if len(ports) == 1 else None)
         state = f"{device} is not up here" if device else "it is missing here"
         is_rdma = any(each.model for each in _on_rail(peers, rail))
         yield causes.RAIL_DIFFERS.found(
@@ -224,7 +221,8 @@ def version_differs(facts: Facts, _history: RuleHistory) -> Verdicts:
     for rail, own in (mine.rails or {}).items():
         alike = (peer.rails.get(rail) for peer in peers if peer.rails)
         theirs = (each.firmware for each in alike if each and each.model == own.model)
-        yield from _compare("the firmware", own.firmware, theirs, expect.firmware, _device_of(facts, rail))
+        device, _ = _place_of(facts, rail)
+        yield from _compare("the firmware", own.firmware, theirs, expect.firmware, device)
     if mine.gpus is None:
         yield Undecided("")
     if mine.rails is None or not (facts.peers or expect.driver or expect.nccl or expect.firmware):

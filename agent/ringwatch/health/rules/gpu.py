@@ -124,9 +124,10 @@ def gpu_lost(facts: Facts, history: RuleHistory) -> Verdicts:
     for address in sorted(unlisted):
         if ("", address) not in history.dismissed:
             yield _unlisted(address, facts)
-    yield from _fewer_than_expected(
-        reading, facts.expect.gpus, len(missing & {uuid for uuid, _ in history.peaks})
-    )
+    present, expected = len(reading.every) + len(reading.passed_through), facts.expect.gpus
+    named_already = missing & {uuid for uuid, _ in history.peaks}
+    if expected is not None and present + len(named_already) < expected:
+        yield causes.GPU_LOST.found(f"this node has {present} GPUs, but `expect` says {expected}")
 
 
 def _unlisted(address: str, facts: Facts) -> Finding:
@@ -170,12 +171,6 @@ def _unreadable(reading: GpuReading, history: RuleHistory, *, nameless_are_known
         elif reading.gpus and not (gpu.denied or gpu.needs_reset):
             evidence = f"NVML opens the other GPUs, but not GPU {gpu.index}: {gpu.error}"
             yield causes.GPU_LOST.found(evidence, gpu.uuid, severity=Severity.WARNING)
-
-
-def _fewer_than_expected(reading: GpuReading, expected: int | None, named_already: int) -> Verdicts:
-    present = len(reading.every) + len(reading.passed_through)
-    if expected is not None and present + named_already < expected:
-        yield causes.GPU_LOST.found(f"this node has {present} GPUs, but `expect` says {expected}")
 
 
 # A slowdown that comes and goes counts for as long as it takes this share of the window.
@@ -269,18 +264,11 @@ def gpu_ecc_uncorrectable(gpu: Gpu, facts: Facts, history: RuleHistory) -> Verdi
             gpu.uuid,
             severity=Severity.WARNING,
         )
-        xids = _xids_of(gpu, facts)
+        logged = facts.readings.kmsg.xids if facts.readings.kmsg else ()
+        xids = {xid.code for xid in logged if xid.pci_address == gpu.pci_address}
         # After a restart the Xid may have left the log, but it still explains the same errors.
         is_contained = CONTAINED_XID in xids or history.previous.get(gpu.uuid) == contained
-        if is_contained and not xids & UNCONTAINED_XIDS:
-            yield contained
-        else:
-            yield cause.found(evidence, gpu.uuid)
-
-
-def _xids_of(gpu: Gpu, facts: Facts) -> set[int]:
-    xids = facts.readings.kmsg.xids if facts.readings.kmsg else ()
-    return {xid.code for xid in xids if xid.pci_address == gpu.pci_address}
+        yield contained if is_contained and not xids & UNCONTAINED_XIDS else cause.found(evidence, gpu.uuid)
 
 
 # A weak cell gives a few corrected errors, and a storm that stalls the driver gives thousands a second.

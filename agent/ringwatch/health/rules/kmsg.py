@@ -107,7 +107,10 @@ def with_kernel_lines(kind: Unattributed, suspects: Suspects = lambda _: iter(()
 
 
 def _extended(kind: Unattributed, suspects: Suspects, base: Rule) -> Rule:
-    incidents = partial(_unattributed_incidents, kind)
+    def incidents(_facts: Facts, kernel: KernelReading) -> Iterator[Incident]:
+        events = kernel.events_of(Source.NVIDIA)
+        return (Incident("", UNATTRIBUTED_TITLES[kind], each) for each in events if each.event == kind)
+
     recent = Latch(base.cause, incidents, _board_resets, WARNING_SECONDS, Severity.WARNING)
     unrepaired = dataclasses.replace(recent, lasts=math.inf)
 
@@ -132,14 +135,6 @@ def _extended(kind: Unattributed, suspects: Suspects, base: Rule) -> Rule:
             yield base.cause.found(lines, severity=Severity.WARNING, fix=UNATTRIBUTED_FIX)
 
     return dataclasses.replace(base, check=check, peaks=peaks)
-
-
-def _unattributed_incidents(kind: Unattributed, _facts: Facts, kernel: KernelReading) -> Iterator[Incident]:
-    return (
-        Incident("", UNATTRIBUTED_TITLES[kind], each)
-        for each in kernel.events_of(Source.NVIDIA)
-        if each.event == kind
-    )
 
 
 COMMAND_TIMED_OUT = "a firmware command timed out"

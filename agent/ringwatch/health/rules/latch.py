@@ -15,10 +15,7 @@ from typing import NamedTuple
 from ringwatch.health.rule import Extract, Facts, Key, Rule, RuleHistory, Values
 from ringwatch.model.findings import Cause, Finding, Severity
 from ringwatch.model.health import component_of
-from ringwatch.model.kernel import (
-    EventCount,
-    KernelReading,
-)
+from ringwatch.model.kernel import EventCount, KernelReading
 from ringwatch.model.text import first_few
 
 MAX_QUOTED = 3

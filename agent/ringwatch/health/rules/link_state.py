@@ -4,7 +4,7 @@ A link that was never up may have no cable, and is not reported.
 """
 
 from collections import Counter
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 
 from ringwatch.health.rule import Facts, Key, RuleHistory, Undecided, Values, Verdicts, rule
 from ringwatch.health.rules.links import BOND_KINDS, Link, Links
@@ -15,11 +15,11 @@ from ringwatch.model.network import BYTES_PER_GIGABIT, HealthReporter, Interface
 
 
 def _ports_up(facts: Facts) -> Values:
-    return _up(Links(facts).port_links())
+    return ((link.key("up"), 1) for link in Links(facts).port_links() if link.up)
 
 
 def _interfaces_up(facts: Facts) -> Values:
-    return _up(Links(facts).interface_links())
+    return ((link.key("up"), 1) for link in Links(facts).interface_links() if link.up)
 
 
 @rule(causes.IB_PORT_DOWN, peaks=_ports_up)
@@ -66,10 +66,6 @@ def netdev_down(facts: Facts, history: RuleHistory) -> Verdicts:
         else:
             state = "has no carrier" if interface.enabled else "is switched off"
             yield link.found(causes.NETDEV_DOWN, f"was up, and now {state}")
-
-
-def _up(links: Iterable[Link]) -> Values:
-    return ((link.key("up"), 1) for link in links if link.up)
 
 
 def _was_up(link: Link, history: RuleHistory) -> bool:

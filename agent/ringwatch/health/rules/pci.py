@@ -3,15 +3,7 @@
 from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringwatch.health.rule import (
-    Facts,
-    Key,
-    RuleHistory,
-    Undecided,
-    Values,
-    Verdicts,
-    rule,
-)
+from ringwatch.health.rule import Facts, Key, RuleHistory, Undecided, Values, Verdicts, rule
 from ringwatch.model.catalogue import bus as causes
 from ringwatch.model.findings import Component, Severity
 from ringwatch.model.health import component_of, device_names
