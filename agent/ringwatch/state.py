@@ -102,10 +102,7 @@ class StateFile:
             self._lock = None
 
     def _take_lock(self, wait: float) -> None:
-        """Lock state.lock, unless this agent has it already.
-
-        On NFS, only a file's lock works across nodes.
-        """
+        """Lock state.lock, unless this agent has it. On NFS, only a file's lock works across nodes."""
         path = self._path.with_suffix(".lock")
         if self._lock is not None and path.exists():
             return
@@ -127,10 +124,7 @@ class StateFile:
             return
 
     def _foreign_origin(self, state: SavedState) -> str:
-        """Say where the state comes from if it is not this node's, as after cloning an image.
-
-        Else return "".
-        """
+        """Say where the state comes from, as after cloning an image. Return "" if it is this node's."""
         if state.node and state.node != self._node:
             return f"that of the node {state.node}"
         is_elsewhere = state.machine and self._machine and state.machine != self._machine

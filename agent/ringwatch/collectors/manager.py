@@ -31,16 +31,9 @@ class CollectorManager:
         sysfs, interval, exclude = settings.sysfs, settings.collect_interval, settings.exclude_devices
         timeout = min(max(interval, MIN_TIMEOUT), MAX_TIMEOUT)
         include = (*settings.include_interfaces, *also_interfaces)
-        rdma = RdmaCollector(
-            sysfs,
-            timeout,
-            exclude=exclude,
-            virtual_functions=settings.virtual_functions,
-            traffic=job_traffic(settings),
-        )
-        netdev = NetdevCollector(
-            sysfs, timeout, include=include, exclude=exclude, virtual_functions=settings.virtual_functions
-        )
+        virtual, traffic = settings.virtual_functions, job_traffic(settings)
+        rdma = RdmaCollector(sysfs, timeout, exclude=exclude, virtual_functions=virtual, traffic=traffic)
+        netdev = NetdevCollector(sysfs, timeout, include=include, exclude=exclude, virtual_functions=virtual)
         self._gpu_collector = GpuCollector(sysfs, timeout)
         self._gpu = CollectorLoop("gpu", self._gpu_collector, interval, changed)
         self._rdma = CollectorLoop("rdma", rdma, interval, changed)

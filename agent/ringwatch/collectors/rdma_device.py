@@ -99,10 +99,7 @@ class GidTable:
         return self._files.text(f"{self._folder}/gid_attrs/{name}/{slot}")
 
     def _is_on_host(self, gid: Gid) -> bool:
-        """Check that the GID is the host's.
-
-        The table names only an interface, and pods have an `eth0` too.
-        """
+        """Check that the GID is the host's. The table names only an interface; pods have an `eth0` too."""
         if gid.netdev not in self._files.names(self._class_net):
             return False
         try:
@@ -307,10 +304,8 @@ class DeviceReader:
         # Shortest first: an IPoIB partition (ib0.8001) lies beside its parent, and extends its name.
         names = sorted(self._files.names(folder), key=len)
         if link_layer == "Ethernet" and len(names) > 1:
-            read = self._port_names.text
-            names = [
-                name for name in names if not REPRESENTOR.fullmatch(read(f"{folder}/{name}/phys_port_name"))
-            ]
+            port_names = {name: self._port_names.text(f"{folder}/{name}/phys_port_name") for name in names}
+            names = [name for name in names if not REPRESENTOR.fullmatch(port_names[name])]
         for name in names:
             if only_port or self._files.value(f"{folder}/{name}/dev_port", int) == port - 1:
                 return name

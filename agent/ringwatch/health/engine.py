@@ -43,10 +43,7 @@ class Counters:
         self._samples: dict[Key, deque[_Sample]] = {}
 
     def add(self, values: Values, now: float, longest_gap: float) -> None:
-        """Add one reading.
-
-        A counter that was unread for longer than its window and `longest_gap` starts afresh.
-        """
+        """Add one reading. A counter unread for longer than its window and `longest_gap` starts afresh."""
         oldest = now - max(self._window, longest_gap)
         self._samples = {key: each for key, each in self._samples.items() if each[-1].time >= oldest}
         for key, value in values:
@@ -134,7 +131,13 @@ class _Runner:
     def look(self, facts: Facts, now: float) -> None:
         try:
             self._note(facts, now)
-            verdicts = list(self._rule.check(facts, self._history()))
+            history = RuleHistory(
+                peaks=self._peaks,
+                dismissed=self._dismissed,
+                increases=self._counters.increases(),
+                previous={place: symptom.finding for place, symptom in self.symptoms.items()},
+            )
+            verdicts = list(self._rule.check(facts, history))
         except Exception:
             if not self._has_failed:  # a bug in one rule must not silence the others
                 log.exception("internal error in the rule %s", self._rule.cause.name)
@@ -191,14 +194,6 @@ class _Runner:
         if reading is not self._counted:
             self._counted = reading
             self._counters.add(rule.counters(facts), now, STALE_INTERVALS * facts.collect_interval)
-
-    def _history(self) -> RuleHistory:
-        return RuleHistory(
-            peaks=self._peaks,
-            dismissed=self._dismissed,
-            increases=self._counters.increases(),
-            previous={place: symptom.finding for place, symptom in self.symptoms.items()},
-        )
 
     def _confirmed(self, finding: Finding, now: float) -> Symptom:
         before = self.symptoms.get(finding.place) or Symptom(finding=finding, since=now, raised=False)

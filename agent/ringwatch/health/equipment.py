@@ -4,7 +4,7 @@ The rules know only the present boot, so they cannot miss a part that failed dur
 A part that was replaced or moved is no loss: parts are matched by identity, slot, name and finally count.
 """
 
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from typing import NamedTuple
 
 from msgspec.structs import replace
@@ -169,9 +169,8 @@ def _unmatched(known: Sequence[Item], present: Sequence[Item]) -> list[Item]:
     # From the surest match to the weakest. Across a reboot, cards can move and be renamed.
     matches: list[Callable[[Item, Item], bool]] = [
         lambda old, new: _identity(old) == _identity(new) and _slot(old) == _slot(new),  # unchanged
-        lambda old, new: (
-            old.from_earlier_boot and _identity(old) == _identity(new) != ("", old.port)
-        ),  # moved
+        # moved
+        lambda old, new: old.from_earlier_boot and _identity(old) == _identity(new) != ("", old.port),
         lambda old, new: _slot(old) == _slot(new),  # replaced in its slot
         lambda old, new: (
             old.device == new.device and (old.from_earlier_boot or old.kind is ItemKind.INTERFACE)
@@ -198,13 +197,11 @@ def _slot(item: Item) -> tuple[str, int | None]:
 
 def _inventories(facts: Facts) -> dict[ItemKind, _Inventory | None]:
     """Take stock of each kind. It is None without a reading, as while a driver is being installed."""
-    readings = facts.readings
+    readings, pci = facts.readings, facts.readings.pci
     rdma = readings.rdma if readings.rdma and not readings.rdma.stalled else None
     return {
         ItemKind.GPU: _gpus(readings.gpu) if readings.gpu else None,
-        ItemKind.CARD: _cards(rdma, readings.pci, incidental_cards(readings))
-        if rdma and readings.pci
-        else None,
+        ItemKind.CARD: _cards(rdma, pci, incidental_cards(readings)) if rdma and pci else None,
         ItemKind.PORT: _ports(facts) if rdma else None,
         ItemKind.INTERFACE: _interfaces(facts) if readings.netdev else None,
     }
@@ -252,25 +249,23 @@ def _cards(rdma: RdmaReading, pci: PciReading, incidental: Collection[str]) -> _
 
 
 def _ports(facts: Facts) -> _Inventory:
-    def items(*, up: bool) -> Iterator[Item]:
-        for port in (link.port for link in Links(facts).port_links() if link.port and link.up is up):
-            yield Item(kind=ItemKind.PORT, device=port.device, pci_address=port.pci_address, port=port.port)
-
-    return _links(list(items(up=True)), list(items(up=False)))
+    ports = (link.port for link in Links(facts).port_links() if link.port)
+    states = [
+        (Item(kind=ItemKind.PORT, device=each.device, pci_address=each.pci_address, port=each.port), each.up)
+        for each in ports
+    ]
+    return _links(states)
 
 
 def _interfaces(facts: Facts) -> _Inventory:
     links, pci = Links(facts), facts.readings.pci
     cards = pci.network_functions if pci else ()
-    interfaces = [link.interface for link in links.interface_links() if link.interface]
-
-    def items(*, up: bool) -> Iterator[Item]:
-        for each in interfaces:
-            if each.up is up and not links.is_member(each):  # a bond has a rule of its own
-                address = each.pci_address if each.pci_address in cards else ""
-                yield Item(kind=ItemKind.INTERFACE, device=each.name, pci_address=address)
-
-    inventory = _links(list(items(up=True)), list(items(up=False)))
+    states = []
+    for link in links.interface_links():
+        if (each := link.interface) and not links.is_member(each):  # a bond has a rule of its own
+            address = each.pci_address if each.pci_address in cards else ""
+            states.append((Item(kind=ItemKind.INTERFACE, device=each.name, pci_address=address), each.up))
+    inventory = _links(states)
 
     def absence(item: Item) -> _Absence | None:
         # A card that a pod has stays on the bus. A virtual machine's cards come and go by design.
@@ -281,11 +276,9 @@ def _interfaces(facts: Facts) -> _Inventory:
     return _Inventory(inventory.present, absence)
 
 
-def _links(up: Sequence[Item], down: Sequence[Item]) -> _Inventory:
-    """Count a link as missing only if it is down.
-
-    One that is gone is in a pod, excluded, or on a lost card.
-    """
-    slots_down = set(map(_slot, down))
+def _links(states: Sequence[tuple[Item, bool | None]]) -> _Inventory:
+    """Count only links that are down as missing. One that is gone is in a pod, excluded or on a lost card."""
+    present = [item for item, up in states if up]
+    slots_down = {_slot(item) for item, up in states if up is False}
     absence = _Absence(TRAINING_SECONDS, "has not come up since")
-    return _Inventory(up, lambda item: absence if _slot(item) in slots_down else None)
+    return _Inventory(present, lambda item: absence if _slot(item) in slots_down else None)

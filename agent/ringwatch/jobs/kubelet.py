@@ -84,9 +84,8 @@ def _message_classes() -> dict[str, Any]:
     for message_name, fields in MESSAGES.items():
         message = file.message_type.add(name=message_name)
         for name, (number, kind) in fields.items():
-            label, element = (
-                (kinds.LABEL_REPEATED, kind[0]) if isinstance(kind, list) else (kinds.LABEL_OPTIONAL, kind)
-            )
+            label = kinds.LABEL_REPEATED if isinstance(kind, list) else kinds.LABEL_OPTIONAL
+            element = kind[0] if isinstance(kind, list) else kind
             typed = {"type": kinds.TYPE_STRING} if element == "string" else {"type_name": element}
             message.field.add(name=name, number=number, label=label, **typed)
     pool = descriptor_pool.DescriptorPool()

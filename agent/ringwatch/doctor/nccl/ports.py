@@ -110,9 +110,8 @@ def gid_index(variables: Variables, gids: dict[int, NcclGid]) -> int:
         if gid.ip_version != ip_version or not _is_in_range(gid, variables.text("NCCL_IB_ADDR_RANGE")):
             continue
         is_better = best.roce_version != roce_version or not best.is_global
-        if best.ip_version != ip_version or (
-            is_better and gid.is_global and gid.roce_version == roce_version
-        ):
+        is_wanted = gid.is_global and gid.roce_version == roce_version
+        if best.ip_version != ip_version or (is_better and is_wanted):
             index = slot
     return index
 
@@ -138,12 +137,11 @@ class TransportPlan(NamedTuple):
     gid_indexes: dict[str, int]
 
     def as_json(self) -> dict[str, object]:
+        interfaces = [each.interface for each in self.interfaces]
         return {
             "transport": self.transport,
             "bootstrap": self.bootstrap.interface if self.bootstrap else None,
-            "devices": [each.interface for each in self.interfaces]
-            if self.transport == SOCKET
-            else list(map(str, self.ports)),
+            "devices": interfaces if self.transport == SOCKET else list(map(str, self.ports)),
             "gid_indexes": self.gid_indexes,
         }
 

@@ -24,7 +24,6 @@ from ringwatch.model.kernel import (
     Unattributed,
     XidCount,
 )
-from ringwatch.model.network import Interface, RdmaPort
 
 NVIDIA_TITLES = {
     "fallen_off_bus": "the GPU fell off the bus",
@@ -158,11 +157,8 @@ def _is_watched(facts: Facts, address: str) -> bool:
     pci, rdma, netdev = facts.readings.pci, facts.readings.rdma, facts.readings.netdev
     if pci and pci.cards:
         return any(device.address == address for device in pci.devices)
-    links: tuple[RdmaPort | Interface, ...] = (
-        *(rdma.ports if rdma else ()),
-        *(netdev.interfaces if netdev else ()),
-    )
-    is_virtual = {link.pci_address: link.virtual_function for link in links}
+    is_virtual = {port.pci_address: port.virtual_function for port in (rdma.ports if rdma else ())}
+    is_virtual |= {each.pci_address: each.virtual_function for each in (netdev.interfaces if netdev else ())}
     # A bus that lists no card is hidden, or has lost its only one. If the bus has not been read yet, wait.
     return not is_virtual[address] if address in is_virtual else pci is not None
 

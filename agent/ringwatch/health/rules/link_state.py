@@ -185,9 +185,8 @@ def port_slow(facts: Facts, history: RuleHistory) -> Verdicts:
         elif rate < (best := history.peaks.get(key, rate)):
             yield link.found(causes.PORT_SLOW, f"runs at {_gigabits(rate)}, but has run at {_gigabits(best)}")
         elif key not in history.dismissed:
-            votes = Counter(
-                _rate(other) or 0 for _, other in ports if _are_siblings(port, other) and _rate(other)
-            )
+            rates = (_rate(other) for _, other in ports if _are_siblings(port, other))
+            votes = Counter(filter(None, rates))
             usual, count = votes.most_common(1)[0] if votes else (rate, 0)
             if rate < usual and count > votes[rate]:
                 yield link.found(

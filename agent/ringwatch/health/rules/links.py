@@ -117,12 +117,9 @@ class Links:
         """Find the interface that has the port's counters, beneath any VLAN or bridge with its address."""
         interface = self._beneath(port.netdev)
         if interface and interface.kind == "bridge":
-            lower = (
-                self._beneath(each.name) for each in self.interfaces.values() if each.master == interface.name
-            )
-            own = (
-                each for each in lower if each and (_is_bond(each) or each.pci_address == port.pci_address)
-            )
+            members = (each.name for each in self.interfaces.values() if each.master == interface.name)
+            lower = filter(None, map(self._beneath, members))
+            own = (each for each in lower if _is_bond(each) or each.pci_address == port.pci_address)
             return next((each for each in own if not each.virtual_function), interface)
         return interface
 

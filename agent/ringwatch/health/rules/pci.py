@@ -108,9 +108,8 @@ def pcie_degraded(facts: Facts, history: RuleHistory) -> Verdicts:
         if measure.value is None:
             yield Undecided(measure.name)
         elif shortfall := _shortfall(measure, measure.value, pci, history):
-            by_design = measure.value == history.peaks[measure.key] and _is_like_its_siblings(
-                measure, measures
-            )
+            is_best = measure.value == history.peaks[measure.key]
+            by_design = is_best and _is_like_its_siblings(measure, measures)
             yield causes.PCIE_DEGRADED.found(
                 f"the link above {measure.address} runs at {measure.form.format(f'{measure.value:g}')}, "
                 f"but {shortfall}",
