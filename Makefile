@@ -27,8 +27,10 @@ demo: ## Watch four agents find a cut link; needs no root and no GPU. DURATION=1
 test: labs lint ## Run the linters, and every test but the soak tests
 	$(BIN)/pytest -n 2 --dist loadgroup
 
+# The tests build many sysfs trees, which is twice as fast in memory.
 quick: venv ## Run the tests that need no lab
-	$(BIN)/pytest -m 'not lab and not soak' -n 4
+	TMPDIR=/dev/shm PYTHONDONTWRITEBYTECODE= \
+		$(BIN)/pytest -m 'not lab and not soak' -n auto -o tmp_path_retention_policy=failed
 
 lint: venv ## Check style, types and layers
 	$(BIN)/ruff check .

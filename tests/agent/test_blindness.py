@@ -7,6 +7,8 @@ from tests.labs.cluster import loopback_cluster
 from tests.labs.hostile import WallClock
 from tests.labs.support import wait_for
 
+pytestmark = pytest.mark.lab
+
 
 def test_half_the_nodes_have_another_token(tmp_path):
     cluster = loopback_cluster(tmp_path, 4)
@@ -20,7 +22,6 @@ def test_half_the_nodes_have_another_token(tmp_path):
         assert ringwatch("probe", "--agent", cluster[1].address, RINGWATCH_TOKEN=TOKEN).returncode == 3
 
 
-@pytest.mark.lab
 def test_a_clock_that_is_ten_minutes_off(tmp_path):
     cluster, clock = loopback_cluster(tmp_path, 3), WallClock(tmp_path / "clock", 600)
     cluster[3].environment |= clock.environment

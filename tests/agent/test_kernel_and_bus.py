@@ -13,6 +13,8 @@ from tests.labs.pci import PciLab
 from tests.labs.roce_cluster import GuestAgent
 from tests.labs.sysfs import SysfsTree
 
+pytestmark = pytest.mark.lab
+
 GPU, UUID = "0000:9b:00.0", "GPU-5ca1ab1e-0000-4000-8000-000000000003"
 CARD = "0000:5c:00.0"
 
@@ -70,7 +72,6 @@ def test_a_card_that_is_dead_on_the_bus(tmp_path):
         assert findings_once(agent, lambda m: m.value("pci_card_info", state="present"), "the card") == set()
 
 
-@pytest.mark.lab
 @pytest.mark.soak
 @pytest.mark.timeout(900)
 def test_a_real_kernels_log_is_overrun_but_not_forged(tmp_path):

@@ -15,6 +15,7 @@ def test_an_agent_that_does_not_answer_fails_it():
         SCRIPT["main"]("127.0.0.1", free_port(), seconds=0)
 
 
+@pytest.mark.lab
 def test_a_failing_collector_and_a_lack_of_rings_are_named(tmp_path):
     settings = {
         "peers": f"127.0.0.1:{free_port()}",
@@ -30,6 +31,7 @@ def test_a_failing_collector_and_a_lack_of_rings_are_named(tmp_path):
     assert "lonely: no ring has completed; it knows 2 of the 3 agents" in problems
 
 
+@pytest.mark.lab
 def test_it_reads_an_agent_behind_a_token_and_says_what_it_cannot_see(tmp_path, capsys, monkeypatch):
     token = tmp_path / "token"
     token.write_bytes(b"\xef\xbb\xbffor reading\r\n")

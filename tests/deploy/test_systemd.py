@@ -29,6 +29,7 @@ def test_the_unit_yields_the_cpu_to_jobs_and_outlives_a_killed_probe():
     assert keys["OOMPolicy"] == "continue"
 
 
+@pytest.mark.lab
 def test_an_agent_runs_with_the_example(tmp_path):
     token = tmp_path / "token"
     token.write_text("a token")
