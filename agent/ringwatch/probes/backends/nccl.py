@@ -216,7 +216,7 @@ class NcclBackend(Backend):
                 gpu_uuid=gpu_uuid,
                 host_id=self._host_id,
                 management=management.name if management else None,
-                site=self._site_variables(rail),
+                site=self._site_variables(),
             ),
         )
 
@@ -259,7 +259,7 @@ class NcclBackend(Backend):
         card = port_obstacle(rail) if rail.is_rdma else interface_obstacle(rail, self.node.address)
         return self._admission.obstacle(override) or card
 
-    def _site_variables(self, rail: Rail) -> dict[str, str]:
+    def _site_variables(self) -> dict[str, str]:
         settings = self.settings
         from_settings = {"NCCL_IB_TC": settings.traffic_class, "NCCL_IB_SL": settings.service_level}
         return settings.nccl_env | {
