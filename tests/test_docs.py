@@ -4,6 +4,8 @@ import pytest
 
 from ringwatch.cli import COMMANDS, ringwatch
 from ringwatch.config import sources
+from ringwatch.diagnose.signatures import SIGNATURES
+from ringwatch.model.findings import Cause
 from ringwatch.model.rings import SkipReason
 from ringwatch.topology.cabling import read_cabling
 from scripts.generate_docs import DOCS, regenerated
@@ -23,6 +25,12 @@ def test_a_page_is_up_to_date_and_its_links_lead_somewhere(page):
 def test_every_reason_for_a_skip_is_explained():
     explained = set(re.findall(r"`(\w+)`", (DOCS / "rings.md").read_text()))
     assert set(SkipReason) <= explained
+
+
+def test_every_cause_that_a_log_can_name_has_its_tier_in_the_manual():
+    tiers = (DOCS / "diagnose.md").read_text().partition("## Which cause comes first")[2].partition("\n## ")[0]
+    causes = {each.meaning.name for each in SIGNATURES if isinstance(each.meaning, Cause)}
+    assert causes <= set(re.findall(r"`(\w+)`", tiers))
 
 
 def examples(page, language):

@@ -58,7 +58,8 @@ def golden(request):
     def compare(name, text):
         if request.config.getoption("--update-golden"):
             (HERE / name).write_text(text)
-        assert text.splitlines() == (HERE / name).read_text().splitlines()
+        pinned = (HERE / name).read_text()
+        assert text.splitlines() == pinned.splitlines(), "if the change is meant, pass --update-golden"
 
     return compare
 

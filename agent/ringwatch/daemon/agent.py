@@ -159,7 +159,7 @@ class ClusterParts:
 
 
 class Agent:
-    """The whole agent but for its HTTP server, which `process` starts with `handlers` and `pages`."""
+    """The whole agent but for its HTTP server, which `process` starts with `handlers` and `snapshots`."""
 
     def __init__(
         self, settings: Settings, client: AgentClient, state: StateKeeper, saved: SavedState, bound: str
@@ -221,7 +221,7 @@ class Agent:
             holds=HoldHandler(self._holds, self._probe_manager, self._collector_manager, self._commit, state),
             clearing=ClearHandler(clearers, self._findings, self._commit),
         )
-        self.pages = SnapshotCache(
+        self.snapshots = SnapshotCache(
             max_age=STALE_INTERVALS * max(settings.collect_interval, 1),
             detail=settings.detailed_metrics,
             dcgm=settings.dcgm_metrics,
@@ -346,7 +346,7 @@ class Agent:
             critical=(each.cause for each in critical(findings)), failing=failing_rails(snapshot, config)
         )
         self._cluster.report(snapshot)
-        await self.pages.publish(snapshot)
+        await self.snapshots.publish(snapshot)
         self._published.set()
 
     def _update_rails(self, readings: Readings, peers_met: Collection[NodeConfig]) -> None:

@@ -57,11 +57,11 @@ async def _serve(
         except StateInUseError as error:
             raise SettingsError(f"{error}: give each agent its own") from None
         agent = Agent(settings, client, state, saved, bound=listeners[0].getsockname()[0])
-        status = StatusRoutes(access, agent.pages.snapshot, agent.members, agent.rings.node_names)
+        status = StatusRoutes(access, agent.snapshots.snapshot, agent.members, agent.rings.node_names)
         secrets = (*tokens, tls.identity, tls.trust.authorities) if tls else tokens
         reload_interval = min(settings.collect_interval, MAX_SECRET_RELOAD_INTERVAL)
         jobs = (
-            serve(listeners, tls, agent.pages, status, signed_routes(agent.handlers, tokens)),
+            serve(listeners, tls, agent.snapshots, status, signed_routes(agent.handlers, tokens)),
             agent.run(),
             keep_trimming(),
             *(each.follow(reload_interval) for each in secrets),
