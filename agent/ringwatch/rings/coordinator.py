@@ -66,7 +66,7 @@ class Coordinator:
         return await _RingSession(self, pair, flow_labels, trial=True).run()
 
 
-class _Lane:
+class _RailRing:
     """What a session has gathered so far for one rail's ring."""
 
     def __init__(self, flow_label: int) -> None:
@@ -103,7 +103,7 @@ class _RingSession:
         self._members = {member.name: member for member in members}
         # A fresh label takes another of the fabric's equal-cost paths. Zero would mean "no label".
         self._lanes = {
-            rail: _Lane(label or self._rng.randrange(1, protocol.FLOW_LABELS))
+            rail: _RailRing(label or self._rng.randrange(1, protocol.FLOW_LABELS))
             for rail, label in flow_labels.items()
         }
         self._nodes: dict[str, str] = {}
@@ -165,7 +165,7 @@ class _RingSession:
     async def _run(self) -> None:
         seed = self._rng.getrandbits(48)
 
-        def plan(name: str, lane: _Lane) -> Plan:
+        def plan(name: str, lane: _RailRing) -> Plan:
             offers = [lane.offers[each] for each in lane.members]
             return Plan(rank=lane.members.index(name), offers=offers, seed=seed, flow_label=lane.flow_label)
 
@@ -181,7 +181,7 @@ class _RingSession:
         await asyncio.gather(*(run_member(name, rails) for name, rails in self._rails_by_member().items()))
 
     def _take_report(
-        self, lane: _Lane, name: str, reply: Reports | Obstacle, rail: str, waited: float
+        self, lane: _RailRing, name: str, reply: Reports | Obstacle, rail: str, waited: float
     ) -> None:
         report = reply.reports.get(rail) if isinstance(reply, Reports) else None
         if report is None:
@@ -195,7 +195,7 @@ class _RingSession:
             report = replace(report, starved=True)
         lane.reports[name] = report
 
-    def _outcome(self, lane: _Lane) -> Ring:
+    def _outcome(self, lane: _RailRing) -> Ring:
         spec = self._coordinator.spec
         hops = judge(lane.members, lane.reports, spec, lane.sent_under_load) if lane.members else ()
         faulted = tuple(name for name in lane.faulted if name in lane.members)

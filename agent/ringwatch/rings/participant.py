@@ -216,13 +216,13 @@ class Participant:
         # Any outcome but a scheduled pass can start another ring at once, so free the worker before
         # reporting.
         results = {ring.result_of(reservation.invite.guest) for ring in outcomes.values()}
-        is_settled = results == {Result.OK} and not reservation.invite.override
+        is_scheduled_pass = results == {Result.OK} and not reservation.invite.override
         try:
-            if is_settled:
+            if is_scheduled_pass:
                 self._report(reservation, outcomes)
         finally:
             await self._release(reservation)
-        if not is_settled:
+        if not is_scheduled_pass:
             self._report(reservation, outcomes)
 
     async def _release(self, reservation: _Reservation) -> None:

@@ -1,4 +1,4 @@
-"""The schedule of rings: which members form a ring in each round, and what a missed lane does.
+"""Which members form a ring in each round, and how a lane that no ring reached finds a partner.
 
 Every agent computes the same rings from the clock and the member list.
 """
