@@ -28,7 +28,9 @@ def test_every_reason_for_a_skip_is_explained():
 
 
 def test_every_cause_that_a_log_can_name_has_its_tier_in_the_manual():
-    tiers = (DOCS / "diagnose.md").read_text().partition("## Which cause comes first")[2].partition("\n## ")[0]
+    tiers = (
+        (DOCS / "diagnose.md").read_text().partition("## Which cause comes first")[2].partition("\n## ")[0]
+    )
     causes = {each.meaning.name for each in SIGNATURES if isinstance(each.meaning, Cause)}
     assert causes <= set(re.findall(r"`(\w+)`", tiers))
 

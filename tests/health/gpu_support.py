@@ -119,6 +119,7 @@ def node(*gpus, **fields):
 
 
 def board(**changes_to_first):
+    """Four healthy H100s. The keywords change the first."""
     return node(h100(0, **changes_to_first), *map(h100, range(1, 4)))
 
 

@@ -75,7 +75,7 @@ def test_no_kind_of_gpu_exceeds_its_share_of_series():
     counts = Counter(
         sample.labels.get("gpu") for metric in gpu_metrics(EVERY_KIND) for sample in metric.samples
     )
-    assert max(counts.values()) == MAX_SERIES
+    assert max(counts.values()) == MAX_SERIES, "declare a new metric with `_detailed`"
 
 
 def test_detail_adds_the_rest():

@@ -38,7 +38,7 @@ class Increase(Struct, frozen=True):
 
     amount: float
     seconds: float  # how much of the window was watched
-    rising_seconds: float = 0  # how much of that lay between readings that differed
+    rising_seconds: float = 0  # the part of `seconds` in which the counter rose
 
 
 class RuleHistory(Struct, frozen=True, kw_only=True):
@@ -61,7 +61,7 @@ class Undecided(Struct, frozen=True):
 
 Verdicts = Iterable[Finding | Undecided]
 Values = Iterable[tuple[Key, float | None]]
-Check = Callable[[Facts, RuleHistory], Verdicts]
+RuleFunction = Callable[[Facts, RuleHistory], Verdicts]
 Extract = Callable[[Facts], Values]
 
 
@@ -77,7 +77,7 @@ class Rule:
     """
 
     cause: Cause
-    check: Check
+    check: RuleFunction
     peaks: Extract = _nothing  # Their highest values go to `RuleHistory.peaks`.
     counters: Extract = _nothing  # Their increases go to `RuleHistory.increases`.
     window: float = 0  # seconds over which the increases are summed
@@ -91,7 +91,7 @@ def rule(
     counters: Extract = _nothing,
     window: float = 0,
     collector: str = "",
-) -> Callable[[Check], Rule]:
+) -> Callable[[RuleFunction], Rule]:
     """Turn the decorated check into a Rule."""
     return lambda check: Rule(cause, check, peaks, counters, window, collector)
 

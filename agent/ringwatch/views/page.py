@@ -142,19 +142,19 @@ def _gpu_summary(gpus: Sequence[GpuRow], driver: str) -> str:
     return ", ".join([*facts, f"driver {driver}"] if driver else facts)
 
 
-class Link(NamedTuple):
+class PeerLink(NamedTuple):
     member: str
     label: str
     url: str
 
 
-def _links(snapshot: Snapshot, peers: Sequence[Member], scheme: str) -> list[Link]:
+def _links(snapshot: Snapshot, peers: Sequence[Member], scheme: str) -> list[PeerLink]:
     """Link to the most recent ring partners. Node names come from rings: discovery has only addresses."""
     probes = sorted((probe for lane in snapshot.lanes for probe in lane.history), key=lambda each: each.time)
     nodes = {member: node for probe in probes for member, node in probe.ring.nodes.items()}
     last_ring = {member: probe.time for probe in probes for member in probe.ring.nodes}
     chosen = heapq.nsmallest(MAX_LINKS, peers, key=lambda peer: (-last_ring.get(peer.name, 0), peer.name))
-    links = [Link(peer.name, nodes.get(peer.name, peer.name), _url(peer, scheme)) for peer in chosen]
+    links = [PeerLink(peer.name, nodes.get(peer.name, peer.name), _url(peer, scheme)) for peer in chosen]
     return sorted(links, key=lambda link: (link.member not in nodes, natural_key(link.label)))
 
 

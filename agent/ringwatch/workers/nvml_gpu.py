@@ -83,7 +83,7 @@ FIXED_CALLS: Calls = {
     "vbios_version": pynvml.nvmlDeviceGetVbiosVersion,
     "minor_number": pynvml.nvmlDeviceGetMinorNumber,
     "max_sm_clock_hertz": lambda gpu: pynvml.nvmlDeviceGetMaxClockInfo(gpu, pynvml.NVML_CLOCK_SM) * MHZ,
-    # These two are for the reader itself.
+    # Not fields of Gpu: `read` uses them and drops them.
     "architecture": pynvml.nvmlDeviceGetArchitecture,
     "has_gpm": lambda gpu: bool(pynvml.nvmlGpmQueryDeviceSupport(gpu).isSupportedDevice),
 }

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Iterator
 
-from ringwatch.health.rule import Check, Facts, RuleHistory, Undecided, Values, Verdicts, rule
+from ringwatch.health.rule import Facts, RuleFunction, RuleHistory, Undecided, Values, Verdicts, rule
 from ringwatch.health.rules.kmsg import with_kernel_lines
 from ringwatch.isolation import FOR_WANT_OF_CPU
 from ringwatch.model.catalogue import gpu as causes
@@ -19,7 +19,7 @@ def siblings_of(gpu: Gpu, facts: Facts) -> list[Gpu]:
     return [other for other in readable_gpus(facts) if other.model == gpu.model and other.uuid != gpu.uuid]
 
 
-def for_each_gpu(judge: Callable[[Gpu, Facts, RuleHistory], Verdicts]) -> Check:
+def for_each_gpu(judge: Callable[[Gpu, Facts, RuleHistory], Verdicts]) -> RuleFunction:
     """Turn a check of one GPU into a check of all. An unreadable GPU keeps its previous finding."""
 
     def check(facts: Facts, history: RuleHistory) -> Verdicts:
