@@ -89,7 +89,8 @@ def test_detail_adds_the_rest():
     in_a_rack = h100(4, fabric=Fabric(state="completed", cluster_uuid="ab-cd", clique=7))
     metrics = Metrics(scrape(node(*EVERY_KIND.every, in_a_rack), ["gpu", "nvlink"]))
     assert metrics.labels("gpu_fabric_info", "gpu", "cluster_uuid", "clique") == {("4", "ab-cd", "7")}
-    assert [family.name for family in READINGS if not metrics.series(family.name)] == []
+    absent = [family.name for family in READINGS if not metrics.series(family.name)]
+    assert absent == [], "give the new field a healthy value in h100(), in tests/health/gpu_support.py"
     assert metrics.value("gpu_mig_memory_used_bytes", mig_uuid="MIG-2", gpu_instance="9") == 2 * MIB
 
 
