@@ -57,7 +57,7 @@ def test_a_cut_link_is_named_and_clears(three):
     three.wait_for_faults(Fault("node3", "rail0"), timeout=TIMEOUT)
     assert three.findings_ever() == {("node3", "link_down")}
     evidence = three[3].findings("link_down")[0]["evidence"]
-    assert "paddle on rail rail0" in evidence
+    assert "paddle on rail0" in evidence
     assert "over gloo" in evidence
     assert "in phase connect" in evidence
     three.network.repair()

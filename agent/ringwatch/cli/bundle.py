@@ -25,6 +25,7 @@ from ringwatch.config.secrets import PEER, PROBE, STATUS, read_token
 from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Address
 from ringwatch.model.snapshot import ProbeRecord, Snapshot
+from ringwatch.model.text import rail_and_device
 from ringwatch.views.units import utc
 
 EXAMPLES = """\b
@@ -166,7 +167,7 @@ def _versions(snapshot: Snapshot) -> Iterator[str]:
 
 def _probes(snapshot: Snapshot) -> Iterator[str]:
     for lane in snapshot.lanes:
-        yield f"{lane.backend} on rail {lane.rail} ({lane.device}): {lane.state}"
+        yield f"{lane.backend} on {rail_and_device(lane.rail, lane.device)}: {lane.state}"
         for probe in lane.history:
             ring = probe.ring
             yield f"  {utc(probe.time)} {probe.result}"

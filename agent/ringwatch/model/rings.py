@@ -7,6 +7,7 @@ from typing import Annotated, Any, Self
 from msgspec import Meta, Struct, field
 
 from ringwatch.model.node import NodeConfig
+from ringwatch.model.text import rail_and_device
 
 Offer = dict[str, Any]  # how to reach one member's worker; only workers look inside
 JobName = Annotated[str, Meta(max_length=320)]  # a Slurm job's ID, or a pod's NAMESPACE/NAME
@@ -118,8 +119,7 @@ class Lane(Struct, frozen=True, kw_only=True):
         return self.obstacle is not None and self.obstacle.reason is SkipReason.PORT_DOWN
 
     def __str__(self) -> str:
-        device = "" if self.device == self.rail else f" ({self.device})"
-        return f"{self.backend} on rail {self.rail}{device}"
+        return f"{self.backend} on {rail_and_device(self.rail, self.device)}"
 
 
 class Plan(Struct, frozen=True, kw_only=True):

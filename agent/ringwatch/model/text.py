@@ -32,6 +32,12 @@ class ThrottledWarning:
             self._log.warning("%s", message)
 
 
+def rail_and_device(rail: str, device: str) -> str:
+    """Names a rail and says each thing once: `rail1`, `rail1 (mlx5_1)` or `rail storage (eth2)`."""
+    name = rail if rail.startswith("rail") else f"rail {rail}"
+    return name if device == rail else f"{name} ({device})"
+
+
 def natural_key(name: str) -> list[str]:
     """Return a sort key that puts gpu9 before gpu10, and 10.0.0.9 before 10.0.0.10."""
     return [part.zfill(8) if part.isdecimal() else part for part in re.split(r"(\d+)", name)]

@@ -16,6 +16,7 @@ from ringwatch.model.node import Location, NodeConfig
 from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, SkipReason
 from ringwatch.model.snapshot import RailStatus, Readings
 from ringwatch.model.state import LocalRingState
+from ringwatch.model.text import rail_and_device
 from ringwatch.probes.admission import GpuAdmission, Holds, ReadOwners, SchedulerView
 from ringwatch.probes.backends import BACKEND_CLASSES
 from ringwatch.probes.backends.base import Backend, NodeView
@@ -199,7 +200,7 @@ class ProbeManager:
         return missing + of_probers + self.local_ring.findings()
 
     def _announce(self, prober: WorkerProber) -> None:
-        lanes = [f"{lane.rail} ({lane.device})" for lane in prober.lanes().values()]
+        lanes = [rail_and_device(lane.rail, lane.device) for lane in prober.lanes().values()]
         if lanes != self._announced.get(prober.spec.name, []):
             self._announced[prober.spec.name] = lanes
             where = ", ".join(lanes) or "no rail"

@@ -67,4 +67,4 @@ def test_a_caveat_is_passed_on():
 def test_each_fault_has_a_finding(scope, kind, cause):
     finding = finding_of(Fault(scope=Scope(scope), kind=Kind(kind), evidence="why"), LANE)
     assert (finding.cause, finding.device) == (cause, "mlx5_0")
-    assert finding.evidence == f"rdma on rail rail0 (mlx5_0) is {kind}: why"
+    assert finding.evidence == f"rdma on rail0 (mlx5_0) is {kind}: why"

@@ -9,7 +9,7 @@ from ringwatch.health.rule import Facts, RuleHistory, Undecided, Verdicts, rule
 from ringwatch.model.catalogue import drift as causes
 from ringwatch.model.findings import Component, Finding, Severity
 from ringwatch.model.node import NodeConfig, RailConfig
-from ringwatch.model.text import first_few
+from ringwatch.model.text import first_few, rail_and_device
 
 T = TypeVar("T")
 
@@ -113,10 +113,8 @@ def rail_split(facts: Facts, history: RuleHistory) -> Verdicts:
         apart = list(filter(None, (_difference(rail, mine, theirs) for theirs in peers)))
         if own.up and not own.extra and len(apart) >= threshold:
             device, _ = _place_of(facts, rail)
-            where = rail if device == rail else f"{rail} ({device})"
-            evidence.append(
-                f"on rail {where}, {len(apart)} of {len(peers)} like peers {statistics.mode(apart)}"
-            )
+            where = rail_and_device(rail, device)
+            evidence.append(f"on {where}, {len(apart)} of {len(peers)} like peers {statistics.mode(apart)}")
     if evidence:
         yield causes.RAIL_SPLIT.found(first_few(evidence, RAILS_SHOWN, sentences=True))
 
