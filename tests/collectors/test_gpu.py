@@ -439,7 +439,8 @@ async def test_no_worker_starts_behind_one_that_cannot_be_killed(nvml, make_coll
             await collector.read()
         assert [collector.stuck_pid] == worker_pids() == [pid]
     os.kill(pid, signal.SIGKILL)
-    await until(lambda: collector.stuck_pid is None, "the worker's end")
+    # A worker that is on its way out is no longer stuck, but is still in the way.
+    await until(lambda: not Path(f"/proc/{pid}").exists() and not collector.stuck_pid, "the worker's end")
     nvml.repair()
     assert await collector.read() == healthy
 

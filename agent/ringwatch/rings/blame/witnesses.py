@@ -188,7 +188,12 @@ def unreached_members(saved: LaneState, peers: Peers) -> list[str]:
 
 def is_proven(scope: Scope, kind: Kind, failed_with: Collection[str], saved: LaneState, peers: Peers) -> bool:
     """Whether there is proof that the lane should work with the members that it has just failed with."""
-    lane, current = saved.lane, saved.own.fault
+    lane = saved.lane
+    # Each check picks its own witnesses, so the proof may have come in an earlier one.
+    was_proven = any(
+        each and each.scope is scope and not each.never_worked
+        for each in (saved.own.fault, saved.own.pending)
+    )
     if scope is Scope.UNRESOLVED and not saved.has_passed:
         return False
     return (
@@ -197,7 +202,7 @@ def is_proven(scope: Scope, kind: Kind, failed_with: Collection[str], saved: Lan
         or lane.expected
         or lane.is_down  # it has been up
         or any(name in saved.reached for name in failed_with)
-        or (current is not None and current.scope is scope and not current.never_worked and saved.has_passed)
+        or (was_proven and saved.has_passed)
         or _works_on_its_leaf(scope, peers)
         or _has_worked_widely(saved, peers)
     )
