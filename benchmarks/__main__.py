@@ -71,4 +71,5 @@ def main(arguments):
     sys.exit(0 if all_met else 1)
 
 
-main(sys.argv[1:])
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -99,6 +99,10 @@ class _Table(Struct):
     rows: list[_Row] | None
 
 
+async def labels_of(api: KubernetesApi, node: str) -> dict[str, str]:
+    return (await api.get(f"{NODES}/{node}", _Node, FROM_CACHE, "PartialObjectMetadata")).metadata.labels
+
+
 async def nodes_alike(api: KubernetesApi, labels: Mapping[str, str], key: str) -> set[str]:
     """Return the nodes that have the same value of the label `key`, or that lack it too."""
     selector = f"{key}={labels[key]}" if key in labels else f"!{key}"
@@ -187,8 +191,7 @@ class KubernetesDiscovery:
         topology, group = self._settings.topology_label, self._settings.group_label
         is_due = self._successes % LISTS_PER_LABEL_READING == 0
         if is_due and (topology or group):
-            node = await self._api.get(f"{NODES}/{self.me.name}", _Node, FROM_CACHE, "PartialObjectMetadata")
-            self._labels = node.metadata.labels
+            self._labels = await labels_of(self._api, self.me.name)
             self.place = self._place(self._labels.get(topology or ""), self._labels.get(group or "", ""))
         if group and (is_due or self._listed.keys() - self._sorted_into_groups):
             self._own_group = await nodes_alike(self._api, self._labels, group)
