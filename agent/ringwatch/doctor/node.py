@@ -107,8 +107,8 @@ def _bus(readings: Readings, status: CollectorStatus | None, findings: list[Find
 def _links(readings: Readings, statuses: list[CollectorStatus], findings: list[Finding]) -> Check:
     if not findings and (failed := [each for each in statuses if not each.success]):
         return _unread(LINKS, failed[0])
-    ports = readings.rdma.ports if readings.rdma else ()
-    interfaces = readings.netdev.interfaces if readings.netdev else ()
+    ports = readings.ports
+    interfaces = readings.interfaces
     detail = f"{sum(each.up for each in interfaces)} of {counted(len(interfaces), 'interface')} up"
     if ports:
         detail += f", and {sum(bool(port.up) for port in ports)} of {counted(len(ports), 'RDMA port')}"

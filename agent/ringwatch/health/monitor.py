@@ -47,7 +47,7 @@ class HealthMonitor:
         held: bool = False,
     ) -> None:
         self.parts = updated_parts(self.parts, readings)
-        interfaces = readings.netdev.interfaces if readings.netdev else ()
+        interfaces = readings.interfaces
         self._locator = Locator(self.parts, nics, interfaces, self._cabling)
         self.facts = Facts(
             readings=readings,

@@ -161,7 +161,7 @@ def _difference(rail: str, mine: Mapping[str, RailConfig], theirs: Mapping[str, 
 
 
 def _is_a_rail_training(facts: Facts) -> bool:
-    ports = facts.readings.rdma.ports if facts.readings.rdma else ()
+    ports = facts.readings.ports
     training = {(port.device, port.port) for port in ports if port.training}
     return any((rail.device, rail.port) in training for rail in facts.rails)
 

@@ -100,7 +100,7 @@ def bond_degraded(facts: Facts, history: RuleHistory) -> Verdicts:
     if facts.readings.netdev is None:
         yield Undecided()
     # Where each member has an RDMA port of its own, `ib_port_down` reports its cable.
-    ports = facts.readings.rdma.ports if facts.readings.rdma else ()
+    ports = facts.readings.ports
     ports_down = {port.pci_address for port in ports if port.up is False and port.pci_address}
     for bond, members in _bonds(facts):
         if not bond.up:
@@ -118,7 +118,7 @@ def bond_degraded(facts: Facts, history: RuleHistory) -> Verdicts:
 
 
 def _bonds(facts: Facts) -> Iterator[tuple[Interface, list[Interface]]]:
-    interfaces = facts.readings.netdev.interfaces if facts.readings.netdev else ()
+    interfaces = facts.readings.interfaces
     for bond in interfaces:
         if bond.kind in BOND_KINDS:
             yield bond, [each for each in interfaces if each.master == bond.name]
