@@ -19,7 +19,7 @@ def run(monkeypatch, tmp_path):
             assert nodes is not None, "the agent was asked"
             return AcceptReply(nodes=nodes)
 
-        monkeypatch.setattr(accept, "talk_to_agent", answer)
+        monkeypatch.setattr(accept, "run_on_agent", answer)
         return CliRunner().invoke(accept.accept, arguments)
 
     return invoke

@@ -4,7 +4,6 @@ import re
 import shlex
 import sys
 
-import click
 import pytest
 
 from ringwatch import cli
@@ -154,14 +153,8 @@ def test_a_status_token_that_was_found_goes_in_the_clear_only_to_its_own_agent(
 ):
     (agent,) = running("listen: 0.0.0.0:7")
     found = connection.connect(named and address(named), agent.config if with_config else None)
-    assert tokens_sent(found) == ((b"secret",) if is_sent else ())
+    assert status_tokens(found) == ((b"secret",) if is_sent else ())
     assert str(found.address) == (named or "127.0.0.1:7")
-
-
-def tokens_sent(found):
-    with click.Context(cli.ringwatch) as context:
-        context.meta.update(connection=found, tls_ca_file=None, tls_server_name=None)
-        return status_tokens(None)
 
 
 @pytest.mark.parametrize(("user", "sent"), [(0, (b"secret",)), (4711, ())])
@@ -172,7 +165,7 @@ def test_a_user_who_has_taken_a_stopped_agents_port_gets_no_token(tmp_path, monk
     (tmp_path / "net/tcp").write_text(f"sl\n0: 0100007F:4C14 00000000:0000 0A 0:0 00:0 0 {user} 0 1234\n")
     running()
     monkeypatch.setattr(local_agent, "PROC", tmp_path)
-    assert tokens_sent(connection.connect(None, tmp_path / "mine.yaml")) == sent
+    assert status_tokens(connection.connect(None, tmp_path / "mine.yaml")) == sent
 
 
 def test_among_several_agents_the_user_chooses(running):

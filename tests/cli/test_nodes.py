@@ -30,7 +30,7 @@ def summary(node, fit=True, findings=(), **more):
 @pytest.fixture
 def nodes(monkeypatch):
     def run(answers, *flags, silent=()):
-        monkeypatch.setattr(command, "read_agent", lambda *_: (answers, list(silent)))
+        monkeypatch.setattr(command, "ask_all", lambda *_: (answers, list(silent)))
         result = CliRunner().invoke(command.nodes, flags, catch_exceptions=False)
         return result.exit_code, result.stdout, result.stderr
 

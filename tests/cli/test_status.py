@@ -15,7 +15,7 @@ from aiohttp import web
 from aiohttp.test_utils import RawTestServer
 
 from ringwatch.cli.output import Line
-from ringwatch.cli.status import Answers, Silent, cluster_lines
+from ringwatch.cli.status import Silent, cluster_lines
 from ringwatch.cli.tables import column, table
 from tests.labs.agent import RINGWATCH, TOKEN, Agent, clean_environment, free_port, ringwatch
 from tests.labs.cluster import loopback_cluster
@@ -119,7 +119,7 @@ async def test_something_that_is_no_agent_is_no_healthy_cluster(reply, complaint
 
 
 def test_a_silent_node_with_a_long_name_fits():
-    lines = cluster_lines(Answers([], [Silent("n" * 253, "a:1", "it hung up")]))
+    lines = cluster_lines([], [Silent("n" * 253, "a:1", "it hung up")])
     assert max(len(line.text) for line in lines) <= 80
 
 

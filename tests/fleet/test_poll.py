@@ -28,8 +28,8 @@ class Bench:
 
     def __init__(self, cluster, first, transport):
         self.cluster, self.now, self.tokens = cluster, 0.0, [TOKEN]
-        status = StatusClient(transport, self.tokens)
-        self.poller = Poller(first, lambda: status, pause=0.01, clock=lambda: self.now)
+        status = StatusClient(transport, lambda: self.tokens)
+        self.poller = Poller(first, status, pause=0.01, clock=lambda: self.now)
 
     async def round(self):
         await self.poller.poll()

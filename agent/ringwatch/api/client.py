@@ -182,7 +182,7 @@ class AgentClient:
     async def post(
         self, agent: Address | Member, path: str, request: object, reply: type[Reply], timeout: float
     ) -> Reply:
-        """Sign and send a request. The second token is for an agent that a rotation has not reached yet."""
+        """Sign and send a request. During a token rotation, try the new token and then the old one."""
         body = msgspec.json.encode(request)
         async with deadline(agent, timeout):
             for token in self._tokens() or [b""]:
@@ -235,10 +235,10 @@ def _clock_offset(response: Response) -> float:
 
 @dataclass(repr=False)
 class StatusClient:
-    """Reads agents' unsigned routes, for `ringwatch status` and `ringwatch bundle`."""
+    """Reads agents' unsigned routes, for the commands and the cluster's page."""
 
     transport: Transport
-    tokens: Sequence[bytes]
+    tokens: Callable[[], Sequence[bytes]]
 
     async def read(self, agent: Address | Member, path: str, reply: type[Reply], timeout: float) -> Reply:
         return (await self.get(agent, path, timeout)).decoded(reply)
@@ -254,7 +254,7 @@ class StatusClient:
         """Send a GET. The status token is sent as it is, so it goes only to an agent that answers 401."""
         async with deadline(agent, timeout):
             response = await self.transport.send(agent, path, {})
-            for token in self.tokens:
+            for token in self.tokens():
                 if response.status == HTTPStatus.UNAUTHORIZED:
                     bearer = f"Bearer {token.decode(errors='replace')}"
                     response = await self.transport.send(agent, path, {"Authorization": bearer})

@@ -51,7 +51,7 @@ COMMANDS = {
 
 
 class Commands(click.Group):
-    """Imports a command's module only when it is used, so that the agent loads no other's libraries."""
+    """Imports a command's module only when it runs, so that the agent loads no other command's libraries."""
 
     def list_commands(self, ctx: click.Context) -> list[str]:
         return list(COMMANDS)

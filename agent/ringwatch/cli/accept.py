@@ -12,8 +12,8 @@ from msgspec.structs import replace
 
 from ringwatch.acceptance import report
 from ringwatch.api.messages import ACCEPT_PATH, AcceptReply
-from ringwatch.cli.agent import talk_to_agent
-from ringwatch.cli.options import FILE, agent_options, parsed
+from ringwatch.cli.connection import AgentConnection
+from ringwatch.cli.options import FILE, agent_options, parsed, period_up_to
 from ringwatch.cli.output import (
     COLOURS,
     Line,
@@ -23,16 +23,15 @@ from ringwatch.cli.output import (
     fix_lines,
     headline,
     json_option,
+    print_error,
     print_json,
     print_lines,
-    printable,
     wrapped,
 )
-from ringwatch.cli.polling import ProgressLine, follow
+from ringwatch.cli.polling import run_on_agent
 from ringwatch.cli.tables import column, table
-from ringwatch.config import host_lists, values
+from ringwatch.config import host_lists
 from ringwatch.config.settings import SettingsError
-from ringwatch.config.values import Address
 from ringwatch.model.acceptance import (
     DEFAULT_DURATION,
     LONGEST_DURATION,
@@ -68,12 +67,6 @@ ROW_COLOURS = {Outcome.FAILED: "red", Outcome.NOT_TESTED: "yellow", Outcome.PASS
 NAMES_SHOWN = 6
 
 
-def _duration(raw: str) -> float:
-    if (seconds := values.period(raw)) > LONGEST_DURATION:
-        raise ValueError(f"the most is {LONGEST_DURATION // 3600}h")
-    return seconds
-
-
 @click.command(epilog=EXAMPLES)
 @click.option(
     "--nodes", metavar="LIST", callback=parsed(host_lists.expand),
@@ -81,7 +74,7 @@ def _duration(raw: str) -> float:
 )  # fmt: skip
 @click.option(
     "--duration", metavar="TIME", default=f"{DEFAULT_DURATION // 60}m", show_default=True,
-    callback=parsed(_duration), help="How long the GPUs are loaded. It also sets DCGM's level.",
+    callback=period_up_to(LONGEST_DURATION), help="How long the GPUs are loaded. It also sets DCGM's level.",
 )  # fmt: skip
 @click.option(
     "--report", "file", metavar="FILE", type=FILE,
@@ -90,31 +83,20 @@ def _duration(raw: str) -> float:
 @json_option
 @agent_options
 def accept(
-    agent: Address,
-    token_file: Path | None,
-    nodes: tuple[str, ...] | None,
-    duration: float,
-    file: Path | None,
-    *,
-    as_json: bool,
+    agent: AgentConnection, nodes: tuple[str, ...] | None, duration: float, file: Path | None, as_json: bool
 ) -> None:
     """Test idle nodes under full load, after a delivery or a repair. It takes the peers' token."""
     started = time.time()
     file = file or Path(time.strftime("ringwatch-accept-%Y%m%d-%H%M%S.html", time.gmtime(started)))
     _check_writable(file)
     request = AcceptRequest(nodes=nodes or (), duration_seconds=duration)
-    line = ProgressLine(lambda progress: VERBS.get(progress.stage, "Testing"))
-    reply = talk_to_agent(
-        token_file,
-        lambda client: follow(client, agent, ACCEPT_PATH, request, AcceptReply, line),
-        probe_token=False,
+    reply = run_on_agent(
+        agent, ACCEPT_PATH, request, AcceptReply, lambda progress: VERBS.get(progress.stage, "Testing")
     )
-    if reply.nodes is None:
-        raise SettingsError(printable(reply.refusal))
-    results = report.worst_first(reply.nodes)
+    results = report.worst_first(reply.nodes or ())
     is_written = _write(file, report.render(results, started=started, ended=time.time(), duration=duration))
     if as_json:
-        print_json(findings_of(results), nodes=results, report=str(file) if is_written else None)
+        print_json(findings=findings_of(results), nodes=results, report=str(file) if is_written else None)
     else:
         print_lines(lines_for_people(results))
         if is_written:
@@ -124,7 +106,7 @@ def accept(
 
 
 def _check_writable(file: Path) -> None:
-    """Refuse a path now, and not after the test. An earlier report stays until there is a new one."""
+    """Refuse an unwritable path before the test starts. Leave an existing report as it is."""
     try:
         existed = os.path.lexists(file)
         os.close(os.open(file, os.O_WRONLY | os.O_CREAT | os.O_NONBLOCK, 0o666))
@@ -140,7 +122,7 @@ def _write(file: Path, page: str) -> bool:
     try:
         file.write_text(page, encoding="utf-8", errors="replace")
     except OSError as error:
-        echo(f"ringwatch: cannot write the report to {file}: {error.strerror}", err=True)
+        print_error(f"cannot write the report to {file}: {error.strerror}")
         return False
     return True
 

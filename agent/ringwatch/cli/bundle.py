@@ -7,7 +7,7 @@ import os
 import re
 import sys
 import tarfile
-from collections.abc import Collection, Iterable, Iterator, Sequence
+from collections.abc import Collection, Iterable, Iterator
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import NamedTuple
@@ -16,7 +16,7 @@ import click
 import msgspec
 
 from ringwatch import __version__
-from ringwatch.api.client import RefusedError, StatusClient
+from ringwatch.api.client import AgentClient, RefusedError, StatusClient
 from ringwatch.api.messages import (
     HISTORY_PATH,
     MAX_EVENTS,
@@ -27,14 +27,14 @@ from ringwatch.api.messages import (
     HistoryRequest,
     NvidiaSmiReply,
 )
-from ringwatch.cli.agent import TIMEOUT, PrivateReader, read_agent, signing_readers
+from ringwatch.cli.agent import TIMEOUT, PrivateReader, read_agent, signing_tokens
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.history import node_history_lines
-from ringwatch.cli.options import chosen_connection, private_options
-from ringwatch.cli.output import echo, printable
+from ringwatch.cli.options import private_options
+from ringwatch.cli.output import echo, print_error, printable
 from ringwatch.cli.status import node_lines
 from ringwatch.config.secrets import PEER, PROBE, STATUS, read_token
 from ringwatch.config.settings import SettingsError
-from ringwatch.config.values import Address
 from ringwatch.model.protocol import PeerError, Reply
 from ringwatch.model.snapshot import ProbeRecord, Snapshot
 from ringwatch.model.text import rail_and_device
@@ -57,9 +57,7 @@ Examples:
     help="A new file, a folder, or - for standard output.  [default: ringwatch-NODE-TIME.tar.gz]",
 )
 @private_options
-def bundle(
-    agent: Address, token_file: Path | None, status_token_file: Path | None, output: Path | None
-) -> None:
+def bundle(agent: AgentConnection, output: Path | None) -> None:
     """Save a node's findings, readings, versions, recent probes and history as one archive, for a vendor.
 
     It has no token, but it does have the names of nodes, pods and jobs, addresses and serial numbers.
@@ -67,20 +65,20 @@ def bundle(
     """
     if output == Path("-") and sys.stdout.isatty():
         raise SettingsError("an archive is not for a terminal: send it to a file or a pipe")
-    found = read_agent(status_token_file, lambda client: _fetch(client, agent, token_file))
+    found = read_agent(agent, lambda client: _fetch(client, agent))
     node = _file_name(found.snapshot.node)
     name = f"ringwatch-{node}-{datetime.fromtimestamp(found.snapshot.time, UTC):%Y%m%dT%H%M%SZ}"
-    archive = _build_archive(name, found, _known_tokens(token_file, status_token_file))
+    archive = _build_archive(name, found, _known_tokens(agent))
     if output == Path("-"):
         click.echo(archive, nl=False)
     else:
         file = output or Path()
-        if os.path.isdir(file):  # noqa: PTH112 - Path's own raises where it may not look
+        if os.path.isdir(file):  # noqa: PTH112 - Path.is_dir raises PermissionError
             file /= f"{name}.tar.gz"
         _write_new(file, archive)
         echo(str(file))
     if isinstance(found.history, str):
-        echo(f"ringwatch: the history is left out: {found.history}", err=True)
+        print_error(f"the history is left out: {found.history}")
 
 
 def _write_new(file: Path, content: bytes) -> None:
@@ -104,42 +102,41 @@ class Evidence(NamedTuple):
     nvidia_smi: NvidiaSmiReply
 
 
-async def _fetch(client: StatusClient, agent: Address, token_file: Path | None) -> Evidence:
-    status = await client.get(agent, STATUS_PATH, TIMEOUT)
+async def _fetch(client: StatusClient, agent: AgentConnection) -> Evidence:
+    status = await client.get(agent.address, STATUS_PATH, TIMEOUT)
     snapshot = status.decoded(Snapshot)
-    metrics = await client.get(agent, "/metrics", TIMEOUT)
-    readers = [*signing_readers(client.transport, token_file), client.query]
-    history = await _if_allowed(readers, agent, HISTORY_PATH, HistoryRequest(limit=MAX_EVENTS), HistoryReply)
-    smi = await _if_allowed(readers, agent, NVIDIA_SMI_PATH, EmptyRequest(), NvidiaSmiReply)
+    metrics = await client.get(agent.address, "/metrics", TIMEOUT)
+    token = signing_tokens(agent)
+    readers: list[PrivateReader] = [AgentClient(client.transport, lambda: token).post] if token else []
+
+    async def read_if_allowed(path: str, request: object, reply: type[Reply]) -> Reply | str:
+        """Return the reply to the first token that the agent accepts, or else why there is none."""
+        for read in (*readers, client.query):
+            try:
+                return await read(agent.address, path, request, reply, TIMEOUT)
+            except RefusedError:
+                continue
+            except PeerError as error:
+                return str(error)
+        return f"it needs a token that the agent accepts; set {PEER}, {PROBE} or {STATUS}"
+
+    history = await read_if_allowed(HISTORY_PATH, HistoryRequest(limit=MAX_EVENTS), HistoryReply)
+    smi = await read_if_allowed(NVIDIA_SMI_PATH, EmptyRequest(), NvidiaSmiReply)
     smi = NvidiaSmiReply(error=smi) if isinstance(smi, str) else smi
     return Evidence(snapshot, status.body(), metrics.body(), history, smi)
-
-
-async def _if_allowed(
-    readers: Sequence[PrivateReader], agent: Address, path: str, request: object, reply: type[Reply]
-) -> Reply | str:
-    """Return the reply to the first reader that the agent accepts, or else why there is none."""
-    for read in readers:
-        try:
-            return await read(agent, path, request, reply, TIMEOUT)
-        except RefusedError:
-            continue
-        except PeerError as error:
-            return str(error)
-    return f"it needs a token that the agent accepts; set {PEER}, {PROBE} or {STATUS}"
 
 
 REMOVED = "[token removed]"
 MIN_SECRET_LENGTH = 8  # a shorter token occurs in ordinary words, and the gaps would reveal it
 
 
-def _known_tokens(*files: Path | None) -> set[str]:
+def _known_tokens(agent: AgentConnection) -> set[str]:
     """Collect the tokens to redact. The agent serves none, but it quotes logs, which may hold one."""
     found: set[bytes] = set()
     for variable in (PEER, PROBE, STATUS):
-        found.update(chosen_connection().token(variable))
+        found.update(agent.token(variable))
         named = os.environ.get(f"{variable}_FILE")
-        for file in (None, Path(named) if named else None, *files):
+        for file in (None, Path(named) if named else None, agent.token_file, agent.status_token_file):
             with contextlib.suppress(SettingsError):
                 found.update(read_token(variable, file))
     return {token.decode(errors="replace") for token in found if len(token) >= MIN_SECRET_LENGTH}

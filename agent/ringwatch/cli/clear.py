@@ -1,16 +1,15 @@
 """`ringwatch clear`: makes the agent forget a finding."""
 
 import sys
-from pathlib import Path
 
 import click
 
 from ringwatch.api.messages import CLEAR_PATH, ClearReply, ClearRequest
 from ringwatch.cli.agent import call_agent
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.options import agent_options, parsed
 from ringwatch.cli.output import ExitStatus, print_lines, wrapped
 from ringwatch.config import values
-from ringwatch.config.values import Address
 from ringwatch.model.catalogue import CATALOGUE
 
 EXAMPLES = """\b
@@ -25,10 +24,10 @@ Examples:
 @click.argument("cause", callback=parsed(values.cause))
 @click.argument("device", required=False)
 @agent_options
-def clear(agent: Address, token_file: Path | None, cause: str, device: str | None) -> None:
+def clear(agent: AgentConnection, cause: str, device: str | None) -> None:
     """Make the agent forget a finding, and the history that led to it. It takes the peers' token."""
     request = ClearRequest(cause, device)
-    reply = call_agent(agent, token_file, CLEAR_PATH, request, ClearReply, probe_token=False)
+    reply = call_agent(agent, CLEAR_PATH, request, ClearReply, probe_token=False)
     for finding in reply.cleared:
         print_lines(wrapped("", f"cleared {cause}: {finding.evidence}"))
     for finding in reply.remaining:

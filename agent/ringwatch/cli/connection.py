@@ -20,18 +20,24 @@ KEYS = ("listen", "node_name", "peers", "tls_ca_file", "tls_server_name", *TOKEN
 
 
 @dataclasses.dataclass(repr=False)
-class Connection:
-    """The address that a command calls, with the local agent's settings. Flags and variables win over these.
+class AgentConnection:
+    """The agent that a command calls, and the credentials for it. Commands receive it as `agent`.
 
-    `problems` collects what could not be read. It is shown only if the call then fails.
+    `settings` and `variables` are those of this node's agent. The user's flags and variables override them.
+    `problems` lists what could not be read, and is printed only if the call then fails.
     """
 
     address: Address
     settings: Mapping[str, Any] = dataclasses.field(default_factory=dict)
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
-    is_elsewhere: bool = False  # the user has named another agent, and not the file with its settings
+    is_elsewhere: bool = False  # `address` is another node's agent, and the user gave no --config
     is_running: bool = False
     problems: list[str] = dataclasses.field(default_factory=list)
+    # From the user's flags and variables.
+    token_file: Path | None = None
+    status_token_file: Path | None = None
+    tls_ca_file: Path | None = None
+    tls_server_name: str | None = None
 
     def token(self, variable: str) -> tuple[bytes, ...]:
         """Return the local agent's token, or nothing if it has none or this user cannot read it."""
@@ -45,27 +51,24 @@ class Connection:
         return TOKEN_FILES[variable] in self.settings or bool(self.variables.get(variable))
 
 
-def connect(named: Address | None, config: Path | None) -> Connection:
-    """Raises SettingsError if `config` is bad, or if several agents run and none is named."""
+def connect(named: Address | None, config: Path | None) -> AgentConnection:
+    """Choose the agent to call. Raises SettingsError for a bad `config`, or if the choice is ambiguous."""
+    if config:
+        chosen = _connection_to(local_agent.find(config)[0])
+        return dataclasses.replace(chosen, address=named or chosen.address)
     found, problems = [], []
-    for agent in local_agent.find(config):
+    for agent in local_agent.find(None):
         try:
             found.append(_connection_to(agent))
         except SettingsError as error:
-            if config:
-                raise
             problems.append(str(error))
-    if config:
-        return dataclasses.replace(found[0], address=named or found[0].address)
     address = named or DEFAULT_ADDRESS
     for each in found:
         if _listens_at(each, address):
             # The certificate has the agent's name, and not 127.0.0.1.
-            return (
-                each
-                if not named or _needs_own_name(each.settings)
-                else dataclasses.replace(each, address=named)
-            )
+            if not named or _needs_own_name(each.settings):
+                return each
+            return dataclasses.replace(each, address=named)
     if len(found) > 1 and not named:
         addresses = ", ".join(str(each.address) for each in found)
         raise SettingsError(f"several agents run here, at {addresses}: choose one with --config or --agent")
@@ -74,16 +77,16 @@ def connect(named: Address | None, config: Path | None) -> Connection:
     # Another port on loopback is another agent or a port forward, and may belong to any cluster.
     if len(found) == 1 and not is_loopback(address.host):
         return dataclasses.replace(found[0], address=address, is_elsewhere=True)
-    return Connection(address, problems=problems)
+    return AgentConnection(address, problems=problems)
 
 
-def _connection_to(agent: LocalAgent) -> Connection:
+def _connection_to(agent: LocalAgent) -> AgentConnection:
     settings = agent.settings(KEYS)
     host, port = settings.get("listen", DEFAULT_ADDRESS)
     if _needs_own_name(settings):
         host = _listed_name(settings, host)
     host = {"0.0.0.0": "127.0.0.1", "::": "::1"}.get(host, host)
-    return Connection(Address(host, port), settings, agent.variables, is_running=agent.is_running)
+    return AgentConnection(Address(host, port), settings, agent.variables, is_running=agent.is_running)
 
 
 def _needs_own_name(settings: Mapping[str, Any]) -> bool:
@@ -98,16 +101,15 @@ def _listed_name(settings: Mapping[str, Any], listen: str) -> str:
     hostname = socket.gethostname().lower()
     own = {name.lower().partition(".")[0] for name in (hostname, settings.get("node_name", hostname))}
     for host in hosts:
-        if (
-            listen in WILDCARDS and is_own_address(host)
-            if is_ip_address(host)
-            else host.partition(".")[0] in own
-        ):
+        if is_ip_address(host):
+            if listen in WILDCARDS and is_own_address(host):
+                return str(host)
+        elif host.partition(".")[0] in own:
             return str(host)
     return hostname if listen in WILDCARDS else listen
 
 
-def _listens_at(agent: Connection, address: Address) -> bool:
+def _listens_at(agent: AgentConnection, address: Address) -> bool:
     listen = agent.settings.get("listen", DEFAULT_ADDRESS)
     if address.port != listen.port:
         return False

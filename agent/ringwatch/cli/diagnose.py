@@ -10,7 +10,6 @@ import click
 from ringwatch.cli import output
 from ringwatch.cli.options import find_agent, is_flag, optional_agent_options, parsed
 from ringwatch.config import host_lists
-from ringwatch.config.values import Address
 from ringwatch.diagnose import advice, files, incidents, job_logs, ranking
 from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.catalogue.job import UNRECOGNISED_FAILURE
@@ -33,14 +32,7 @@ Examples:
 )  # fmt: skip
 @output.json_option
 @optional_agent_options
-def diagnose(
-    logs: tuple[str, ...],
-    nodes: tuple[str, ...] | None,
-    as_json: bool,
-    agent: Address | None,
-    token_file: Path | None,
-    status_token_file: Path | None,
-) -> None:
+def diagnose(logs: tuple[str, ...], nodes: tuple[str, ...] | None, as_json: bool) -> None:
     """Name the cause of a failed job from its logs: files, directories, or - for standard input.
 
     Only with --agent or --nodes does it ask the cluster whether a GPU, link or switch failed at that time.
@@ -54,12 +46,14 @@ def diagnose(
 
         hosts = nodes or incidents.hosts_in(job.matches, job.traces)
         periods = incidents.periods_of(result.first, job.matches, job.written)
-        found, more["history"] = look_up(find_agent(agent), token_file, status_token_file, hosts, periods)
+        found, more["history"] = look_up(find_agent(), hosts, periods)
         result = result._replace(findings=incidents.joined(result.findings, found))
 
     summary = _summary(result, is_whole=job.is_whole)
     if as_json:
-        output.print_json(result.findings, summary=summary, read=job.read, problems=job.problems, **more)
+        output.print_json(
+            findings=result.findings, summary=summary, read=job.read, problems=job.problems, **more
+        )
     else:
         _print([summary, *more.values()], result.findings)
     sys.exit(output.exit_status(result.findings, could_tell=job.is_whole and result.healthy is not None))
@@ -68,9 +62,9 @@ def diagnose(
 def _print(paragraphs: Sequence[str], findings: Sequence[ranking.LogFinding]) -> None:
     output.echo("\n".join(map(output.fill_terminal, paragraphs)) + "\n" * bool(findings))
     for finding in findings:
-        meaning = (not finding.node and advice.MEANINGS.get(finding.cause)) or CATALOGUE[
-            finding.cause
-        ].meaning
+        meaning = CATALOGUE[finding.cause].meaning
+        if not finding.node:  # it comes from the logs, and not from a node's history
+            meaning = advice.MEANINGS.get(finding.cause, meaning)
         output.print_lines([*output.explained_finding_lines(finding, meaning), output.Line("")])
 
 
@@ -80,13 +74,13 @@ def _read(logs: Sequence[str]) -> job_logs.JobLogs:
         raise click.UsageError("name a log or a directory of logs, or pipe one in")
     missing = [path for path in logs if path != files.STANDARD_INPUT and _is_missing(path)]
     for path in missing:
-        output.echo(f"ringwatch: {path} does not exist", err=True)
+        output.print_error(f"{path} does not exist")
     if missing:
         sys.exit(output.ExitStatus.BAD_INPUT)
 
     job = job_logs.read_job(logs or [files.STANDARD_INPUT])
     for file, problem in job.problems.items():
-        output.echo(f"ringwatch: {file} {problem}", err=True)
+        output.print_error(f"{file} {problem}")
     if not job.read:
         sys.exit(output.ExitStatus.BAD_INPUT)
     return job
@@ -107,9 +101,8 @@ def _summary(result: ranking.Diagnosis, *, is_whole: bool) -> str:
         return "The log shows a failure, and no known cause matches."
     if causes:
         where = f", seen by {result.findings[0].node}" if result.findings[0].node else ""
-        return f"Cause: {causes[0]}{where}." + (
-            " What else is listed may follow from it." if causes[1:] else ""
-        )
+        others = " What else is listed may follow from it." if causes[1:] else ""
+        return f"Cause: {causes[0]}{where}.{others}"
     if not is_whole:
         return "No failure found in what could be read, but part of the logs could not be."
     if result.healthy:

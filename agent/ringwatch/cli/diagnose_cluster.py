@@ -2,7 +2,6 @@
 
 import time
 from collections.abc import Collection, Sequence
-from pathlib import Path
 from typing import NamedTuple
 
 from ringwatch.api.messages import (
@@ -14,6 +13,7 @@ from ringwatch.api.messages import (
     Members,
 )
 from ringwatch.cli.agent import TIMEOUT, PrivateReader, read_privately
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.members import Silent, ask_each
 from ringwatch.config.values import Address
 from ringwatch.diagnose.incidents import NodeHistory, Period, incidents, nodes_of_job
@@ -31,19 +31,13 @@ class LookUp(NamedTuple):
     summary: str
 
 
-def look_up(
-    agent: Address,
-    token_file: Path | None,
-    status_token_file: Path | None,
-    hosts: Collection[str],
-    periods: Sequence[Period],
-) -> LookUp:
-    """An agent that does not answer is said so, and costs the logs' own diagnosis nothing."""
+def look_up(agent: AgentConnection, hosts: Collection[str], periods: Sequence[Period]) -> LookUp:
+    """Search the members' histories. If the agent does not answer, the summary says so, and nothing fails."""
     request = HistoryRequest(since=periods[0].since, until=periods[-1].until, kernel_lines=False)
 
     async def talk(read: PrivateReader) -> LookUp:
         try:
-            listed = await read(agent, MEMBERS_PATH, EmptyRequest(), Members, TIMEOUT)
+            listed = await read(agent.address, MEMBERS_PATH, EmptyRequest(), Members, TIMEOUT)
         except PeerError as error:
             return LookUp([], f"The cluster's history was not read: {error}.")
 
@@ -52,10 +46,10 @@ def look_up(
             name = member.name if isinstance(member, Member) else listed.me
             return NodeHistory(reply.node, (reply.node, host_of(name)), reply.leaves, reply.events)
 
-        # Any member may be the one that tests a switch of the job's.
-        return _judged(*await ask_each(listed, agent, history_of), hosts, periods)
+        # Every member is asked, since any of them may test a switch that the job uses.
+        return _judged(*await ask_each(listed, agent.address, history_of), hosts, periods)
 
-    return read_privately(token_file, status_token_file, talk)
+    return read_privately(agent, talk)
 
 
 def _judged(
@@ -65,16 +59,16 @@ def _judged(
     periods: Sequence[Period],
 ) -> LookUp:
     nodes = nodes_of_job(hosts, everyone)
-    mute = nodes_of_job(
+    unanswered = nodes_of_job(
         hosts, (NodeHistory(each.node, (each.node, host_of(each.member)), (), ()) for each in silent)
     )
-    if not nodes and not mute:
+    if not nodes and not unanswered:
         return LookUp([], "The logs name no node that the agents know. Give the job's nodes with --nodes.")
     found = incidents(nodes, everyone, periods)
     when = " and ".join(f"from {utc(each.since)} to {utc(min(each.until, time.time()))}" for each in periods)
     what = "a fault" if found else "no fault of a GPU, link or switch"
     sentences = [f"The history of {_listed(nodes)} was searched {when}, and has {what}."] if nodes else []
-    sentences += [f"No answer came from the agent of {_listed(mute)}."] if mute else []
+    sentences += [f"No answer came from the agent of {_listed(unanswered)}."] if unanswered else []
     return LookUp(found, " ".join(sentences))
 
 

@@ -80,7 +80,7 @@ def doctor(
     result = asyncio.run(examine(settings, dict(os.environ), timeout=seconds, ring=not no_ring, hosts=hosts))
     if as_json:
         checks = [{"name": each.name, "status": each.status, "detail": each.detail} for each in result.checks]
-        output.print_json(result.findings, checks=checks, nccl=result.plan and result.plan.as_json())
+        output.print_json(findings=result.findings, checks=checks, nccl=result.plan and result.plan.as_json())
     else:
         _print_checks(result.checks)
     sys.exit(output.exit_status(result.findings, could_tell=result.could_tell))

@@ -2,13 +2,12 @@
 
 import sys
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from pathlib import Path
+from collections.abc import Sequence
 
 import click
 
 from ringwatch.api.messages import FABRIC_PATH, CabledPort, FabricReply
-from ringwatch.cli.agent import read_agent
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.members import ask_all, silent_lines
 from ringwatch.cli.options import reader_options
 from ringwatch.cli.output import (
@@ -22,7 +21,6 @@ from ringwatch.cli.output import (
     print_lines,
     wrapped,
 )
-from ringwatch.config.values import Address
 from ringwatch.model.fabric import FabricScope, UplinkState
 from ringwatch.model.findings import Level
 from ringwatch.model.text import counted, first_few, natural_key
@@ -39,16 +37,16 @@ LEAVES_SHOWN = 4
 @click.command(epilog=EXAMPLES)
 @json_option
 @reader_options
-def fabric(agent: Address, token_file: Path | None, as_json: bool) -> None:
+def fabric(agent: AgentConnection, as_json: bool) -> None:
     """Show each leaf with its ports and uplinks, the worst first.
 
     It asks every member, and starts no probe. Exit status 1 is a finding, and 3 is a part that is untested.
     """
-    nodes, silent = read_agent(token_file, lambda client: ask_all(client, agent, FABRIC_PATH, FabricReply))
+    nodes, silent = ask_all(agent, FABRIC_PATH, FabricReply)
     nodes.sort(key=lambda each: natural_key(each.node))
     leaves, findings = leaves_of(nodes), findings_of(nodes)
     if as_json:
-        print_json(findings, leaves=leaves, silent=silent)
+        print_json(findings=findings, leaves=leaves, silent=silent)
     else:
         print_lines([*map_lines(leaves), *silent_lines(silent), *fix_lines(findings)])
     could_tell = bool(leaves) and not silent and all(leaf.level is Level.OK for leaf in leaves)
@@ -79,31 +77,22 @@ def _leaf(leaf: Leaf) -> list[Line]:
     lines = wrapped("", title, LEVEL_COLOURS.get(leaf.level, "green"))
     for port in leaf.ports:
         if port.level is not Level.OK:
-            text = (
-                f"Port {_port(port)} {port.device}: {', '.join(port.causes) or 'untested, or being checked'}"
-            )
-            lines += wrapped("  ", text, LEVEL_COLOURS[port.level])
+            causes = ", ".join(port.causes) or "untested, or being checked"
+            lines += wrapped("  ", f"Port {_port(port)} {port.device}: {causes}", LEVEL_COLOURS[port.level])
     for each in leaf.uplinks:
         if each.state is not UplinkState.OK and (each.detail or not leaf.limit):
             text = f"Uplink to {each.link} is {each.state}" + (each.detail and f": {each.detail}")
             lines += wrapped("  ", text, LEVEL_COLOURS[LEVELS[each.state]])
     for fault in leaf.faults:
         if fault.scope is FabricScope.UPLINK and not fault.link:
-            lines += wrapped(
-                "  ", f"An uplink is {fault.kind}: {fault.evidence}", LEVEL_COLOURS[LEVELS[fault.kind]]
-            )
+            text = f"An uplink is {fault.kind}: {fault.evidence}"
+            lines += wrapped("  ", text, LEVEL_COLOURS[LEVELS[fault.kind]])
     if leaf.limit:
         lines += wrapped("  ", leaf.limit[0].upper() + leaf.limit[1:], LEVEL_COLOURS[Level.UNKNOWN])
-    return [
-        *lines,
-        *_listed("  Ports ok:   ", (_port(port) for port in leaf.ports if port.level is Level.OK)),
-        *_listed("  Uplinks ok: ", (each.link for each in leaf.uplinks if each.state is UplinkState.OK)),
-    ]
+    good_ports = " ".join(_port(port) for port in leaf.ports if port.level is Level.OK)
+    good_uplinks = " ".join(each.link for each in leaf.uplinks if each.state is UplinkState.OK)
+    return lines + wrapped("  Ports ok:   ", good_ports) + wrapped("  Uplinks ok: ", good_uplinks)
 
 
 def _port(port: CabledPort) -> str:
     return f"{port.switch_port}={port.node}" if port.switch_port else port.node
-
-
-def _listed(label: str, names: Iterable[str]) -> list[Line]:
-    return wrapped(label, " ".join(names))

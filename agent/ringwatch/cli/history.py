@@ -5,7 +5,6 @@ import sys
 import time
 from collections.abc import Iterable, Sequence
 from datetime import UTC, datetime
-from pathlib import Path
 
 import click
 import msgspec
@@ -20,16 +19,17 @@ from ringwatch.api.messages import (
     Members,
 )
 from ringwatch.cli.agent import TIMEOUT, PrivateReader, read_private, read_privately
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.members import Silent, ask_each, silent_lines
 from ringwatch.cli.options import parsed, private_options
 from ringwatch.cli.output import (
     COLOURS,
     ExitStatus,
     Line,
-    echo,
     json_option,
+    print_error,
+    print_json,
     print_lines,
-    print_object,
     wrapped,
 )
 from ringwatch.config import values
@@ -51,7 +51,7 @@ NODES_SHOWN = 4
 
 
 def _moment(raw: str) -> float:
-    """Read a time ago, or a date with or without a time. That is in UTC unless it names an offset."""
+    """Parse a time ago, or a date with an optional time. A date without an offset is in UTC."""
     try:
         moment = datetime.fromisoformat(raw.removesuffix(" UTC"))
     except ValueError:
@@ -72,33 +72,24 @@ def _moment(raw: str) -> float:
 @click.option("--cluster", is_flag=True, help="Ask every member, and list the parts that failed repeatedly.")
 @json_option
 @private_options
-def history(
-    agent: Address,
-    token_file: Path | None,
-    status_token_file: Path | None,
-    since: float | None,
-    cluster: bool,
-    as_json: bool,
-) -> None:
+def history(agent: AgentConnection, since: float | None, cluster: bool, as_json: bool) -> None:
     """Show a node's findings, Xids, boots, changed parts, silences, drains and soaks, oldest first.
 
     It takes any one of the tokens. Past faults give exit status 0, and a member that does not answer 3.
     """
     if cluster:
-        replies, silent = read_privately(
-            token_file, status_token_file, lambda read: _ask_all(read, agent, since)
-        )
+        replies, silent = read_privately(agent, lambda read: _ask_all(read, agent.address, since))
         _show_cluster(replies, silent, as_json=as_json)
     else:
         request, silent = HistoryRequest(since=since, limit=MAX_EVENTS), []
-        replies = [read_private(agent, token_file, status_token_file, HISTORY_PATH, request, HistoryReply)]
+        replies = [read_private(agent, HISTORY_PATH, request, HistoryReply)]
         if as_json:
-            print_object(msgspec.structs.asdict(replies[0]))
+            print_json(**msgspec.structs.asdict(replies[0]))
         else:
             print_lines(node_history_lines(replies[0]))
     for reply in replies:
         if reply.unsaved:
-            echo(f"ringwatch: a restart would lose {reply.node}'s latest events: {reply.unsaved}", err=True)
+            print_error(f"a restart would lose {reply.node}'s latest events: {reply.unsaved}")
     sys.exit(ExitStatus.CANNOT_TELL if silent else ExitStatus.NOTHING_WRONG)
 
 
@@ -138,7 +129,7 @@ def _show_cluster(replies: Sequence[HistoryReply], silent: Sequence[Silent], *, 
     latest = heapq.nlargest(most, events, key=lambda each: (each[1].time, each[1].id))[::-1]
     if as_json:
         with_nodes = [{"node": node, **msgspec.to_builtins(event)} for node, event in latest]
-        print_object({"offenders": offenders, "events": with_nodes, "silent": silent})
+        print_json(offenders=offenders, events=with_nodes, silent=silent)
         return
     title = f"{counted(len(replies) + len(silent), 'node')}, {counted(len(offenders), 'repeat offender')}"
     lines = [Line(title), *(line for each in offenders for line in _offender(each))]

@@ -2,9 +2,6 @@
 
 import re
 import sys
-from collections.abc import Callable
-from pathlib import Path
-from typing import Any
 
 import click
 
@@ -18,10 +15,9 @@ from ringwatch.api.messages import (
     ReleaseRequest,
 )
 from ringwatch.cli.agent import call_agent
-from ringwatch.cli.options import agent_options, parsed
-from ringwatch.cli.output import ExitStatus, echo
-from ringwatch.config import values
-from ringwatch.config.values import Address
+from ringwatch.cli.connection import AgentConnection
+from ringwatch.cli.options import agent_options, parsed, period_up_to
+from ringwatch.cli.output import ExitStatus, print_error
 from ringwatch.views.units import utc
 
 EXAMPLES = """\b
@@ -42,13 +38,7 @@ def _name(raw: str) -> str:
     return raw
 
 
-def _duration(raw: str) -> float:
-    if (seconds := values.period(raw)) > MAX_HOLD_SECONDS:
-        raise ValueError(f"a hold lasts {MAX_HOLD_SECONDS // 3600}h at most")
-    return seconds
-
-
-name_option: Callable[[Any], Any] = click.option(
+name_option = click.option(
     "--name",
     default="default",
     show_default=True,
@@ -59,36 +49,34 @@ name_option: Callable[[Any], Any] = click.option(
 
 @click.command(epilog=EXAMPLES)
 @click.option(
-    "--for", "seconds", metavar="TIME", default="1h", show_default=True, callback=parsed(_duration),
+    "--for", "seconds", metavar="TIME", default="1h", show_default=True,
+    callback=period_up_to(MAX_HOLD_SECONDS, f"a hold lasts {MAX_HOLD_SECONDS // 3600}h at most"),
     help="When the hold expires if nobody releases it.",
 )  # fmt: skip
 @click.option("--keep-readings", is_flag=True, help="Stop the probes only, and go on reading the GPUs.")
 @name_option
 @agent_options
-def hold(agent: Address, token_file: Path | None, name: str, seconds: float, keep_readings: bool) -> None:
+def hold(agent: AgentConnection, name: str, seconds: float, keep_readings: bool) -> None:
     """Keep the agent off the GPUs and network cards. Returns once it has closed every handle."""
     request = HoldRequest(name=name, seconds=seconds, keep_readings=keep_readings)
-    reply = call_agent(agent, token_file, HOLD_PATH, request, HoldReply)
+    reply = call_agent(agent, HOLD_PATH, request, HoldReply)
     _print_holds(reply)
     for worker in reply.stuck:
-        click.echo(f"ringwatch: {worker} cannot be killed, and still has its device open", err=True)
-    _warn_if_unsaved(reply, "end the hold")
+        print_error(f"{worker} cannot be killed, and still has its device open")
+    if reply.unsaved:
+        print_error(f"a restart of the agent would end the hold: {reply.unsaved}")
     sys.exit(ExitStatus.FINDING if reply.stuck or reply.unsaved else ExitStatus.NOTHING_WRONG)
 
 
 @click.command(epilog=RELEASE_EXAMPLES)
 @name_option
 @agent_options
-def release(agent: Address, token_file: Path | None, name: str) -> None:
+def release(agent: AgentConnection, name: str) -> None:
     """Lift a hold. It is no error if the hold has expired."""
-    reply = call_agent(agent, token_file, RELEASE_PATH, ReleaseRequest(name), HoldReply)
+    reply = call_agent(agent, RELEASE_PATH, ReleaseRequest(name), HoldReply)
     _print_holds(reply)
-    _warn_if_unsaved(reply, "bring a saved hold back")
-
-
-def _warn_if_unsaved(reply: HoldReply, harm: str) -> None:
     if reply.unsaved:
-        echo(f"ringwatch: a restart of the agent would {harm}: {reply.unsaved}", err=True)
+        print_error(f"a restart of the agent would bring a saved hold back: {reply.unsaved}")
 
 
 def _print_holds(reply: HoldReply) -> None:

@@ -1,12 +1,12 @@
 """`ringwatch jobs`: prints the jobs on a node, with their nodes, and whom a stalled one waits for."""
 
 import sys
-from pathlib import Path
 
 import click
 
 from ringwatch.api.messages import JOBS_PATH, EmptyRequest, JobsReply
 from ringwatch.cli.agent import read_private
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.options import private_options
 from ringwatch.cli.output import (
     LEVEL_COLOURS,
@@ -19,7 +19,6 @@ from ringwatch.cli.output import (
     print_lines,
     wrapped,
 )
-from ringwatch.config.values import Address
 from ringwatch.model.findings import Component
 from ringwatch.model.jobs import JobState, JobStatus
 from ringwatch.model.text import counted
@@ -36,15 +35,15 @@ NODES_SHOWN = 64
 @click.command(epilog=EXAMPLES)
 @json_option
 @private_options
-def jobs(agent: Address, token_file: Path | None, status_token_file: Path | None, as_json: bool) -> None:
+def jobs(agent: AgentConnection, as_json: bool) -> None:
     """Show the jobs on an agent's node, and those that stalled there in the last week.
 
     It takes any one of the tokens. Exit status 1 is a stall or a straggler, and 3 is a job whose state is
     unknown.
     """
-    reply = read_private(agent, token_file, status_token_file, JOBS_PATH, EmptyRequest(), JobsReply)
+    reply = read_private(agent, JOBS_PATH, EmptyRequest(), JobsReply)
     if as_json:
-        print_json(reply.findings, node=reply.node, jobs=reply.jobs)
+        print_json(findings=reply.findings, node=reply.node, jobs=reply.jobs)
     else:
         print_lines(_reply_lines(reply))
     could_tell = reply.sees_gpus and all(job.state is not JobState.UNKNOWN for job in reply.jobs)

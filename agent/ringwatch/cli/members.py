@@ -10,7 +10,8 @@ import msgspec
 
 from ringwatch.api.client import StatusClient
 from ringwatch.api.messages import MEMBERS_PATH, Members
-from ringwatch.cli.agent import TIMEOUT
+from ringwatch.cli.agent import TIMEOUT, read_agent
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.output import WIDTH, Line, wrapped
 from ringwatch.config.values import Address
 from ringwatch.model.protocol import PeerError, Reply
@@ -18,7 +19,7 @@ from ringwatch.model.rings import Member
 from ringwatch.model.text import host_of, natural_key
 
 STARTED_AT_ONCE = 16  # in one turn of the event loop, so that no answer waits long for the CPU
-SPARE_DESCRIPTORS, MOST_DESCRIPTORS = 64, 16_384
+SPARE_DESCRIPTORS, MAX_DESCRIPTORS = 64, 16_384
 MEMBER_TIMEOUT, MIN_MEMBER_TIMEOUT = 5, 2
 ALL_TIMEOUT = 7  # Among thousands, a member that is asked late gets the shorter timeout.
 GC_THRESHOLD = 50_000  # With Python's 700, collecting garbage is a large part of asking thousands.
@@ -32,12 +33,16 @@ class Silent(msgspec.Struct, frozen=True):
     why: str
 
 
-async def ask_all(
-    client: StatusClient, agent: Address, path: str, reply: type[Reply]
-) -> tuple[list[Reply], list[Silent]]:
+def ask_all(agent: AgentConnection, path: str, reply: type[Reply]) -> tuple[list[Reply], list[Silent]]:
     """Get the members from one agent, and then each one's reply directly, so that no agent fans out."""
-    listed = await client.read(agent, MEMBERS_PATH, Members, TIMEOUT)
-    return await ask_each(listed, agent, lambda member, timeout: client.read(member, path, reply, timeout))
+
+    async def read(client: StatusClient) -> tuple[list[Reply], list[Silent]]:
+        listed = await client.read(agent.address, MEMBERS_PATH, Members, TIMEOUT)
+        return await ask_each(
+            listed, agent.address, lambda member, timeout: client.read(member, path, reply, timeout)
+        )
+
+    return read_agent(agent, read)
 
 
 async def ask_each(
@@ -46,7 +51,7 @@ async def ask_each(
     """Read from each of the members that `agent` has listed. `read` takes the member and a timeout."""
     gc.set_threshold(GC_THRESHOLD)
     deadline = time.monotonic() + ALL_TIMEOUT
-    slots = asyncio.Semaphore(_most_connections())
+    slots = asyncio.Semaphore(_max_connections())
     replies: list[Reply] = []
     silent: list[Silent] = []
 
@@ -69,10 +74,10 @@ async def ask_each(
     return replies, sorted(silent, key=lambda each: (natural_key(each.node), each.member))
 
 
-def _most_connections() -> int:
+def _max_connections() -> int:
     """Raise the limit on open files as far as allowed, so that members that hang hold up no others."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
-    if soft < (allowed := min(hard, MOST_DESCRIPTORS)):
+    if soft < (allowed := min(hard, MAX_DESCRIPTORS)):
         resource.setrlimit(resource.RLIMIT_NOFILE, (allowed, hard))
     return max(allowed - SPARE_DESCRIPTORS, 1)
 

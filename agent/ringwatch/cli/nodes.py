@@ -3,18 +3,16 @@
 import sys
 from collections import Counter, defaultdict
 from collections.abc import Iterable, Mapping, Sequence
-from pathlib import Path
 
 import click
 from msgspec.structs import replace
 
 from ringwatch.api.messages import SUMMARY_PATH, Summary
-from ringwatch.cli.agent import read_agent
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.members import ask_all
 from ringwatch.cli.options import reader_options
-from ringwatch.cli.output import ExitStatus, echo, json_option, print_object
+from ringwatch.cli.output import ExitStatus, json_option, print_error, print_json
 from ringwatch.config import host_lists
-from ringwatch.config.values import Address
 from ringwatch.model.catalogue.node import DRAIN_NEEDS_PERSON, NODE_DRAINED
 from ringwatch.model.text import counted, natural_key
 
@@ -33,9 +31,7 @@ Examples:
 @click.option("--unfit", is_flag=True, help="List those that have a fault, a silence or the agent's drain.")
 @json_option
 @reader_options
-def nodes(
-    agent: Address, token_file: Path | None, fit: bool, count: int | None, unfit: bool, as_json: bool
-) -> None:
+def nodes(agent: AgentConnection, fit: bool, count: int | None, unfit: bool, as_json: bool) -> None:
     """Print the fit or the unfit nodes as one Slurm host list.
 
     It asks every member, and starts no probe. A node that does not answer or cannot tell is in neither list,
@@ -43,7 +39,7 @@ def nodes(
     """
     if fit == unfit or (unfit and count):
         raise click.UsageError("give either --fit, with or without --count, or --unfit")
-    answers, silent = read_agent(token_file, lambda client: ask_all(client, agent, SUMMARY_PATH, Summary))
+    answers, silent = ask_all(agent, SUMMARY_PATH, Summary)
     answers = _without_shared_names(answers)
     unknown = {each.node: why for each in answers if (why := _doubt(each))}
     known = [each for each in answers if each.node not in unknown]
@@ -53,18 +49,16 @@ def nodes(
     is_short = fit and len(names) < (count or 1)
     listed = [] if is_short else names
     if as_json:
-        print_object(
-            {"hosts": host_lists.compress(listed), "nodes": listed, "silent": silent, "unknown": unknown}
-        )
+        print_json(hosts=host_lists.compress(listed), nodes=listed, silent=silent, unknown=unknown)
     elif listed:
         click.echo(host_lists.compress(listed))
     for each in silent:
-        echo(f"ringwatch: {each.node} is silent: {each.why}", err=True)
+        print_error(f"{each.node} is silent: {each.why}")
     for node in sorted(unknown, key=natural_key):
-        echo(f"ringwatch: {node} is in neither list: {unknown[node]}", err=True)
+        print_error(f"{node} is in neither list: {unknown[node]}")
     if is_short:
         where = " in one group" if len(names) < len(good) else ""
-        echo(f"ringwatch: {counted(len(names), 'node')} fit{where}, and {count or 1} needed", err=True)
+        print_error(f"{counted(len(names), 'node')} fit{where}, and {count or 1} needed")
     sys.exit(ExitStatus.FINDING if is_short else ExitStatus.NOTHING_WRONG)
 
 
@@ -126,5 +120,5 @@ def on_few_leaves(leaves_by_node: Mapping[str, frozenset[str]], count: int) -> l
 
 
 def _best_block(sizes: Iterable[tuple[frozenset[str], int]], used: set[str], needed: int) -> frozenset[str]:
-    """Take the fewest new leaves for each node, and then the smallest block, to keep large ones whole."""
+    """Choose the block that adds the fewest leaves per node. A tie goes to the smallest block."""
     return min(sizes, key=lambda each: (len(each[0] - used) / min(each[1], needed), each[1]))[0]

@@ -6,7 +6,7 @@ Text from logs, drivers and peers goes through `printable`, so it cannot control
 import shutil
 import sys
 import textwrap
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from enum import IntEnum
 from typing import NamedTuple, Protocol
 
@@ -51,6 +51,10 @@ def echo(text: str = "", *, colour: str | None = None, err: bool = False) -> Non
     click.secho(printable(text).encode(encoding, "replace").decode(encoding), fg=colour, err=err)
 
 
+def print_error(text: str) -> None:
+    echo(f"ringwatch: {text}", err=True)
+
+
 class Line(NamedTuple):
     text: str
     colour: str | None = None
@@ -62,7 +66,7 @@ def print_lines(lines: Iterable[Line]) -> None:
 
 
 def wrapped(label: str, text: str, colour: str | None = None) -> list[Line]:
-    """Wrap text after a label. A path is never cut, so that it can be copied: it starts further left."""
+    """Wrap text after a label. A long path is indented less instead of being cut, so it can be copied."""
     room = max(WIDTH - max(len(label), len(GAP)), WIDTH // 4)
     parts = textwrap.wrap(printable(text), room, break_long_words=False, break_on_hyphens=False)
     parts = [piece for part in parts for piece in _cut(part, room)]
@@ -130,7 +134,7 @@ class NodeFinding(Finding, frozen=True, kw_only=True):
     node: str
 
 
-class NodeReport(Protocol):
+class _HasFindings(Protocol):
     @property
     def node(self) -> str: ...
 
@@ -138,18 +142,14 @@ class NodeReport(Protocol):
     def findings(self) -> Sequence[Finding]: ...
 
 
-def findings_of(nodes: Sequence[NodeReport]) -> list[NodeFinding]:
+def findings_of(nodes: Sequence[_HasFindings]) -> list[NodeFinding]:
     """List the nodes' findings, the most severe first, and otherwise in the order given."""
     found = (NodeFinding(**asdict(each), node=node.node) for node in nodes for each in node.findings)
     return sorted(found, key=lambda finding: list(Severity).index(finding.severity))
 
 
-def print_json(findings: Sequence[Finding], **more: object) -> None:
-    """Print one object with `findings`, in the order given, and the keys in `more`."""
-    print_object({"findings": findings, **more})
-
-
-def print_object(fields: Mapping[str, object]) -> None:
+def print_json(**fields: object) -> None:
+    """Print one JSON object with these keys, in the order given."""
     document = _cleaned(msgspec.to_builtins(fields))
     click.echo(msgspec.json.format(msgspec.json.encode(document)))
 

@@ -15,7 +15,10 @@ import click
 
 from ringwatch.api.client import AgentClient, UnreachableError
 from ringwatch.api.messages import AcceptReply, ProbeId, ProbeReply
-from ringwatch.cli.agent import TIMEOUT
+from ringwatch.cli.agent import TIMEOUT, talk_to_agent
+from ringwatch.cli.connection import AgentConnection
+from ringwatch.cli.output import printable
+from ringwatch.config.settings import SettingsError
 from ringwatch.config.values import Address
 from ringwatch.model.protocol import PeerError, Progress
 from ringwatch.model.rings import Member
@@ -27,11 +30,23 @@ ADDRESSES_TRIED = 4
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
-async def follow(
-    client: AgentClient, agent: Address, path: str, request: object, kind: type[Reply], line: "ProgressLine"
+def run_on_agent(
+    agent: AgentConnection, path: str, request: object, kind: type[Reply], verb: Callable[[Progress], str]
 ) -> Reply:
-    """Return the run's last reply, and show its progress meanwhile. SIGINT and SIGTERM cancel it."""
+    """Start a run, show its progress with `verb`, and return its last reply. SIGINT and SIGTERM cancel it."""
+    reply = talk_to_agent(
+        agent,
+        lambda client: _follow(client, agent.address, path, request, kind, _ProgressLine(verb)),
+        probe_token=kind is ProbeReply,  # `accept` needs the peers' token
+    )
+    if reply.nodes is None:
+        raise SettingsError(printable(reply.refusal))
+    return reply
 
+
+async def _follow(
+    client: AgentClient, agent: Address, path: str, request: object, kind: type[Reply], line: "_ProgressLine"
+) -> Reply:
     async def poll_until_done() -> Reply:
         chosen, reply = await _begin(client, agent, path, request, kind)
         run = ProbeId(reply.id)
@@ -79,7 +94,7 @@ PLAIN_REMINDER = 60
 ERASE_LINE = "\r\x1b[K"
 
 
-class ProgressLine:
+class _ProgressLine:
     """Shows progress on standard error: one line rewritten on a terminal, or a few plain ones in a log."""
 
     def __init__(self, verb: Callable[[Progress], str]) -> None:
@@ -112,5 +127,5 @@ def minutes(seconds: float) -> str:
 def _write(text: str) -> None:
     try:
         click.echo(text, err=True, nl=False)
-    except OSError:  # a log that has gone must not end the run, nor fail Python's last flush
+    except OSError:  # a closed log must not end the run, or fail Python's last flush
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())

@@ -4,44 +4,37 @@ import contextlib
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
-from pathlib import Path
+from collections.abc import Iterator, Sequence
 from typing import Any
 
 import click
 from msgspec.structs import replace
 from rich.cells import cell_len
 
-from ringwatch.api.messages import (
-    PROBES_PATH,
-    PROLOG_PATH,
-    ProbeReply,
-    PrologReply,
-    PrologRequest,
-)
-from ringwatch.cli.agent import call_agent, talk_to_agent
-from ringwatch.cli.options import agent_options, parsed
+from ringwatch.api.messages import PROBES_PATH, PROLOG_PATH, ProbeReply, PrologReply, PrologRequest
+from ringwatch.cli.agent import call_agent
+from ringwatch.cli.connection import AgentConnection
+from ringwatch.cli.options import agent_options, parsed, period_up_to
 from ringwatch.cli.output import (
     WIDTH,
     ExitStatus,
     Line,
     NodeFinding,
-    echo,
     exit_status,
     finding_lines,
     findings_of,
     json_option,
+    print_error,
     print_json,
     print_lines,
     printable,
     wrapped,
 )
-from ringwatch.cli.polling import ProgressLine, follow, minutes
+from ringwatch.cli.polling import minutes, run_on_agent
 from ringwatch.cli.tables import column, table
 from ringwatch.collectors.base import CollectorError
 from ringwatch.config import host_lists, values
 from ringwatch.config.settings import SettingsError
-from ringwatch.config.values import Address
 from ringwatch.jobs.slurm import find_commands
 from ringwatch.model.backends import BACKENDS
 from ringwatch.model.drain import DrainCause
@@ -77,15 +70,6 @@ def _backends(raw: str) -> tuple[str, ...]:
     return () if "auto" in names else names
 
 
-def _time_up_to(maximum: int) -> Callable[[str], float]:
-    def parse(raw: str) -> float:
-        if (seconds := values.period(raw)) > maximum:
-            raise ValueError(f"the most is {maximum // 3600}h")
-        return seconds
-
-    return parse
-
-
 @click.command(epilog=EXAMPLES)
 @click.option(
     "--nodes", metavar="LIST", callback=parsed(host_lists.expand),
@@ -96,7 +80,7 @@ def _time_up_to(maximum: int) -> Callable[[str], float]:
     help=f"Of {', '.join(BACKENDS)}. Without it: those that each node runs.",
 )  # fmt: skip
 @click.option(
-    "--soak", "soak_seconds", metavar="TIME", callback=parsed(_time_up_to(LONGEST_SOAK)),
+    "--soak", "soak_seconds", metavar="TIME", callback=period_up_to(LONGEST_SOAK),
     help="Probe for this long. With no failed hop and no new link error, clear the latched link findings.",
 )  # fmt: skip
 @click.option(
@@ -105,7 +89,7 @@ def _time_up_to(maximum: int) -> Callable[[str], float]:
 )  # fmt: skip
 @click.option(
     "--timeout", "timeout_seconds", metavar="TIME", default=f"{DEFAULT_TIMEOUT // 60}m", show_default=True,
-    callback=parsed(_time_up_to(LONGEST_TIMEOUT)), help="Then report what is known. A soak's time is added.",
+    callback=period_up_to(LONGEST_TIMEOUT), help="Then report what is known. A soak's time is added.",
 )  # fmt: skip
 @click.option(
     "--prolog", metavar="NODE", callback=parsed(values.text),
@@ -113,38 +97,31 @@ def _time_up_to(maximum: int) -> Callable[[str], float]:
 )  # fmt: skip
 @json_option
 @agent_options
-def probe(
-    agent: Address, token_file: Path | None, prolog: str | None, *, as_json: bool, **options: Any
-) -> None:
+def probe(agent: AgentConnection, prolog: str | None, *, as_json: bool, **options: Any) -> None:
     """Run rings now on every rail, and say which nodes are fit for a job."""
     request = ProbeRequest(**{name: value for name, value in options.items() if value is not None})
     if prolog:
         if request.nodes or request.soak_seconds:
             raise SettingsError("--prolog goes with neither --nodes nor --soak")
-        me = call_agent(agent, token_file, PROLOG_PATH, PrologRequest(node=prolog), PrologReply).member
+        me = call_agent(agent, PROLOG_PATH, PrologRequest(node=prolog), PrologReply).member
         request = replace(request, nodes=(me,))
     verb = f"Soaking for {minutes(request.soak_seconds)}" if request.soak_seconds else "Probing"
-    line = ProgressLine(lambda _: verb)
-    reply = talk_to_agent(
-        token_file, lambda client: follow(client, agent, PROBES_PATH, request, ProbeReply, line)
-    )
-    if reply.nodes is None:
-        raise SettingsError(printable(reply.refusal))
+    nodes = run_on_agent(agent, PROBES_PATH, request, ProbeReply, lambda _: verb).nodes or []
     if as_json:
-        print_as_json(reply.nodes)
+        print_as_json(nodes)
     else:
-        print_for_people(reply.nodes, soak=bool(request.soak_seconds))
-    status = status_of(reply.nodes)
-    if prolog and status is ExitStatus.FINDING and (why := _drain(agent, token_file, prolog, reply.nodes)):
-        echo(f"ringwatch: the node is not drained, and the job starts: {why}", err=True)
+        print_for_people(nodes, soak=bool(request.soak_seconds))
+    status = status_of(nodes)
+    if prolog and status is ExitStatus.FINDING and (why := _drain(agent, prolog, nodes)):
+        print_error(f"the node is not drained, and the job starts: {why}")
         status = ExitStatus.CANNOT_TELL
     sys.exit(status)
 
 
-def _drain(agent: Address, token_file: Path | None, node: str, results: Sequence[NodeResult]) -> str:
-    """Have the agent drain its node, under the cap. Return why the prolog must not fail, or ""."""
+def _drain(agent: AgentConnection, node: str, results: Sequence[NodeResult]) -> str:
+    """Ask the agent to drain its node. Return why the node stays in service, or "" to fail the prolog."""
     found = tuple(DrainCause.of(each) for each in findings_of(results) if each.severity is not Severity.INFO)
-    reply = call_agent(agent, token_file, PROLOG_PATH, PrologRequest(node=node, found=found), PrologReply)
+    reply = call_agent(agent, PROLOG_PATH, PrologRequest(node=node, found=found), PrologReply)
     # Run by hand on a machine without Slurm, the prolog can drain nothing, and so it needs no slot.
     with contextlib.suppress(CollectorError):
         if not reply.has_slurm and not find_commands(os.environ):
@@ -165,7 +142,7 @@ def status_of(nodes: Sequence[NodeResult]) -> ExitStatus:
 
 
 def print_as_json(nodes: Sequence[NodeResult]) -> None:
-    print_json(findings_of(nodes), nodes=nodes)
+    print_json(findings=findings_of(nodes), nodes=nodes)
 
 
 def print_for_people(nodes: Sequence[NodeResult], *, soak: bool) -> None:

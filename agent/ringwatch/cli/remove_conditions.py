@@ -9,8 +9,8 @@ from pathlib import Path
 
 import click
 
-from ringwatch.cli.options import chosen_config, config_option, is_flag
-from ringwatch.cli.output import ExitStatus
+from ringwatch.cli.options import FILE, chosen_config, config_option, is_flag
+from ringwatch.cli.output import ExitStatus, print_error
 from ringwatch.cluster.conditions import TYPES
 from ringwatch.cluster.kubernetes import nodes, taints
 from ringwatch.cluster.kubernetes.api import ApiError, KubernetesApi
@@ -35,7 +35,7 @@ Examples, in a pod that may list nodes and patch their status:
     envvar="RINGWATCH_SERVICE_ACCOUNT_DIR",
     default=OPTIONS["service_account_dir"].default,
     show_default=True,
-    type=click.Path(path_type=Path, readable=False),
+    type=FILE,
     help=OPTIONS["service_account_dir"].help,
 )
 @click.option(
@@ -80,7 +80,7 @@ def remove_conditions(
 
     errors = asyncio.run(remove())
     for error in errors:
-        click.echo(f"ringwatch: {error}", err=True)
+        print_error(error)
     sys.exit(ExitStatus.CANNOT_TELL if errors else ExitStatus.NOTHING_WRONG)
 
 
@@ -112,12 +112,12 @@ async def _remove_from_each(
     what: str, names: Sequence[str], remove: Callable[[str], Awaitable[None]]
 ) -> list[str]:
     """Return the errors. An error on one node does not stop the others."""
-    turns = asyncio.Semaphore(MAX_CONCURRENT)
+    limit = asyncio.Semaphore(MAX_CONCURRENT)
     errors = []
 
     async def remove_from(name: str) -> None:
         try:
-            async with turns:
+            async with limit:
                 await remove(name)
         except ApiError as error:
             errors.append(f"{name}: {error}")

@@ -1,7 +1,6 @@
 """`ringwatch silence`: stops the alerts of a node that is under repair."""
 
 import sys
-from pathlib import Path
 
 import click
 
@@ -13,10 +12,9 @@ from ringwatch.api.messages import (
     checked_reason,
 )
 from ringwatch.cli.agent import call_agent
-from ringwatch.cli.options import agent_options, parsed
-from ringwatch.cli.output import ExitStatus, echo, json_option, print_object
-from ringwatch.config import values
-from ringwatch.config.values import Address
+from ringwatch.cli.connection import AgentConnection
+from ringwatch.cli.options import agent_options, parsed, period_up_to
+from ringwatch.cli.output import ExitStatus, echo, json_option, print_error, print_json
 from ringwatch.views.units import utc
 
 EXAMPLES = """\b
@@ -26,16 +24,11 @@ Examples:
 """
 
 
-def _duration(raw: str) -> float:
-    if (seconds := values.period(raw)) > MAX_SILENCE_SECONDS:
-        raise ValueError(f"a silence lasts {MAX_SILENCE_SECONDS // 86400}d at most")
-    return seconds
-
-
 @click.command(epilog=EXAMPLES)
 @click.option(
-    "--for", "seconds", metavar="TIME", callback=parsed(_duration), help="How long, such as 4h or 3d."
-)
+    "--for", "seconds", metavar="TIME", help="How long, such as 4h or 3d.",
+    callback=period_up_to(MAX_SILENCE_SECONDS, f"a silence lasts {MAX_SILENCE_SECONDS // 86400}d at most"),
+)  # fmt: skip
 @click.option(
     "--reason", metavar="TEXT", callback=parsed(checked_reason),
     help="Why. Whoever can read the metrics or the page sees it.",
@@ -44,12 +37,7 @@ def _duration(raw: str) -> float:
 @json_option
 @agent_options
 def silence(
-    agent: Address,
-    token_file: Path | None,
-    seconds: float | None,
-    reason: str | None,
-    end: bool,
-    as_json: bool,
+    agent: AgentConnection, seconds: float | None, reason: str | None, end: bool, as_json: bool
 ) -> None:
     """Stop a node's alerts for a time, also while it is powered off.
 
@@ -59,13 +47,13 @@ def silence(
     if any(given) if end else not all(given):
         raise click.UsageError("give either --for and --reason, or --end")
     request = SilenceRequest(seconds=seconds, reason=reason or "")
-    reply = call_agent(agent, token_file, SILENCE_PATH, request, SilenceReply, probe_token=False)
+    reply = call_agent(agent, SILENCE_PATH, request, SilenceReply, probe_token=False)
     if as_json:
-        print_object({"node": reply.node, "silence": reply.silence, "unsaved": reply.unsaved})
+        print_json(node=reply.node, silence=reply.silence, unsaved=reply.unsaved)
     elif reply.silence:
         echo(f"{reply.node} is silenced until {utc(reply.silence.until)}: {reply.silence.reason}")
     else:
         echo(f"{reply.node} is not silenced")
     if reply.unsaved:
-        echo(f"ringwatch: a restart of the agent would undo this: {reply.unsaved}", err=True)
+        print_error(f"a restart of the agent would undo this: {reply.unsaved}")
     sys.exit(ExitStatus.FINDING if reply.unsaved else ExitStatus.NOTHING_WRONG)

@@ -3,15 +3,13 @@
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from pathlib import Path
-from typing import NamedTuple
 
 import click
 import msgspec
 
-from ringwatch.api.client import StatusClient
 from ringwatch.api.messages import STATUS_PATH, SUMMARY_PATH, Summary
 from ringwatch.cli.agent import TIMEOUT, read_agent
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.jobs import job_lines
 from ringwatch.cli.members import Silent, ask_all, silent_lines
 from ringwatch.cli.options import reader_options
@@ -30,7 +28,6 @@ from ringwatch.cli.output import (
     wrapped,
 )
 from ringwatch.cli.tables import column, table
-from ringwatch.config.values import Address
 from ringwatch.model.findings import Finding, Level
 from ringwatch.model.rings import Result
 from ringwatch.model.snapshot import Snapshot
@@ -55,16 +52,16 @@ LEGEND = "Rounds, oldest first: + passed, X failed, s slow, . skipped"
 @click.option("--cluster", is_flag=True, help="Ask every member, and show the worst first.")
 @json_option
 @reader_options
-def status(agent: Address, token_file: Path | None, cluster: bool, as_json: bool) -> None:
+def status(agent: AgentConnection, cluster: bool, as_json: bool) -> None:
     """Show a node's findings, GPUs, ports and latest rings.
 
     It starts no probe. Exit status 1 is a finding, and 3 is something that the agent cannot see.
     """
-    sys.exit((_show_cluster if cluster else _show_node)(agent, token_file, as_json=as_json))
+    sys.exit((_show_cluster if cluster else _show_node)(agent, as_json=as_json))
 
 
-def _show_node(agent: Address, token_file: Path | None, *, as_json: bool) -> ExitStatus:
-    snapshot = read_agent(token_file, lambda client: client.read(agent, STATUS_PATH, Snapshot, TIMEOUT))
+def _show_node(agent: AgentConnection, *, as_json: bool) -> ExitStatus:
+    snapshot = read_agent(agent, lambda client: client.read(agent.address, STATUS_PATH, Snapshot, TIMEOUT))
     if as_json:
         print_json(**msgspec.structs.asdict(snapshot))
     else:
@@ -82,7 +79,7 @@ def node_lines(snapshot: Snapshot) -> list[Line]:
     ]
     first = wrapped("", f"{snapshot.node}: {view.verdict}", LEVEL_COLOURS.get(view.verdict.level, "green"))
     others = [
-        wrapped("", fitness) if (fitness := fitness_in_words(snapshot)) else [],
+        wrapped("", fitness_in_words(snapshot)),
         wrapped("", silence_in_words(snapshot.silence), "cyan"),
         *map(_finding, snapshot.findings),
         [line for notice in notices for line in wrapped("", notice)],
@@ -161,25 +158,16 @@ TITLES = {
 }
 
 
-class Answers(NamedTuple):
-    nodes: list[Summary]
-    silent: list[Silent]
-
-
-def _show_cluster(agent: Address, token_file: Path | None, *, as_json: bool) -> ExitStatus:
-    answers = read_agent(token_file, lambda client: _ask_all(client, agent))
-    findings = findings_of(answers.nodes)
+def _show_cluster(agent: AgentConnection, *, as_json: bool) -> ExitStatus:
+    nodes, silent = ask_all(agent, SUMMARY_PATH, Summary)
+    nodes.sort(key=_worst_first)
+    findings = findings_of(nodes)
     if as_json:
-        print_json(findings, nodes=answers.nodes, silent=answers.silent)
+        print_json(findings=findings, nodes=nodes, silent=silent)
     else:
-        print_lines(cluster_lines(answers))
-    could_tell = not answers.silent and all(each.level is not Level.UNKNOWN for each in answers.nodes)
+        print_lines(cluster_lines(nodes, silent))
+    could_tell = not silent and all(each.level is not Level.UNKNOWN for each in nodes)
     return exit_status(findings, could_tell=could_tell)
-
-
-async def _ask_all(client: StatusClient, agent: Address) -> Answers:
-    nodes, silent = await ask_all(client, agent, SUMMARY_PATH, Summary)
-    return Answers(sorted(nodes, key=_worst_first), silent)
 
 
 def _worst_first(node: Summary) -> tuple[int, int, list[str]]:
@@ -187,8 +175,8 @@ def _worst_first(node: Summary) -> tuple[int, int, list[str]]:
     return list(Level).index(node.level), -count_at_level, natural_key(node.node)
 
 
-def cluster_lines(answers: Answers) -> list[Line]:
-    nodes, silent = answers
+def cluster_lines(nodes: Sequence[Summary], silent: Sequence[Silent]) -> list[Line]:
+    """Lay out the members' verdicts. `nodes` has the worst first."""
     levels = Counter(each.level for each in nodes)
     counts = [f"{levels[level]} {title}" for level, title in TITLES.items() if levels[level]]
     counts += [f"{len(silent)} silent"] if silent else []
@@ -196,15 +184,13 @@ def cluster_lines(answers: Answers) -> list[Line]:
     counts += [f"{len(silenced)} silenced for repair"] if silenced else []
     lines = wrapped("", f"{counted(len(nodes) + len(silent), 'node')}: {', '.join(counts)}")
     with_findings = [each for each in nodes if each.level in (Level.CRITICAL, Level.WARNING)]
-    for each in with_findings:
-        lines += [Line(""), *_node(each)]
-    for each in nodes[len(with_findings) :]:
-        lines += [Line(""), *_node(each)] if each.silence else []
-    lines += silent_lines(silent)
     by_verdict: dict[str, list[Summary]] = {}
-    for each in nodes[len(with_findings) :]:
-        if not each.silence:
+    for each in nodes:
+        if each.silence or each.level in (Level.CRITICAL, Level.WARNING):
+            lines += [Line(""), *_node(each)]
+        else:
             by_verdict.setdefault(each.verdict, []).append(each)
+    lines += silent_lines(silent)
     for verdict, group in by_verdict.items():
         lines += [Line(""), *wrapped("", f"{verdict}:", LEVEL_COLOURS.get(group[0].level, "green"))]
         lines += wrapped("  ", " ".join(each.node for each in group))

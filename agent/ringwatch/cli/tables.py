@@ -1,4 +1,4 @@
-"""The tables of `status` and `probe`. They are apart from output.py so that the agent never imports rich."""
+"""The commands' tables. They are apart from output.py so that the agent never imports rich."""
 
 from collections.abc import Iterable, Sequence
 

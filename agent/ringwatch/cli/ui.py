@@ -8,14 +8,14 @@ import os
 import signal
 import socket
 from collections.abc import Sequence
-from pathlib import Path
 
 import click
 
 from ringwatch.api.client import AgentClient, StatusClient, Transport
-from ringwatch.cli.agent import chosen_trust, signing_tokens, status_tokens
+from ringwatch.cli.agent import signing_tokens, status_tokens, tls_trust
+from ringwatch.cli.connection import AgentConnection
 from ringwatch.cli.members import GC_THRESHOLD
-from ringwatch.cli.options import chosen_connection, parsed, private_options
+from ringwatch.cli.options import parsed, private_options
 from ringwatch.cli.output import echo
 from ringwatch.cluster.discovery import is_loopback
 from ringwatch.config import values
@@ -58,14 +58,12 @@ def _host_names(context: click.Context, parameter: click.Parameter, names: Seque
     help="Another DNS name by which browsers reach the page. May be repeated.",
 )  # fmt: skip
 @private_options
-def ui(
-    listen: Address, hosts: list[str], agent: Address, token_file: Path | None, status_token_file: Path | None
-) -> None:
+def ui(listen: Address, hosts: list[str], agent: AgentConnection) -> None:
     """Serve one page about the whole cluster: what is wrong, where, and what to do.
 
     It learns the members from one agent, and then asks each of them. It only reads, and no agent needs it.
     """
-    token, signing, trust = _status_token(status_token_file), signing_tokens(token_file), chosen_trust()
+    token, signing, trust = _status_token(agent), signing_tokens(agent), tls_trust(agent)
     is_public = not is_loopback(listen.host)
     if is_public and not token.current:
         raise SettingsError(
@@ -81,7 +79,7 @@ def ui(
     async def serve(listeners: Sequence[socket.socket]) -> None:
         async with contextlib.aclosing(Transport(trust, MAX_REPLY_BYTES)) as transport:
             signer = AgentClient(transport, lambda: signing) if signing else None
-            poller = Poller(agent, lambda: StatusClient(transport, token.current), signer)
+            poller = Poller(agent.address, StatusClient(transport, lambda: token.current), signer)
             page = ClusterPage(poller, hosts, (lambda: token.current) if is_public else None)
             await _until_stopped(page, listeners, token, trust)
 
@@ -91,11 +89,11 @@ def ui(
         asyncio.run(serve(listeners))
 
 
-def _status_token(file: Path | None) -> Token:
-    """Return the token that other commands would use, with the file to follow through a rotation."""
-    found = status_tokens(file)
+def _status_token(agent: AgentConnection) -> Token:
+    """Return the status token that other commands would use, set up to reload its file after a rotation."""
+    found, file = status_tokens(agent), agent.status_token_file
     if found and not file and not os.environ.get(STATUS):
-        file = chosen_connection().settings.get("status_token_file")
+        file = agent.settings.get("status_token_file")
     token = Token(STATUS, file)
     token.current = found
     return token
@@ -108,11 +106,9 @@ async def _until_stopped(
     for number in (signal.SIGINT, signal.SIGTERM):
         asyncio.get_running_loop().add_signal_handler(number, stop.set)
     async with asyncio.TaskGroup() as group:
-        files = [
-            token.follow(RELOAD_INTERVAL),
-            *([trust.authorities.follow(RELOAD_INTERVAL)] if trust else []),
-        ]
-        tasks = [group.create_task(each) for each in (page.serve(listeners), *files)]
+        tasks = [group.create_task(page.serve(listeners)), group.create_task(token.follow(RELOAD_INTERVAL))]
+        if trust:
+            tasks.append(group.create_task(trust.authorities.follow(RELOAD_INTERVAL)))
         await stop.wait()
         for task in tasks:
             task.cancel()

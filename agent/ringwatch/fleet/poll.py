@@ -97,7 +97,7 @@ class Poller:
     def __init__(
         self,
         first: Address,
-        status: Callable[[], StatusClient],
+        status: StatusClient,
         signer: AgentClient | None = None,
         *,
         pause: float = PAUSE,
@@ -167,7 +167,7 @@ class Poller:
 
         async def fetch() -> Snapshot | str:
             try:
-                return await self._status().read(self._address(node), STATUS_PATH, Snapshot, SHORT_TIMEOUT)
+                return await self._status.read(self._address(node), STATUS_PATH, Snapshot, SHORT_TIMEOUT)
             except PeerError as error:
                 return str(error)
             finally:
@@ -204,7 +204,7 @@ class Poller:
         problem = ""
         async for lister, is_first in self._listers():
             try:
-                listed = await self._status().read(lister, MEMBERS_PATH, Members, SHORT_TIMEOUT)
+                listed = await self._status.read(lister, MEMBERS_PATH, Members, SHORT_TIMEOUT)
             except PeerError as error:
                 is_refused = isinstance(error, RefusedError)
                 advice = "RINGWATCH_STATUS_TOKEN or --status-token-file" if is_refused else "--agent"
@@ -269,7 +269,7 @@ class Poller:
         return await self._with_activity(node) if is_due else node
 
     async def _report(self, address: Member) -> NodeReport:
-        status = self._status()
+        status = self._status
         response = await status.get(address, REPORT_PATH, TIMEOUT)
         if response.status != HTTPStatus.NOT_FOUND:
             return response.decoded(NodeReport)
@@ -287,7 +287,7 @@ class Poller:
     async def _with_activity(self, node: Node) -> Node:
         """Fetch the jobs and events. A token that signs goes first, since it never crosses the network."""
         node, why = replace(node, activity_asked=self._clock()), NEEDS_TOKEN
-        for read in [*([self._signer.post] if self._signer else []), self._status().query]:
+        for read in [*([self._signer.post] if self._signer else []), self._status.query]:
             try:
                 activity = await read(
                     self._address(node), ACTIVITY_PATH, EmptyRequest(), Activity, SHORT_TIMEOUT

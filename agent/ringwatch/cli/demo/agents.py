@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from ringwatch.api.messages import STATUS_PATH
 from ringwatch.cli.demo.network import DemoNode, die_with, join
 from ringwatch.config import sources
 from ringwatch.model.backends import TCP
@@ -64,7 +65,7 @@ class DemoAgent:
         self.status = None
         connection = http.client.HTTPConnection(*self.node.listen, timeout=STATUS_TIMEOUT)
         with contextlib.closing(connection), contextlib.suppress(OSError, http.client.HTTPException):
-            connection.request("GET", "/api/v1/status")
+            connection.request("GET", STATUS_PATH)
             with connection.getresponse() as response:
                 if response.status == http.HTTPStatus.OK:
                     self.status = msgspec.json.decode(response.read(), type=Snapshot)

@@ -16,7 +16,7 @@ from ringwatch.config.values import Address
 from ringwatch.fleet import poll
 from ringwatch.server.cluster_page import ClusterPage
 
-PAUSE = 0.5  # the story takes only seconds
+PAUSE = 0.5  # seconds between polls; the whole demo takes only a few
 
 
 @contextlib.contextmanager
@@ -39,7 +39,7 @@ def serving(listener: socket.socket, agent: Address, token: str) -> Iterator[str
     async def serve() -> None:
         async with contextlib.aclosing(Transport(None, poll.MAX_REPLY_BYTES)) as transport:
             signer = AgentClient(transport, lambda: [token.encode()])
-            poller = poll.Poller(agent, lambda: StatusClient(transport, ()), signer, pause=PAUSE)
+            poller = poll.Poller(agent, StatusClient(transport, lambda: ()), signer, pause=PAUSE)
             async with asyncio.TaskGroup() as tasks:
                 server = tasks.create_task(ClusterPage(poller).serve([listener]))
                 await asyncio.to_thread(stop.wait)
