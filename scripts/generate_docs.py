@@ -17,7 +17,7 @@ from ringwatch.metrics.family import Family
 from ringwatch.metrics.gpu import READINGS
 from ringwatch.model.backends import BACKENDS, MIB
 from ringwatch.model.catalogue import CATALOGUE
-from ringwatch.views.runbook import PAGE as RUNBOOK
+from ringwatch.views.templating import RUNBOOK
 
 DOCS = Path(__file__).parents[1] / "docs"
 GENERATED = re.compile(r"(<!-- generated: ([\w -]+) -->\n).*?(<!-- end -->)", re.DOTALL)

@@ -13,7 +13,6 @@ from msgspec import inspect
 
 from ringwatch.api.messages import (
     AcceptReply,
-    Activity,
     ClearReply,
     ClearRequest,
     FabricReply,
@@ -23,6 +22,7 @@ from ringwatch.api.messages import (
     HoldRequest,
     JobsReply,
     Members,
+    NodeActivity,
     NodeReport,
     NvidiaSmiReply,
     ProbeId,
@@ -92,7 +92,7 @@ DOCUMENTS = PEERS | {
     "prolog request": PrologRequest,
     "prolog reply": PrologReply,
     "report": NodeReport,
-    "activity": Activity,
+    "activity": NodeActivity,
 }
 
 

@@ -17,7 +17,7 @@ from ringwatch.model.health import DeviceIdentity, Fitness
 from ringwatch.model.history import EventKind
 from ringwatch.model.snapshot import CollectorStatus, Platform, RailStatus
 from ringwatch.model.state import Hold
-from ringwatch.server.history import HistoryHandler
+from ringwatch.server.handlers import HistoryHandler
 from ringwatch.views.history import repeat_offenders
 from tests.labs.kmsg import xid
 from tests.labs.snapshots import NOW, snapshot

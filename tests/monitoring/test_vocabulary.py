@@ -10,7 +10,7 @@ from ringwatch.model.catalogue import CATALOGUE
 from ringwatch.model.faults import Kind, Scope
 from ringwatch.model.findings import Component, Severity
 from ringwatch.rings.blame.state import CAUSES_BY_KIND, CAUSES_BY_SCOPE
-from ringwatch.views.runbook import PAGE
+from ringwatch.views.templating import RUNBOOK as PAGE
 from scripts.generate_docs import DOCS, metric_families, runbook
 from tests.labs.prometheus import DEPLOYED
 from tests.labs.support import require_programs

@@ -11,7 +11,7 @@ from ringwatch.model.jobs import JobState
 from ringwatch.model.network import RdmaPort, RdmaReading
 from ringwatch.model.snapshot import Readings, State
 from ringwatch.views.cluster import ClusterView
-from ringwatch.views.runbook import PAGE
+from ringwatch.views.templating import RUNBOOK
 from tests.labs.fleet import Simulated
 from tests.labs.snapshots import lane
 
@@ -55,7 +55,7 @@ def test_the_worst_come_first_each_with_its_part_its_fix_and_its_runbook(trouble
     assert "Check the cable, both transceivers" in said
     anchors = re.findall(r'href="runbook#(\w+)"', text)
     assert len(anchors) == 5
-    assert all(f'id="{each}"' in PAGE.read_text() for each in anchors)
+    assert all(f'id="{each}"' in RUNBOOK.read_text() for each in anchors)
 
 
 def test_the_map_the_jobs_the_timeline_and_the_nodes_out_of_service(troubled):

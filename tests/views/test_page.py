@@ -16,8 +16,8 @@ from ringwatch.model.network import RdmaPort
 from ringwatch.model.rings import Member, Profile
 from ringwatch.model.snapshot import CollectorStatus, Readings, State
 from ringwatch.model.state import Hold
-from ringwatch.server.peers import PeerWatch
-from ringwatch.views.page import MAX_LINKS, page_handler
+from ringwatch.server.node_page import PeerWatch, page_handler
+from ringwatch.views.page import MAX_LINKS
 from tests.labs.snapshots import ME, NOW, lane, probe, snapshot
 
 
@@ -124,7 +124,7 @@ class Peers:
 
 
 async def test_faulty_and_silent_peers_are_marked_and_a_dead_one_keeps_its_name(monkeypatch):
-    monkeypatch.setattr("ringwatch.server.peers.PAGE_WAITS", 60)
+    monkeypatch.setattr("ringwatch.server.node_page.PAGE_WAITS", 60)
     peers = Peers(
         {
             "a:1": Profile(node="gpu02", version="1"),

@@ -12,7 +12,7 @@ from playwright.sync_api import expect
 from ringwatch.model.catalogue.ring import LINK_DOWN, LINK_SLOW
 from ringwatch.model.gpu import Gpu
 from ringwatch.model.network import RdmaPort
-from ringwatch.views.page import page_handler
+from ringwatch.server.node_page import page_handler
 from tests.labs.agent import Agent
 from tests.labs.browser import Tab, chromium
 from tests.labs.cluster import tcp_cluster

@@ -33,7 +33,7 @@ class ClearRequest(Struct, frozen=True):
 
 class ClearReply(Struct, frozen=True):
     cleared: list[Finding]
-    remaining: list[Finding]  # those that the present readings still give
+    remaining: list[Finding]  # findings that the current readings raise again
     elsewhere: list[str] = []  # the other devices that have a finding of this cause
 
 
@@ -60,10 +60,8 @@ class HoldReply(Struct, frozen=True):
     unsaved: str = ""  # why a restart of the agent would undo this
 
 
-# `ringwatch probe`, which first sends a ProbeRequest
+# `ringwatch probe` sends a ProbeRequest here, and then its ProbeId to /poll or /cancel below this path.
 PROBES_PATH = "/api/v1/probes"
-POLL_PATH = f"{PROBES_PATH}/poll"
-CANCEL_PATH = f"{PROBES_PATH}/cancel"
 
 
 class ProbeId(Struct, frozen=True):
@@ -92,7 +90,7 @@ class PrologReply(Struct, frozen=True, kw_only=True):
     has_slurm: bool = True
 
 
-# `ringwatch accept`, which first sends an AcceptRequest, and then polls and cancels as a probe does
+# `ringwatch accept` sends an AcceptRequest here, and then polls and cancels as a probe does.
 ACCEPT_PATH = "/api/v1/acceptances"
 
 
@@ -173,7 +171,7 @@ MAX_EVENTS = 20_000  # more than a history holds
 
 
 class HistoryRequest(Struct, frozen=True, kw_only=True, omit_defaults=True, forbid_unknown_fields=True):
-    """Asks for the events between two times, with the start of each finding that held between them."""
+    """Asks for the events between two times, and for findings that began earlier and still held then."""
 
     since: float | None = None
     until: float | None = None
@@ -207,7 +205,7 @@ class PlacedFinding(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class NodeReport(Struct, frozen=True, omit_defaults=True, kw_only=True):
-    """All that the cluster's page needs of one node in each round. It says nothing of users."""
+    """What the cluster's page polls from each node. It names no user, pod or job."""
 
     findings: tuple[PlacedFinding, ...]
     node: str
@@ -220,7 +218,7 @@ class NodeReport(Struct, frozen=True, omit_defaults=True, kw_only=True):
     ports: tuple[CabledPort, ...] = ()
     leaves: tuple[LeafStatus, ...] = ()
     serials: tuple[str, ...] = ()
-    activity: int | None = None  # a checksum of its `Activity`, which is fetched only when this changes
+    activity: int | None = None  # a checksum of its `NodeActivity`, which is fetched only when this changes
 
 
 class JobBrief(Struct, frozen=True, kw_only=True):
@@ -230,7 +228,7 @@ class JobBrief(Struct, frozen=True, kw_only=True):
     detail: str = ""
 
 
-class Activity(Struct, frozen=True, kw_only=True):
+class NodeActivity(Struct, frozen=True, kw_only=True):
     """A node's jobs and its latest events, which need a token."""
 
     jobs: tuple[JobBrief, ...] = ()

@@ -22,7 +22,7 @@ def sign_request(token: bytes, target: str, path: str, body: bytes, now: float) 
 
 
 def sign_reply(token: bytes, request_signature: str, body: bytes) -> str:
-    """Sign a reply too, since a peer's offer decides where a worker sends its traffic."""
+    """Sign a reply. Replies need it because a peer's offer decides where a worker sends its traffic."""
     return _mac(token, ["reply", request_signature], body)
 
 

@@ -28,7 +28,6 @@ from ringwatch.config.settings import Settings
 from ringwatch.daemon.cluster import ClusterParts
 from ringwatch.daemon.jobs import CountedProber, JobParts
 from ringwatch.drain.node import AgentNode
-from ringwatch.drain.prolog import PrologHandler
 from ringwatch.drain.service import DrainService
 from ringwatch.fabric.service import FabricService, ports_of
 from ringwatch.health.fitness import FitnessKeeper, with_leaf_fixes
@@ -49,8 +48,15 @@ from ringwatch.probes.admission import Holds
 from ringwatch.probes.manager import ProbeManager
 from ringwatch.rings.service import RingService
 from ringwatch.server.app import SnapshotCache
-from ringwatch.server.history import HistoryHandler, NvidiaSmiHandler
-from ringwatch.server.routes import ClearHandler, Handlers, HoldHandler
+from ringwatch.server.handlers import (
+    ClearHandler,
+    HistoryHandler,
+    HoldHandler,
+    NvidiaSmiHandler,
+    PrologHandler,
+)
+from ringwatch.server.node_page import PeerWatch, page_handler
+from ringwatch.server.routes import Handlers
 from ringwatch.server.runs import AcceptHandler, ProbeHandler
 from ringwatch.state import LAST_SAVE_TIMEOUT, LOAD_TIMEOUT, StateKeeper, boot_id
 from ringwatch.topology.rail_table import RailTable
@@ -67,7 +73,7 @@ KERNEL = "{0.sysname} {0.release} {0.machine}".format(os.uname())
 
 
 class Agent:
-    """The whole agent but for its HTTP server, which `process` starts with `handlers` and `snapshots`."""
+    """The whole agent except its HTTP server, which `process` starts with `handlers`."""
 
     def __init__(
         self, settings: Settings, client: AgentClient, state: StateKeeper, saved: SavedState, bound: str
@@ -173,7 +179,7 @@ class Agent:
             self._fabric.clear,
             self._clear_local_ring,
         )
-        self.snapshots = SnapshotCache(
+        self._snapshots = SnapshotCache(
             max_age=STALE_INTERVALS * max(settings.collect_interval, 1),
             detail=settings.detailed_metrics,
             dcgm=settings.dcgm_metrics,
@@ -189,11 +195,14 @@ class Agent:
             record=self._history.record,
         )
         self.rings.serve_acceptance(tester.run)
+        peer_watch = PeerWatch(client, self.rings.node_names)
         self.handlers = Handlers(
+            snapshots=self._snapshots,
+            page=page_handler(self._snapshots.snapshot, self._members, peer_watch.states),
             rings=self.rings,
             fabric=self._fabric,
             jobs=self._jobs.service,
-            list_jobs=lambda: self._jobs.reply(self.snapshots.snapshot()),
+            list_jobs=lambda: self._jobs.reply(self._snapshots.snapshot()),
             probes=ProbeHandler(self.rings.preflight),
             acceptances=AcceptHandler(self.rings),
             prolog=PrologHandler(self._drain, self._drain_node),
@@ -202,12 +211,12 @@ class Agent:
             ),
             clearing=ClearHandler(clearers, self._findings, self._commit),
             history=HistoryHandler(
-                self._history, self._recorder.silencer, self.snapshots.snapshot, self._publish
+                self._history, self._recorder.silencer, self._snapshots.snapshot, self._publish
             ),
             nvidia_smi=nvidia_smi,
             list_members=lambda: Members(
-                self.snapshots.snapshot().member,
-                list(self.members()),
+                self._snapshots.snapshot().member,
+                list(self._members()),
                 self.rings.node_names(),
                 self._cluster.other_groups(),
             ),
@@ -254,10 +263,11 @@ class Agent:
                 self._history.save(LAST_SAVE_TIMEOUT),
             )
 
-    def members(self) -> Collection[Member]:
+    def _members(self) -> Collection[Member]:
         return self._discovery.members.values()
 
     async def _ask_neighbours(self, rail: str) -> list[Profile | None]:
+        """Ask through the ring service, which is built after the cluster's parts that call this."""
         return await self.rings.ask_neighbours(rail)
 
     async def _find_slurm_name(self) -> None:
@@ -385,7 +395,7 @@ class Agent:
         )
         self._cluster.report(snapshot)
         self._drain_node.snapshot = snapshot
-        await self.snapshots.publish(snapshot)
+        await self._snapshots.publish(snapshot)
         self._published.set()
 
     def _update_rails(self, readings: Readings, peers_met: Collection[NodeConfig]) -> None:

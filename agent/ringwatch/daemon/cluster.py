@@ -13,16 +13,9 @@ from ringwatch.cluster.kubernetes.oom_group import keep_oom_group_off
 from ringwatch.collectors.base import CollectorLoop
 from ringwatch.config.settings import Settings
 from ringwatch.drain.kubernetes import KubernetesBackend
-from ringwatch.drain.service import Backend
+from ringwatch.drain.service import DrainBackend
 from ringwatch.drain.slurm import SlurmBackend
-from ringwatch.jobs.owners import (
-    OwnersCollector,
-    Scheduler,
-    Sources,
-    api_in_pod,
-    is_in_pod,
-    kubelet_socket,
-)
+from ringwatch.jobs.owners import OwnersCollector, Scheduler, Sources, api_in_pod, is_in_pod, kubelet_socket
 from ringwatch.jobs.slurm import SlurmController
 from ringwatch.jobs.slurm_peers import list_peers
 from ringwatch.model.backends import BACKENDS, NCCL
@@ -77,7 +70,7 @@ class ClusterParts:
         self._known_gpus = known_gpus
         pods_api = api or api_in_pod(settings, os.environ)
         self._api = pods_api if isinstance(pods_api, KubernetesApi) else None
-        self.drain_backend: Backend = SlurmBackend(slurm, self.agents)
+        self.drain_backend: DrainBackend = SlurmBackend(slurm, self.agents)
         if api and settings.drain == "kubernetes":
             self.drain_backend = KubernetesBackend(api, settings, self.agents)
         self.scheduler = Scheduler(

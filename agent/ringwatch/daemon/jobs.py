@@ -1,4 +1,4 @@
-"""Connects the watch of running jobs to the other parts of the agent."""
+"""Connects `JobService` to the other parts of the agent."""
 
 import asyncio
 import time
@@ -21,12 +21,12 @@ from ringwatch.model.rings import AdmissionOverride, Lane
 from ringwatch.model.snapshot import Snapshot
 from ringwatch.rings.interfaces import Probe, Prober
 
-NOT_THE_NODES = JOB_STALLED.name, UPLINK_FAULT.name, SPINE_FAULT.name
-OF_JOBS = JOB_STALLED.name, GPU_STRAGGLER.name
+NOT_NODE_CAUSES = JOB_STALLED.name, UPLINK_FAULT.name, SPINE_FAULT.name
+JOB_CAUSES = JOB_STALLED.name, GPU_STRAGGLER.name
 
 
 class JobParts:
-    """The watch of jobs, with the workloads and findings that it needs. `Agent` owns it."""
+    """Builds `JobService`, and supplies the workloads and findings that it needs. `Agent` owns it."""
 
     def __init__(
         self,
@@ -48,7 +48,7 @@ class JobParts:
             processes=Processes(),
             own_traffic=own_traffic,
             workloads=self._workloads.of,
-            findings=self._findings_under_jobs,
+            findings=self._hardware_findings,
             wall=time.time,
             changed=changed,
         )
@@ -68,17 +68,17 @@ class JobParts:
         """Answer `ringwatch jobs`, with the processes' IDs that the snapshot lacks."""
         gpus = snapshot.readings.gpu
         return JobsReply(
-            findings=tuple(each for each in self._findings if each.cause in OF_JOBS),
+            findings=tuple(each for each in self._findings if each.cause in JOB_CAUSES),
             node=self._node,
             jobs=self._published,
             sees_gpus=gpus is not None and all(gpu.use.processes is not None for gpu in gpus.gpus),
         )
 
-    def _findings_under_jobs(self, ask_again: bool) -> list[JobFinding]:
+    def _hardware_findings(self, ask_again: bool) -> list[JobFinding]:
         own = (
             JobFinding.of(each, self._node)
             for each in self._findings
-            if each.severity is not Severity.INFO and each.cause not in NOT_THE_NODES
+            if each.severity is not Severity.INFO and each.cause not in NOT_NODE_CAUSES
         )
         return [*own, *self._fabric.leaves_faults(ask_again=ask_again)]
 

@@ -63,7 +63,7 @@ class LogWriter(logging.Handler):
                 self._changed.notify_all()
 
     def _write(self, line: bytes) -> bool:
-        """Writes past sys.stderr: if this thread got stuck holding its lock, the exit would hang."""
+        """Write to the descriptor directly. A thread stuck with sys.stderr's lock would hang the exit."""
         rest = b"\n" + line if self._is_mid_line else line
         try:
             while rest:
@@ -90,7 +90,7 @@ def configure(form: str, level: str) -> None:
 
 
 def _fill_standard_descriptors() -> None:
-    """Opens /dev/null on any closed descriptor from 0 to 2, or a socket could get it, and the log too."""
+    """Open /dev/null on closed descriptors from 0 to 2, so that no socket gets one and receives the log."""
     while (descriptor := os.open(os.devnull, os.O_RDWR)) <= STDERR:
         pass
     os.close(descriptor)

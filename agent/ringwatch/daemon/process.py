@@ -14,10 +14,9 @@ from ringwatch.cluster.discovery import is_loopback
 from ringwatch.config.secrets import Tls, Tokens
 from ringwatch.config.settings import Settings, SettingsError
 from ringwatch.daemon.agent import Agent
-from ringwatch.server.app import listening, serve
+from ringwatch.server.app import listening, serve_routes
 from ringwatch.server.auth import StatusAccess
-from ringwatch.server.peers import PeerWatch
-from ringwatch.server.routes import StatusRoutes, signed_routes
+from ringwatch.server.routes import agent_routes
 from ringwatch.state import StateInUseError, StateKeeper
 
 log = logging.getLogger(__name__)
@@ -60,12 +59,10 @@ async def _serve(
         except StateInUseError as error:
             raise SettingsError(f"{error}: give each agent its own") from None
         agent = Agent(settings, client, state, saved, bound=listeners[0].getsockname()[0])
-        peers = PeerWatch(client, agent.rings.node_names)
-        status = StatusRoutes(access, agent.snapshots.snapshot, agent.members, agent.handlers, peers.states)
         secrets = (*tokens, tls.identity, tls.trust.authorities) if tls else tokens
         reload_interval = min(settings.collect_interval, MAX_SECRET_RELOAD_INTERVAL)
         jobs = (
-            serve(listeners, tls, agent.snapshots, status, signed_routes(agent.handlers, tokens)),
+            serve_routes(listeners, tls, agent_routes(agent.handlers, tokens, access)),
             agent.run(),
             keep_trimming(),
             *(each.follow(reload_interval) for each in secrets),
@@ -76,7 +73,7 @@ async def _serve(
 
 
 async def run_until(stop: asyncio.Event, jobs: Iterable[Coroutine[object, object, None]]) -> None:
-    """Runs the jobs, and then cancels them until they have ended. A library may swallow a cancellation."""
+    """Run the jobs until `stop` is set. Then cancel them repeatedly, as a library may swallow a cancel."""
     async with asyncio.TaskGroup() as tasks:
         running = {tasks.create_task(job) for job in jobs}
         await stop.wait()

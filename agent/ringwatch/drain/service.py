@@ -38,7 +38,7 @@ class NoSchedulerError(CollectorError):
     """The agent finds no scheduler on this node."""
 
 
-class Backend(Protocol):
+class DrainBackend(Protocol):
     """A scheduler. A write returns False if it was not made, and raises CollectorError if that is unknown."""
 
     name: str
@@ -85,7 +85,7 @@ class DrainService:
     def __init__(
         self,
         settings: Settings,
-        backend: Backend,
+        backend: DrainBackend,
         node: Node,
         saved: DrainState,
         *,

@@ -22,9 +22,9 @@ from ringwatch.api.messages import (
     REPORT_PATH,
     STATUS_PATH,
     SUMMARY_PATH,
-    Activity,
     EmptyRequest,
     Members,
+    NodeActivity,
     NodeReport,
     PlacedFinding,
     Summary,
@@ -68,7 +68,7 @@ class Node(Struct, frozen=True, kw_only=True):
     why_silent: str = ""  # empty if the report is of this round
     is_refused: bool = False  # it answers, and does not take the status token
     unlisted_at: float | None = None
-    activity: Activity | None = None
+    activity: NodeActivity | None = None
     activity_asked: float = 0
     why_no_activity: str = ""  # why `activity` is absent or old
 
@@ -290,7 +290,7 @@ class Poller:
         for read in [*([self._signer.post] if self._signer else []), self._status.query]:
             try:
                 activity = await read(
-                    self._address(node), ACTIVITY_PATH, EmptyRequest(), Activity, SHORT_TIMEOUT
+                    self._address(node), ACTIVITY_PATH, EmptyRequest(), NodeActivity, SHORT_TIMEOUT
                 )
             except RefusedError:
                 why = NEEDS_TOKEN

@@ -1,4 +1,4 @@
-"""The HTTP application: binds the listeners, keeps the latest snapshot rendered, and serves the routes."""
+"""The HTTP server: binds the listeners, serves routes on them, and keeps the latest snapshot rendered."""
 
 import asyncio
 import contextlib
@@ -21,8 +21,6 @@ from ringwatch.config.values import WILDCARDS, Address
 from ringwatch.metrics.exposition import CONTENT_TYPE, Renderer
 from ringwatch.model.snapshot import Snapshot
 from ringwatch.server.connections import Connections
-from ringwatch.server.routes import StatusRoutes
-from ringwatch.views.runbook import runbook
 
 log = logging.getLogger(__name__)
 
@@ -58,7 +56,7 @@ class SnapshotCache:
         self._renderer = Renderer(detail, dcgm=dcgm)
         self._max_age = max_age
         self._latest: _Rendered | None = None
-        self._rendering = asyncio.Lock()  # or an older snapshot could finish after a newer one
+        self._rendering = asyncio.Lock()  # keeps an older snapshot from finishing after a newer one
 
     async def publish(self, snapshot: Snapshot) -> None:
         """Render the snapshot and serve it. Until this returns, requests get the previous one."""
@@ -159,25 +157,6 @@ def _as_one_debug_line(record: logging.LogRecord) -> bool:
 # `report_bugs` has logged our own errors, so all that reaches this logger is the clients' doing.
 protocol_log = log.getChild("protocol")
 protocol_log.addFilter(_as_one_debug_line)
-
-
-async def serve(
-    listeners: Sequence[socket.socket],
-    tls: Tls | None,
-    cache: SnapshotCache,
-    status: StatusRoutes,
-    signed: list[web.RouteDef],
-) -> None:
-    """Serve every route of the agent on the listeners until cancelled."""
-    routes = [
-        web.get("/metrics", cache.metrics),
-        web.get("/runbook", runbook),
-        web.get("/healthz", cache.healthz),
-        web.get("/readyz", cache.readyz),
-        *status.routes(),
-        *signed,
-    ]
-    await serve_routes(listeners, tls, routes)
 
 
 async def serve_routes(

@@ -26,7 +26,7 @@ ONLY_LOOPBACK = "this agent has no token, so it only takes calls from loopback"
 
 
 class SignatureAuth:
-    """Lets only signed requests reach the routes that make the agent act. `signed_routes` wraps each.
+    """Lets only signed requests reach the routes that make the agent act. `routes` wraps each.
 
     An agent that has no token accepts unsigned requests, from loopback only.
     """
@@ -92,7 +92,7 @@ class SignatureAuth:
 
 
 def _is_local(request: web.Request) -> bool:
-    """A page in a browser on this machine can post to loopback too, but it always sends Origin."""
+    """Whether a local program sent the request. A browser's POST comes from loopback too, but has Origin."""
     return is_loopback(request.remote or "") and "Origin" not in request.headers
 
 
@@ -101,7 +101,7 @@ MUST_DIFFER = "browsers send the status token as it is, so it must differ from t
 
 
 class StatusAccess:
-    """Applies the setting `status_access` to the page and the status API. `StatusRoutes` calls it."""
+    """Applies the setting `status_access` to the page and the status API."""
 
     def __init__(self, mode: str, tokens: Tokens) -> None:
         if mode == "token" and not tokens.status.current:
@@ -115,7 +115,7 @@ class StatusAccess:
         self._has_warned = False
 
     def guard(self, handler: Handler, *, is_private: bool = False) -> Handler:
-        """A private route needs the status token even if the others are open, or loopback without tokens."""
+        """Wrap a handler. A private route always needs the status token, or loopback if no token is set."""
 
         async def guarded(request: web.Request) -> web.StreamResponse:
             self._admit(request, is_private=is_private)
@@ -136,7 +136,10 @@ class StatusAccess:
                 raise web.HTTPUnauthorized(text=f"this needs {needed}\n", headers=CHALLENGE)
 
     def _warn_of_a_bad_rotation(self) -> None:
-        """Log, but do not refuse: a refusal would reveal that the token also signs requests."""
+        """Log if the status token equals a signing token.
+
+        Refusing the request would reveal that to the caller.
+        """
         signs = _status_token_signs(self._tokens)
         if signs and not self._has_warned:
             log.error("%s; until it does, this agent cannot start again", MUST_DIFFER)

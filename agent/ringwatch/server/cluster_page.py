@@ -16,7 +16,7 @@ from ringwatch.model.protocol import PeerError
 from ringwatch.server.app import serve_routes
 from ringwatch.server.auth import CHALLENGE, offers_token
 from ringwatch.views.cluster import MAX_QUERY, PAGES, ClusterView
-from ringwatch.views.runbook import runbook
+from ringwatch.views.templating import runbook
 from ringwatch.views.units import ago
 
 WAIT = 3  # for a fresh round; the page's script gives a request 5 s
@@ -24,7 +24,7 @@ OPEN_PATHS = "/healthz", "/runbook"
 
 
 class ClusterPage:
-    """The routes, which only read. With `tokens`, every reader must give one of them."""
+    """Serves the routes of `ringwatch ui`, which only read. With `tokens`, every reader must give one."""
 
     def __init__(
         self, poller: Poller, hosts: Collection[str] = (), tokens: Callable[[], Sequence[bytes]] | None = None
@@ -59,7 +59,7 @@ class ClusterPage:
         return guarded
 
     def _is_own_name(self, request: web.Request) -> bool:
-        """Any web site can point a name of its own at this server, and then read it. An address is safe."""
+        """Check the Host header against DNS rebinding. An IP address cannot be rebound, so any is allowed."""
         host = ""
         with contextlib.suppress(ValueError):
             host = (request.url.raw_host or "") if request.headers.get("Host") else ""
@@ -82,7 +82,10 @@ class ClusterPage:
         return response
 
     async def _node(self, request: web.Request) -> web.Response:
-        """The name only picks one of the listed members. It is never an address to call."""
+        """Serve a member's page.
+
+        The `name` parameter selects a listed member, and is never dialled itself.
+        """
         view = await self._latest_view()
         if not (node := view.find(request.query.get("name", ""))):
             return PAGES.outage("no member has that name", HTTPStatus.NOT_FOUND)

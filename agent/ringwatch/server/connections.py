@@ -21,7 +21,7 @@ MAX_CONNECTIONS = 256  # well under the usual limit of 1,024 descriptors, which 
 FIRST_REQUEST_TIMEOUT = 10
 IDLE_TIMEOUT = 150  # to read a reply and send the next request; longer than the usual scrape intervals
 ACCEPT_PAUSE = 0.5
-DROP_UNSENT = struct.pack("ii", 1, 0)  # or the kernel keeps unsent data for a client that never reads
+DROP_UNSENT = struct.pack("ii", 1, 0)  # SO_LINGER of 0, so that the kernel drops a closed socket's data
 
 
 class _Connection:
@@ -57,7 +57,7 @@ class _Connection:
 class Connections:
     """The open connections, limited in number and in idle time, which aiohttp cannot do.
 
-    `serve` runs `accept` on each listener, and installs `watch` as a middleware.
+    `serve_routes` runs `accept` on each listener, and installs `watch` as a middleware.
     """
 
     def __init__(self, identity: ReloadedFile[ssl.SSLContext] | None) -> None:
@@ -115,7 +115,7 @@ class Connections:
             await asyncio.get_running_loop().connect_accepted_socket(protocol, sock, ssl=context)
         except OSError as error:
             log.debug("a connection ended before its first request: %r", error)
-            # Or a cycle would keep the 256 KiB buffer of each failed handshake until a full collection.
+            # The traceback's reference cycle would keep a 256 KiB buffer until a full collection.
             error.__traceback__ = None
 
     def _make_room(self) -> None:

@@ -4,7 +4,7 @@ import asyncio
 import logging
 import secrets
 from collections.abc import Callable
-from typing import Any, Generic, Protocol, TypeVar
+from typing import Any, Generic, TypeVar
 
 from ringwatch.acceptance.run import AcceptanceRun
 from ringwatch.api.messages import AcceptReply, ProbeId, ProbeReply
@@ -22,23 +22,16 @@ LEASE_SECONDS = 10
 POLL_WAIT = 0.5
 
 
-class _Run(Protocol):
-    @property
-    def progress(self) -> Progress: ...
-
-    async def run(self) -> list[Any]: ...
-
-
 class _RunHandler(Generic[Reply]):
-    """Keeps each run going for as long as its caller polls."""
+    """Starts runs in the background, and cancels one when its caller stops polling."""
 
     def __init__(self, reply: type[Reply]) -> None:
         self._reply: type[Reply] = reply
         self._tasks: LeasedTasks[Reply] = LeasedTasks(LEASE_SECONDS)
-        self._running: dict[str, _Run] = {}
+        self._running: dict[str, PreflightRun | AcceptanceRun] = {}
 
     async def run(self) -> None:
-        """Wait until cancelled, and then cancel the runs that go on."""
+        """Wait until the agent stops, and then cancel the remaining runs."""
         try:
             await asyncio.Future()
         finally:
@@ -53,15 +46,15 @@ class _RunHandler(Generic[Reply]):
     async def cancel(self, polled: ProbeId) -> None:
         self._tasks.dismiss(polled.id)
 
-    def _start(self, run: _Run) -> Reply:
+    def _start(self, run: PreflightRun | AcceptanceRun) -> Reply:
         run_id = secrets.token_hex(16)
         self._tasks.begin(run_id, run_id, lambda: self._run_to_its_end(run_id, run))
         return self._reply(id=run_id)
 
-    async def _run_to_its_end(self, run_id: str, run: _Run) -> Reply:
+    async def _run_to_its_end(self, run_id: str, run: PreflightRun | AcceptanceRun) -> Reply:
         self._running[run_id] = run
         try:
-            nodes = await run.run()
+            nodes: list[Any] = await run.run()
         except UnknownNodeError as error:
             return self._reply(id=run_id, refusal=str(error))
         finally:

@@ -1,17 +1,11 @@
-"""The node's page, rendered for each request from the templates in templates/."""
+"""Renders a node's page from the templates in templates/, for the agent and for `ringwatch ui`."""
 
 import heapq
 import shlex
-import zlib
 from collections import Counter
-from collections.abc import Awaitable, Callable, Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import NamedTuple
-from urllib.parse import quote
 
-from aiohttp import web
-from aiohttp.typedefs import Handler
-
-from ringwatch.config.values import Address
 from ringwatch.model.catalogue.gpu import GPU_LOST
 from ringwatch.model.findings import Level
 from ringwatch.model.rings import Member
@@ -26,40 +20,11 @@ MAX_LINKS = 48
 PAGES = Pages(["templates"], ["page.css"])
 
 
-class PeerState(NamedTuple):
-    node: str  # empty if its name has never been heard
-    status: RowStatus | None = None  # None if it answers, and has no critical finding
-
-
 class PeerLink(NamedTuple):
     member: str
     label: str
     url: str
     status: RowStatus | None
-
-
-AskPeers = Callable[[Sequence[Member]], Awaitable[Mapping[str, PeerState]]]
-
-
-def page_handler(
-    snapshot: Callable[[], Snapshot], members: Callable[[], Collection[Member]], ask: AskPeers | None = None
-) -> Handler:
-    """Make the handler of `/`. `snapshot` raises 503, with the reason, while there is no fresh snapshot."""
-
-    async def page(request: web.Request) -> web.Response:
-        try:
-            latest = snapshot()
-        except web.HTTPServiceUnavailable as error:
-            return PAGES.outage((error.text or error.reason).strip())
-        peers = [member for member in members() if member.name != latest.member]
-        shown = recent_partners(latest, peers)
-        links = _links(latest, shown, await ask(shown) if ask else {}, request.scheme)
-        version = f"{latest.time!r}-{zlib.crc32(ascii(links).encode())}"
-        if (unchanged := PAGES.unchanged(request, version)) is not None:
-            return unchanged
-        return PAGES.response(status_page(PAGES, latest, links, len(peers)), version)
-
-    return page
 
 
 def status_page(pages: Pages, snapshot: Snapshot, links: Sequence[PeerLink], peer_count: int) -> bytes:
@@ -96,25 +61,7 @@ def _gpu_summary(gpus: Sequence[GpuRow], snapshot: Snapshot) -> str:
 
 
 def recent_partners(snapshot: Snapshot, peers: Collection[Member]) -> list[Member]:
-    """Choose the peers to link to: those of the latest rings, and those that these had to leave out."""
+    """Choose the peers to link to: the members of the latest rings, including those that were left out."""
     probes = sorted((probe for lane in snapshot.lanes for probe in lane.history), key=lambda each: each.time)
     last_ring = {member: each.time for each in probes for member in (*each.ring.nodes, *each.ring.left_out)}
     return heapq.nsmallest(MAX_LINKS, peers, key=lambda peer: (-last_ring.get(peer.name, 0), peer.name))
-
-
-def _links(
-    snapshot: Snapshot, peers: Sequence[Member], states: Mapping[str, PeerState], scheme: str
-) -> list[PeerLink]:
-    rings = (probe.ring for lane in snapshot.lanes for probe in lane.history)
-    names = {member: node for ring in rings for member, node in ring.nodes.items()}
-    links = []
-    for peer in peers:
-        node, status = states.get(peer.name, PeerState(""))
-        links.append(PeerLink(peer.name, node or names.get(peer.name, peer.name), _url(peer, scheme), status))
-    return links
-
-
-def _url(peer: Member, scheme: str) -> str:
-    """Use the host as `peers` lists it, which a certificate would match. In Kubernetes, use the address."""
-    host = peer.name if peer.name.endswith(f":{peer.port}") else str(Address(peer.address, peer.port))
-    return f"{scheme}://{quote(host, safe=':[]')}/"

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec.structs import replace
 
-from ringwatch.api.messages import Activity, JobBrief, NodeReport, PlacedFinding
+from ringwatch.api.messages import JobBrief, NodeActivity, NodeReport, PlacedFinding
 from ringwatch.history.parts import serial_of
 from ringwatch.model.findings import Finding, Level
 from ringwatch.model.history import Event
@@ -56,10 +56,10 @@ def node_report(snapshot: Snapshot, activity: int) -> NodeReport:
     )
 
 
-def node_activity(snapshot: Snapshot, events: Sequence[Event]) -> Activity:
+def node_activity(snapshot: Snapshot, events: Sequence[Event]) -> NodeActivity:
     """Return the node's jobs and latest events, in a size that does not grow with the jobs."""
     latest = heapq.nlargest(MAX_EVENTS, events[-EVENTS_SEARCHED:], key=happened)
-    return Activity(
+    return NodeActivity(
         jobs=tuple(
             JobBrief(name=job.name, nodes=len(job.nodes), state=job.state, detail=job.detail)
             for job in snapshot.jobs

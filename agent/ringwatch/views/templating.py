@@ -104,3 +104,13 @@ class Pages:
 
     def outage(self, why: str, status: int = HTTPStatus.SERVICE_UNAVAILABLE, title: str = "") -> web.Response:
         return self.response(self.render("outage.html", why=why, title=title or "ringwatch"), status=status)
+
+
+RUNBOOK = HERE / "runbook.html"  # `make docs` writes it from the manual
+_RUNBOOK_BODY = RUNBOOK.read_bytes()  # at the start, since a disk may hang later
+
+
+async def runbook(_request: web.Request) -> web.Response:
+    """Serve the page that alerts link to."""
+    headers = {"Content-Security-Policy": "default-src 'none'; style-src 'unsafe-inline'"}
+    return web.Response(body=_RUNBOOK_BODY, content_type="text/html", charset="utf-8", headers=headers)
