@@ -105,14 +105,6 @@ async def test_with_no_agent_it_says_why(bench):
         await bench.round()
 
 
-async def test_an_agent_of_an_older_release_gives_its_summary(bench):
-    bench.cluster.old = {1}
-    bench.cluster.find(1, "link_down", device="mlx5_0")
-    node = (await bench.round())["gpu0001"]
-    assert [each.finding.cause for each in node.current.findings] == ["link_down"]
-    assert node.why_no_activity == poll.TOO_OLD
-
-
 async def test_jobs_and_events_are_fetched_only_when_they_change(bench):
     await bench.round()
     before = bench.cluster.calls.copy()

@@ -10,7 +10,6 @@ import random
 import socket
 import time
 from collections.abc import AsyncIterator, Callable, Sequence
-from http import HTTPStatus
 
 from msgspec import Struct
 from msgspec.structs import replace
@@ -21,16 +20,12 @@ from ringwatch.api.messages import (
     MEMBERS_PATH,
     REPORT_PATH,
     STATUS_PATH,
-    SUMMARY_PATH,
     EmptyRequest,
     Members,
     NodeActivity,
     NodeReport,
-    PlacedFinding,
-    Summary,
 )
 from ringwatch.config.values import Address
-from ringwatch.model.findings import Level
 from ringwatch.model.protocol import PeerError
 from ringwatch.model.rings import Member
 from ringwatch.model.snapshot import Snapshot
@@ -41,8 +36,8 @@ log = logging.getLogger(__name__)
 # Times are in seconds.
 PAUSE, IDLE_PAUSE = 3, 300  # between rounds, with and without a viewer
 MEMBERS_PER_SECOND = 400  # a larger cluster gets a longer pause
-VIEWER_STAYS = 30  # after its last request
-MAX_AGE, SLOWEST_MEMBERS_PER_SECOND = 30, 50  # a round in which every member hangs still ends in time
+VIEWER_STAYS = 30  # how long a viewer counts after its last request
+MAX_AGE, SLOWEST_MEMBERS_PER_SECOND = 30, 50  # a round is stale after both times together
 TIMEOUT, SHORT_TIMEOUT = 5, 3
 MAX_CONCURRENT = 256
 MAX_REPLY_BYTES = 8 << 20
@@ -54,7 +49,6 @@ SNAPSHOT_KEPT = 2
 NEEDS_TOKEN = (
     "their agents want a token. Give `ringwatch ui` the status token, the probe token or the peers' token"
 )
-TOO_OLD = "their agents are of an older release"
 NO_ANSWER = "their agents did not answer in time"
 
 
@@ -91,7 +85,8 @@ class StaleError(Exception):
 class Poller:
     """Runs the rounds, and fetches single nodes' snapshots. The page's server calls `fleet` and `snapshot`.
 
-    `first` is the agent that the user has named. Once it has listed the members, any of them can stand in.
+    `first` is the agent that the user has named. After it has listed the members once, any member can list
+    them.
     """
 
     def __init__(
@@ -131,7 +126,8 @@ class Poller:
         """Do one round."""
         await self._list_members()
         waiting = [node for node in self._nodes.values() if node.unlisted_at is None]
-        waiting.sort(key=lambda node: bool(node.why_silent))  # those that may hang are taken first
+        # `pop` takes the silent ones first, as they may hang
+        waiting.sort(key=lambda node: bool(node.why_silent))
 
         async def work() -> None:
             while waiting:
@@ -220,13 +216,13 @@ class Poller:
         self._list_error = problem
 
     async def _listers(self) -> AsyncIterator[tuple[Member, bool]]:
-        """Yield whom to ask for the list, and whether that is an address of the first agent."""
+        """Yield the agents to ask for the member list, each with whether it is the first agent."""
         answering = [node.member for node in self._nodes.values() if node.current]
         if self._first_as and any(member.name == self._first_as[0] for member in answering):
             yield self._first_as[1], True
         for member in answering[:LISTERS_TRIED]:
             yield member, False
-        # A name may stand for every agent, as a headless Service's does.
+        # A name may resolve to every agent, as a headless Service's does.
         addresses: list[str] = []
         with contextlib.suppress(OSError, UnicodeError):
             async with asyncio.timeout(TIMEOUT):
@@ -253,36 +249,18 @@ class Poller:
 
     async def _ask(self, node: Node) -> Node:
         try:
-            report = await self._report(self._address(node))
+            report = await self._status.read(self._address(node), REPORT_PATH, NodeReport, TIMEOUT)
         except PeerError as error:
             return replace(node, why_silent=str(error), is_refused=isinstance(error, RefusedError))
         is_same = node.report is not None and node.report.activity == report.activity
         node = replace(
             node, name=report.node, report=report, heard=time.time(), why_silent="", is_refused=False
         )
-        if report.activity is None:
-            return replace(node, activity=None, why_no_activity=TOO_OLD)
         if node.why_no_activity == NEEDS_TOKEN:
             is_due = self._clock() - node.activity_asked > REFUSAL_KEPT
         else:
             is_due = not is_same or bool(node.why_no_activity)
         return await self._with_activity(node) if is_due else node
-
-    async def _report(self, address: Member) -> NodeReport:
-        status = self._status
-        response = await status.get(address, REPORT_PATH, TIMEOUT)
-        if response.status != HTTPStatus.NOT_FOUND:
-            return response.decoded(NodeReport)
-        # During an upgrade, some agents have only the summary.
-        summary = await status.read(address, SUMMARY_PATH, Summary, TIMEOUT)
-        return NodeReport(
-            findings=tuple(PlacedFinding(finding=each, label=each.place) for each in summary.findings),
-            node=summary.node,
-            level=summary.level,
-            is_blind=summary.level is Level.UNKNOWN,
-            caveats=(summary.verdict,) if summary.level is Level.UNKNOWN else (),
-            silence=summary.silence,
-        )
 
     async def _with_activity(self, node: Node) -> Node:
         """Fetch the jobs and events. A token that signs goes first, since it never crosses the network."""
