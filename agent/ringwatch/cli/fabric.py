@@ -24,7 +24,7 @@ from ringwatch.cli.output import (
 from ringwatch.model.fabric import FabricScope, UplinkState
 from ringwatch.model.findings import Level
 from ringwatch.model.text import counted, first_few, natural_key
-from ringwatch.views.fabric import LEVELS, Leaf, bad_spines, leaves_of
+from ringwatch.views.fabric import LEVELS, LeafSummary, bad_spines, leaves_of
 
 EXAMPLES = """\b
 Examples:
@@ -53,7 +53,7 @@ def fabric(agent: AgentConnection, as_json: bool) -> None:
     sys.exit(exit_status(findings, could_tell=could_tell))
 
 
-def map_lines(leaves: Sequence[Leaf]) -> list[Line]:
+def map_lines(leaves: Sequence[LeafSummary]) -> list[Line]:
     known = sum(bool(leaf.switch) for leaf in leaves)
     states = Counter(each.state for leaf in leaves for each in leaf.uplinks)
     parts = [
@@ -70,7 +70,7 @@ def map_lines(leaves: Sequence[Leaf]) -> list[Line]:
     return lines + [line for leaf in leaves for line in (Line(""), *_leaf(leaf))]
 
 
-def _leaf(leaf: Leaf) -> list[Line]:
+def _leaf(leaf: LeafSummary) -> list[Line]:
     group = f" in {leaf.group}" if leaf.group else ""
     state = "not fully tested" if leaf.level is Level.UNKNOWN else leaf.level
     title = f"{leaf.switch or 'Other ports'} ({', '.join(leaf.rails)}){group}: {state}"

@@ -22,7 +22,7 @@ from ringwatch.cli.output import (
 from ringwatch.model.findings import Component
 from ringwatch.model.jobs import JobState, JobStatus
 from ringwatch.model.text import counted
-from ringwatch.views.jobs import JobRow, job_row
+from ringwatch.views.rows import JobRow, job_row
 
 EXAMPLES = """\b
 Examples:

@@ -13,8 +13,8 @@ from ringwatch.cli.members import ask_all
 from ringwatch.cli.options import reader_options
 from ringwatch.cli.output import ExitStatus, json_option, print_error, print_json
 from ringwatch.config import host_lists
-from ringwatch.model.catalogue.node import DRAIN_NEEDS_PERSON, NODE_DRAINED
 from ringwatch.model.text import counted, natural_key
+from ringwatch.views.problems import DRAINS
 
 EXAMPLES = """\b
 Examples:
@@ -74,8 +74,7 @@ def _name(node: Summary) -> str:
 
 def _is_out_of_service(node: Summary) -> bool:
     """Whether the node is under repair, or has yet to be resumed after one."""
-    drained = NODE_DRAINED.name, DRAIN_NEEDS_PERSON.name
-    return node.silence is not None or any(each.cause in drained for each in node.findings)
+    return node.silence is not None or any(each.cause in DRAINS for each in node.findings)
 
 
 def _doubt(node: Summary) -> str:

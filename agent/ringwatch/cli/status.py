@@ -32,7 +32,7 @@ from ringwatch.model.findings import Finding, Level
 from ringwatch.model.rings import Result
 from ringwatch.model.snapshot import Snapshot
 from ringwatch.model.text import counted, natural_key
-from ringwatch.views.rows import RowStatus
+from ringwatch.views.rows import RowStatus, rank
 from ringwatch.views.summary import Overview, fitness_in_words, overview, silence_in_words
 from ringwatch.views.units import ABSENT, utc
 
@@ -172,7 +172,7 @@ def _show_cluster(agent: AgentConnection, *, as_json: bool) -> ExitStatus:
 
 def _worst_first(node: Summary) -> tuple[int, int, list[str]]:
     count_at_level = sum(finding.severity.value == node.level.value for finding in node.findings)
-    return list(Level).index(node.level), -count_at_level, natural_key(node.node)
+    return rank(node.level), -count_at_level, natural_key(node.node)
 
 
 def cluster_lines(nodes: Sequence[Summary], silent: Sequence[Silent]) -> list[Line]:

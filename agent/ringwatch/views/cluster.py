@@ -11,9 +11,8 @@ from ringwatch.model.findings import Level, Severity
 from ringwatch.model.jobs import JobState
 from ringwatch.model.snapshot import Snapshot
 from ringwatch.model.text import counted, first_few, natural_key
-from ringwatch.views import jobs, leaf_map, page, timeline
-from ringwatch.views.fabric import RANKS
-from ringwatch.views.leaf_map import worst, worst_few
+from ringwatch.views import leaf_map, page, timeline
+from ringwatch.views.leaf_map import worst_few
 from ringwatch.views.problems import (
     NOT_OF_A_NODE,
     Problem,
@@ -23,7 +22,7 @@ from ringwatch.views.problems import (
     problems_of,
     silence_of,
 )
-from ringwatch.views.rows import SILENT, RowStatus, peer_status
+from ringwatch.views.rows import JOB_LEVELS, SILENT, RowStatus, peer_status, rank, worst
 from ringwatch.views.summary import Headline
 from ringwatch.views.templating import Pages
 
@@ -35,14 +34,14 @@ PAGES_KEPT = 16
 
 # A node is in one of these states. The search takes the words too.
 CRITICAL, WARNING = RowStatus(Level.CRITICAL, "critical"), RowStatus(Level.WARNING, "warning")
-NO_ANSWER, BLIND = SILENT, RowStatus(Level.UNKNOWN, "unknown")
+BLIND = RowStatus(Level.UNKNOWN, "unknown")
 AFFECTED, OUT = RowStatus(Level.WARNING, "affected"), RowStatus(Level.INFO, "out")
 HEALTHY = RowStatus(Level.OK, "ok")
 STATES = {
     CRITICAL: "critical",
     AFFECTED: "hit by a shared fault",
     WARNING: "with a warning",
-    NO_ANSWER: "silent",
+    SILENT: "silent",
     BLIND: "cannot tell",
     OUT: "out of service",
     HEALTHY: "with no fault found",
@@ -62,7 +61,7 @@ def _state(node: Node, now: float) -> RowStatus:
     if silence_of(node, now) or drain_of(node):
         return OUT
     if not (report := node.current):
-        return NO_ANSWER
+        return SILENT
     found = [each for each in report.findings if each.finding.cause not in NOT_OF_A_NODE]
     critical = [each for each in found if each.finding.severity is Severity.CRITICAL]
     if critical:
@@ -102,7 +101,7 @@ class ClusterView:
         states = Counter(self.states.values())
         parts = [
             (levels[Level.CRITICAL], counted(levels[Level.CRITICAL], "critical problem")),
-            (states[NO_ANSWER], counted(states[NO_ANSWER], "silent node")),
+            (states[SILENT], counted(states[SILENT], "silent node")),
             (levels[Level.WARNING], counted(levels[Level.WARNING], "warning")),
         ]
         caveats = tuple(self._caveats())
@@ -110,14 +109,12 @@ class ClusterView:
             return Headline(worst(levels), ", ".join(said), caveats)
         if states[BLIND]:
             return Headline(Level.UNKNOWN, f"Cannot tell for {counted(states[BLIND], 'node')}", caveats)
-        if states[OUT]:
-            return Headline(
-                Level.INFO, f"No new fault, {counted(states[OUT], 'node')} out of service", caveats
-            )
+        if out := states[OUT]:
+            return Headline(Level.INFO, f"No new fault, {counted(out, 'node')} out of service", caveats)
         return Headline(Level.OK, "No fault found", caveats)
 
     def _caveats(self) -> Iterator[str]:
-        """Yield what goes untested, although no node is in doubt for it."""
+        """Yield what goes untested on nodes that count as healthy."""
         reports = (self.nodes[key].current for key, state in self.states.items() if state == HEALTHY)
         gaps = Counter(gap for report in reports if report for gap in report.caveats)
         yield from (f"{gap} on {counted(count, 'node')}" for gap, count in gaps.most_common(CAVEATS_SHOWN))
@@ -137,8 +134,8 @@ class ClusterView:
             current = [job for node, job in found if node.current and not node.why_no_activity]
             status = RowStatus(Level.UNKNOWN, JobState.UNKNOWN, "none of its nodes answers")
             if current:
-                job = min(current, key=lambda each: RANKS[jobs.LEVELS[each.state]])
-                status = RowStatus(jobs.LEVELS[job.state], job.state, job.detail)
+                job = min(current, key=lambda each: rank(JOB_LEVELS[each.state]))
+                status = RowStatus(JOB_LEVELS[job.state], job.state, job.detail)
             nodes = [node for node, _ in found]
             size = max(len(nodes), *(job.nodes for _, job in found))
             yield Job(name, status, size, nodes, list(_faults_on(nodes)))
@@ -250,13 +247,8 @@ def search_url(query: str) -> str:
 
 
 def _most_troubled_first(job: Job) -> tuple[int, bool, int, list[str]]:
-    is_in_doubt = job.status.level in (Level.WARNING, Level.UNKNOWN)
-    return (
-        RANKS[job.status.level if is_in_doubt else Level.OK],
-        not job.faults,
-        -job.size,
-        natural_key(job.name),
-    )
+    level = job.status.level if job.status.level in (Level.WARNING, Level.UNKNOWN) else Level.OK
+    return rank(level), not job.faults, -job.size, natural_key(job.name)
 
 
 def _faults_on(nodes: Iterable[Node]) -> Iterator[str]:

@@ -11,6 +11,7 @@ from ringwatch.model.fabric import FabricFault, FabricScope, LeafStatus, Limit, 
 from ringwatch.model.findings import Finding, Level
 from ringwatch.model.snapshot import RailStatus, Snapshot, State
 from ringwatch.model.text import natural_key
+from ringwatch.views.rows import rank, worst
 
 OF_SWITCHES = {fabric.UPLINK_FAULT.name, fabric.SPINE_FAULT.name, fabric.UDP_BLOCKED.name}
 LEVELS = {
@@ -23,7 +24,6 @@ NO_LEAF = (
     "Their leaf is not known, so no uplink is tested. Turn on LLDP on Ethernet switches, or set `domain`. "
     "On InfiniBand, the agents' logs say why"
 )
-RANKS = {level: rank for rank, level in enumerate(Level)}
 MANAGEMENT = "management"
 NO_TESTER = "no node that answered tests this leaf's uplinks yet"
 
@@ -47,7 +47,7 @@ def _port(rail: RailStatus, snapshot: Snapshot, findings: Sequence[Finding]) -> 
     ends = (*snapshot.neighbors, *snapshot.cables)
     own = (each for each in ends if each.device == rail.device and each.port in (None, rail.port))
     has_passed = any(lane.rail == rail.name and lane.state is State.OK for lane in snapshot.lanes)
-    level = _worst([Level.OK if has_passed else Level.UNKNOWN, *(Level(each.severity) for each in findings)])
+    level = worst([Level.OK if has_passed else Level.UNKNOWN, *(Level(each.severity) for each in findings)])
     return CabledPort(
         node=snapshot.node,
         rail=rail.name,
@@ -59,8 +59,8 @@ def _port(rail: RailStatus, snapshot: Snapshot, findings: Sequence[Finding]) -> 
     )
 
 
-class Leaf(Struct, frozen=True, kw_only=True):
-    """A leaf with all of its ports. One without a `switch` has a rail's ports whose leaf is not known."""
+class LeafSummary(Struct, frozen=True, kw_only=True):
+    """A leaf with all of its ports. If `switch` is empty, it holds one rail's ports whose leaf is unknown."""
 
     switch: str
     group: str
@@ -70,10 +70,10 @@ class Leaf(Struct, frozen=True, kw_only=True):
     uplinks: list[Uplink]
     faults: list[FabricFault]
     limit: str  # why its uplinks are not tested one by one
-    is_untested: bool = False  # it may have uplinks, and they are not
+    is_untested: bool = False  # it may have uplinks, and nothing tests them one by one
 
 
-def leaves_of(nodes: Iterable[FabricReply]) -> list[Leaf]:
+def leaves_of(nodes: Iterable[FabricReply]) -> list[LeafSummary]:
     """Join the nodes' parts into leaves, the worst first."""
     ports, statuses = defaultdict(list), defaultdict(list)
     for node in nodes:
@@ -82,11 +82,14 @@ def leaves_of(nodes: Iterable[FabricReply]) -> list[Leaf]:
         for status in node.leaves:
             statuses[node.group, status.switch].append(status)
     leaves = (_leaf(group, switch, on, statuses[group, switch]) for (group, switch, _), on in ports.items())
-    return sorted(leaves, key=lambda leaf: (_rank(leaf.level), natural_key(leaf.switch), leaf.rails))
+    return sorted(leaves, key=lambda leaf: (rank(leaf.level), natural_key(leaf.switch), leaf.rails))
 
 
-def _leaf(group: str, switch: str, ports: Sequence[CabledPort], statuses: Sequence[LeafStatus]) -> Leaf:
-    # A leaf that carries several rails is tested on each. A fault counts first, and then a pass.
+def _leaf(
+    group: str, switch: str, ports: Sequence[CabledPort], statuses: Sequence[LeafStatus]
+) -> LeafSummary:
+    # A leaf that carries several rails is tested on each. For an uplink, a fault overrides a pass, and a pass
+    # overrides no test.
     order = UplinkState.UNTESTED, UplinkState.OK, UplinkState.LOSSY, UplinkState.DOWN
     seen = sorted(
         (each for status in statuses for each in status.uplinks), key=lambda each: order.index(each.state)
@@ -104,11 +107,11 @@ def _leaf(group: str, switch: str, ports: Sequence[CabledPort], statuses: Sequen
         *(LEVELS[each.kind] for each in faults),
         Level.UNKNOWN if is_untested else Level.OK,
     ]
-    return Leaf(
+    return LeafSummary(
         switch=switch,
         group=group,
         rails=sorted({port.rail for port in ports}, key=natural_key),
-        level=_worst(levels),
+        level=worst(levels),
         ports=sorted(ports, key=lambda port: (natural_key(port.switch_port), natural_key(port.node))),
         uplinks=uplinks,
         faults=faults,
@@ -117,7 +120,7 @@ def _leaf(group: str, switch: str, ports: Sequence[CabledPort], statuses: Sequen
     )
 
 
-def bad_spines(leaves: Iterable[Leaf]) -> Iterator[tuple[FabricFault, list[str]]]:
+def bad_spines(leaves: Iterable[LeafSummary]) -> Iterator[tuple[FabricFault, list[str]]]:
     """Yield each bad spine once, with the leaves that report it. Leaves know it by different addresses."""
     spines: list[tuple[set[str], FabricFault, list[str]]] = []
     for leaf in leaves:
@@ -128,11 +131,3 @@ def bad_spines(leaves: Iterable[Leaf]) -> Iterator[tuple[FabricFault, list[str]]
                 addresses, first, reporters = addresses | same[0], same[1], same[2] + reporters
             spines.append((addresses, first, reporters))
     return ((fault, reporters) for _, fault, reporters in spines)
-
-
-def _rank(level: Level) -> int:
-    return RANKS[level]
-
-
-def _worst(levels: Iterable[Level]) -> Level:
-    return min(levels, key=_rank)

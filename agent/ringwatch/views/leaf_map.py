@@ -11,7 +11,8 @@ from ringwatch.fleet.poll import Node
 from ringwatch.model.fabric import Uplink
 from ringwatch.model.findings import Level
 from ringwatch.model.text import natural_key
-from ringwatch.views.fabric import LEVELS, MANAGEMENT, RANKS, Leaf, leaves_of
+from ringwatch.views.fabric import LEVELS, MANAGEMENT, LeafSummary, leaves_of
+from ringwatch.views.rows import rank, worst
 
 T = TypeVar("T")
 
@@ -31,7 +32,7 @@ class Tile(NamedTuple):
     is_untested: bool
 
 
-class Rail(NamedTuple):
+class RailColumn(NamedTuple):
     name: str
     level: Level
     leaves: int
@@ -41,12 +42,8 @@ class Rail(NamedTuple):
 
 def worst_few(items: Sequence[T], most: int, level: Callable[[T], Level]) -> list[T]:
     """Return at most that many, the worst ones, in their given order."""
-    kept = sorted(range(len(items)), key=lambda index: RANKS[level(items[index])])[:most]
+    kept = sorted(range(len(items)), key=lambda index: rank(level(items[index])))[:most]
     return [items[index] for index in sorted(kept)]
-
-
-def worst(levels: Iterable[Level]) -> Level:
-    return min(levels, key=RANKS.__getitem__, default=Level.UNKNOWN)
 
 
 def tiles_by_rail(nodes: Iterable[tuple[str, Node]]) -> dict[str, list[Tile]]:
@@ -59,7 +56,7 @@ def tiles_by_rail(nodes: Iterable[tuple[str, Node]]) -> dict[str, list[Tile]]:
 
 
 def _parts(nodes: Iterable[tuple[str, Node]]) -> Iterable[FabricReply]:
-    """A silent node keeps its place on the map, but nothing that it said of its ports or uplinks counts."""
+    """Yield each node's part of the map. A silent node keeps its ports, but their state is unknown."""
     for key, node in nodes:
         if not (report := node.report):
             continue
@@ -72,7 +69,7 @@ def _parts(nodes: Iterable[tuple[str, Node]]) -> Iterable[FabricReply]:
         yield FabricReply(findings=(), node=key, group=report.group, ports=ports, leaves=leaves)
 
 
-def _tile(leaf: Leaf, rail: str) -> Tile:
+def _tile(leaf: LeafSummary, rail: str) -> Tile:
     ports = [port for port in leaf.ports if port.rail == rail]
     uplinks = {each.link: each for each in leaf.uplinks}
     uplinks |= {each.link: Uplink(each.link, each.kind) for each in leaf.faults}
@@ -81,7 +78,7 @@ def _tile(leaf: Leaf, rail: str) -> Tile:
     return Tile(leaf.switch, level, ports, list(uplinks.values()), leaf.limit, leaf.is_untested)
 
 
-def rails_of(tiles: dict[str, list[Tile]], only: Collection[str] | None, leaf: str = "") -> list[Rail]:
+def rails_of(tiles: dict[str, list[Tile]], only: Collection[str] | None, leaf: str = "") -> list[RailColumn]:
     """Lay out the map. `only` narrows it to the leaves of those nodes, and `leaf` to the one of that name."""
 
     def is_wanted(tile: Tile) -> bool:
@@ -97,17 +94,16 @@ def rails_of(tiles: dict[str, list[Tile]], only: Collection[str] | None, leaf: s
     for name, each in chosen.items():
         level = worst(tile.level for tile in each)
         if is_small or len(each) == 1:
-            rails.append(Rail(name, level, len(each), (), each))
+            rails.append(RailColumn(name, level, len(each), (), each))
         else:
             bad = [tile for tile in each if tile.level in (Level.CRITICAL, Level.WARNING)]
             squares = worst_few(each, MAX_SQUARES, lambda tile: tile.level)
-            rails.append(
-                Rail(name, level, len(each), squares, worst_few(bad, WORST_DRAWN, lambda t: t.level))
-            )
+            drawn = worst_few(bad, WORST_DRAWN, lambda tile: tile.level)
+            rails.append(RailColumn(name, level, len(each), squares, drawn))
     return rails
 
 
-def shown_rails(rails: Sequence[Rail]) -> list[Rail]:
+def shown_rails(rails: Sequence[RailColumn]) -> list[RailColumn]:
     return worst_few(rails, MAX_RAILS, lambda rail: rail.level)
 
 

@@ -11,7 +11,7 @@ from ringwatch.model.findings import Level
 from ringwatch.model.rings import Member
 from ringwatch.model.snapshot import Snapshot
 from ringwatch.model.text import counted, natural_key
-from ringwatch.views.rows import GpuRow, RowStatus
+from ringwatch.views.rows import GpuRow, RowStatus, rank
 from ringwatch.views.summary import fitness_in_words, overview, silence_in_words
 from ringwatch.views.templating import Pages
 from ringwatch.views.units import ABSENT
@@ -45,7 +45,7 @@ def status_page(pages: Pages, snapshot: Snapshot, links: Sequence[PeerLink], pee
 
 def _trouble_first(link: PeerLink) -> tuple[int, bool, list[str]]:
     level = link.status.level if link.status else Level.OK
-    return list(Level).index(level), link.label == link.member, natural_key(link.label)
+    return rank(level), link.label == link.member, natural_key(link.label)
 
 
 def _gpu_summary(gpus: Sequence[GpuRow], snapshot: Snapshot) -> str:

@@ -14,6 +14,7 @@ from ringwatch.model.catalogue.ring import DOMAIN_FAULT
 from ringwatch.model.findings import Level, Severity
 from ringwatch.model.history import Silence
 from ringwatch.model.text import counted, natural_key
+from ringwatch.views.rows import rank
 
 # For these, the finding's device is what is at fault, and the node only reports it.
 NOT_OF_A_NODE = {UPLINK_FAULT.name: "uplink", SPINE_FAULT.name: "spine", JOB_STALLED.name: "job"}
@@ -23,7 +24,7 @@ SHARED = (
 )
 
 SILENT, REFUSED, UNLISTED, BLIND = "Silent", "Token refused", "No longer listed", "Cannot tell"
-# The entries that no finding stands behind: what each means, and what to do.
+# The problems that come from no finding: what each means, and what to do.
 UNKNOWNS = {
     SILENT: (
         "The agent does not answer, so nothing is known of its node.",
@@ -44,7 +45,7 @@ UNKNOWNS = {
 }
 
 
-class Case(NamedTuple):
+class Occurrence(NamedTuple):
     """One place that has the problem: a node's device, a switch or a job."""
 
     subject: str  # the switch or job; empty for a node
@@ -59,9 +60,9 @@ class Problem(NamedTuple):
     level: Level
     title: str  # a cause, or a key of UNKNOWNS
     noun: str  # what its cases are: node, leaf, uplink, spine or job
-    cases: Sequence[Case]
+    cases: Sequence[Occurrence]
     meaning: str
-    warning: str = ""  # against following the fix blindly
+    warning: str = ""  # a caution to read before the fix
 
     @property
     def fix(self) -> str:
@@ -108,8 +109,8 @@ def problems_of(nodes: Sequence[Node], now: float) -> list[Problem]:
 
 def _urgency(problem: Problem) -> tuple[float, int, str]:
     # A silent node may be dead, which matters more than any warning.
-    rank = 0.5 if problem.title == SILENT else list(Level).index(problem.level)
-    return rank, -len(problem.nodes), problem.title
+    place = 0.5 if problem.title == SILENT else rank(problem.level)
+    return place, -len(problem.nodes), problem.title
 
 
 class _Kind(NamedTuple):
@@ -142,20 +143,20 @@ def _of_findings(nodes: Sequence[Node], now: float) -> Iterator[Problem]:
         yield Problem(Level(kind.severity), kind.cause, kind.noun, cases, meaning, warning)
 
 
-def _case(kind: _Kind, place: str, reports: Sequence[tuple[Node, PlacedFinding]]) -> Case:
+def _case(kind: _Kind, place: str, reports: Sequence[tuple[Node, PlacedFinding]]) -> Occurrence:
     node, first = next(each for each in reports if each[1].finding.cause == kind.cause)
     since = min((each.finding.since for _, each in reports if each.finding.since), default=None)
     evidence, fix = first.finding.evidence, first.finding.fix
     if kind.noun != "node":
         nodes = list({node.member.name: node for node, _ in reports}.values())
-        return Case(place, nodes, (), evidence, since, fix)
+        return Occurrence(place, nodes, (), evidence, since, fix)
     facts = [
         first.label,
         f"serial {first.serial}" if first.serial not in first.label else "",
         f"to {first.switch} port {first.switch_port}".removesuffix(" port ") if first.switch else "",
         "drained" if drain_of(node) else "",
     ]
-    return Case("", [node], list(filter(None, facts)), evidence, since, fix)
+    return Occurrence("", [node], list(filter(None, facts)), evidence, since, fix)
 
 
 def _unknowns(nodes: Iterable[Node]) -> Iterator[Problem]:
@@ -165,9 +166,11 @@ def _unknowns(nodes: Iterable[Node]) -> Iterator[Problem]:
             title = UNLISTED if node.unlisted_at else REFUSED if node.is_refused else SILENT
             last = dict.fromkeys(each.finding.cause for each in node.report.findings) if node.report else {}
             facts = [f"last reported {', '.join(last)}"] if last else []
-            cases[title].append(Case("", [node], facts, node.why_silent, node.heard, UNKNOWNS[title][1]))
+            cases[title].append(
+                Occurrence("", [node], facts, node.why_silent, node.heard, UNKNOWNS[title][1])
+            )
         elif node.current.is_blind and not own_causes(node):
             cases[BLIND].append(
-                Case("", [node], (), "; ".join(node.current.caveats), None, UNKNOWNS[BLIND][1])
+                Occurrence("", [node], (), "; ".join(node.current.caveats), None, UNKNOWNS[BLIND][1])
             )
     return (Problem(Level.UNKNOWN, title, "node", each, UNKNOWNS[title][0]) for title, each in cases.items())

@@ -1,4 +1,4 @@
-"""What an agent gives the cluster's page: a report for anybody, and its activity for a token's holder."""
+"""Builds what an agent gives the cluster's page: a public report, and its activity, which needs a token."""
 
 import heapq
 from collections.abc import Sequence

@@ -1,4 +1,4 @@
-"""The rows of the tables of GPUs, ports and lanes, which the page, `ringwatch status` and the demo show.
+"""The rows for GPUs, ports, lanes and jobs, which the page, the commands and the demo show.
 
 Cells are finished text that may quote drivers and peers. Whoever shows a cell must escape it.
 """
@@ -13,13 +13,14 @@ from ringwatch.model.faults import Fault
 from ringwatch.model.findings import Finding, Level, ranked
 from ringwatch.model.gpu import Gpu, UnreadableGpu
 from ringwatch.model.health import DeviceIdentity
+from ringwatch.model.jobs import JobState, JobStatus
 from ringwatch.model.network import Interface, RdmaPort, errors
 from ringwatch.model.rings import Lane, Obstacle, Result, Ring
 from ringwatch.model.snapshot import LaneStatus, ProbeRecord, Snapshot, State
-from ringwatch.model.text import natural_key
+from ringwatch.model.text import first_few, natural_key
 from ringwatch.rings.blame.state import finding_of
 from ringwatch.views import units
-from ringwatch.views.units import ABSENT
+from ringwatch.views.units import ABSENT, utc
 
 
 class RowStatus(NamedTuple):
@@ -30,6 +31,7 @@ class RowStatus(NamedTuple):
     detail: str = ""  # the reason, if the text does not give it
 
 
+_RANKS = {level: number for number, level in enumerate(Level)}
 OK = RowStatus(Level.OK, "ok")
 SILENT = RowStatus(Level.UNKNOWN, "silent")
 
@@ -39,6 +41,15 @@ def peer_status(critical: Sequence[str]) -> RowStatus | None:
     if DOMAIN_FAULT.name in critical and set(critical) <= {DOMAIN_FAULT.name, *FROM_A_LEAF}:
         return RowStatus(Level.WARNING, "its leaf fails")
     return RowStatus(Level.CRITICAL, "faulty", ", ".join(dict.fromkeys(critical))) if critical else None
+
+
+def rank(level: Level) -> int:
+    """Return a sort key that puts the worst level first."""
+    return _RANKS[level]
+
+
+def worst(levels: Iterable[Level]) -> Level:
+    return min(levels, key=rank, default=Level.UNKNOWN)
 
 
 def _unknown(why: str) -> RowStatus:
@@ -51,7 +62,7 @@ def _with_findings(own: RowStatus, findings: Iterable[Finding], *names: str) -> 
     if finding is None:
         return own
     found = RowStatus(Level(finding.severity), finding.cause, own.detail)
-    return min(found, own, key=lambda status: list(Level).index(status.level))
+    return min(found, own, key=lambda status: rank(status.level))
 
 
 class GpuRow(NamedTuple):
@@ -69,7 +80,7 @@ class GpuRow(NamedTuple):
 
 
 def _identity(snapshot: Snapshot, *names: str) -> DeviceIdentity | None:
-    """Return what was read of a device earlier, since one that is dead no longer says."""
+    """Return the device's identity from an earlier reading, since a dead device no longer reports it."""
     return next(
         (each for each in snapshot.parts if {each.device, each.pci_address} & set(names) - {""}), None
     )
@@ -82,7 +93,7 @@ def gpu_rows(snapshot: Snapshot) -> list[GpuRow]:
     listed = {name for gpu in gpus for name in (gpu.uuid, gpu.pci_address)}
     lost = {each.device: each for each in snapshot.findings if each.cause == GPU_LOST.name and each.device}
     unlisted = [finding for device, finding in lost.items() if device not in listed]
-    # One that NVML cannot open may be among these, and has its row already.
+    # A GPU that NVML cannot open has a row without a UUID already, so skip that many.
     for finding in unlisted[sum(not gpu.uuid for gpu in gpus) :]:
         part = _identity(snapshot, finding.device)
         status = RowStatus(Level(finding.severity), finding.cause)
@@ -235,7 +246,7 @@ class Round(NamedTuple):
     result: Result
     partners: tuple[str, ...]  # the nodes that it received from and sent to
     notes: tuple[str, ...]  # its hops that failed, and who was left out
-    is_old: bool  # it says nothing of the lane as it is now
+    is_old: bool  # too old to show the lane's current state
 
     @property
     def level(self) -> Level:
@@ -295,8 +306,8 @@ def _lane_row(lane: LaneStatus, snapshot: Snapshot) -> LaneRow:
 def _lane_status(lane: LaneStatus) -> RowStatus:
     if lane.faults:
         place = Lane(backend=lane.backend, rail=lane.rail, device=lane.device)
-        worst = ranked(finding_of(fault, place) for fault in lane.faults)[0]
-        return RowStatus(Level(worst.severity), lane.state, ", ".join(map(_fault_name, lane.faults)))
+        gravest = ranked(finding_of(fault, place) for fault in lane.faults)[0]
+        return RowStatus(Level(gravest.severity), lane.state, ", ".join(map(_fault_name, lane.faults)))
     why = _explanation(lane.why_unknown) if lane.why_unknown else ""
     return RowStatus(LEVELS[lane.state], lane.state, BEING_CHECKED if lane.state is State.SUSPECT else why)
 
@@ -322,3 +333,35 @@ def _fault_name(fault: Fault) -> str:
 
 def _explanation(obstacle: Obstacle) -> str:
     return obstacle.detail or obstacle.reason.replace("_", " ")
+
+
+NODES_SHOWN = 8
+JOB_LEVELS = {
+    JobState.RUNNING: Level.OK,
+    JobState.IDLE: Level.INFO,
+    JobState.WAITING: Level.INFO,
+    JobState.STALLED: Level.WARNING,
+    JobState.UNKNOWN: Level.UNKNOWN,
+}
+
+
+class JobRow(NamedTuple):
+    name: str
+    status: RowStatus
+    nodes: str
+    findings: tuple[str, ...]  # on its nodes and their leaves
+    history: tuple[str, ...]  # its last stall, and its end
+
+
+def job_row(job: JobStatus, nodes_shown: int = NODES_SHOWN) -> JobRow:
+    status, history = RowStatus(JOB_LEVELS[job.state], job.state, job.detail), []
+    if stall := job.last_stall:
+        is_over = job.ended or job.state is not JobState.STALLED
+        history.append(f"Stalled at {utc(stall.since)}" + (f": {stall.evidence}" if is_over else ""))
+        history += [f"Went on at {utc(stall.until)}"] if stall.went_on and stall.until else []
+    if job.ended:
+        status = RowStatus(Level.INFO, "ended")
+        history.append(f"Last seen at {utc(job.ended)}")
+    return JobRow(
+        job.name, status, first_few(job.nodes, nodes_shown), tuple(map(str, job.findings)), tuple(history)
+    )

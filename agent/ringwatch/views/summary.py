@@ -12,7 +12,6 @@ from ringwatch.model.history import Silence
 from ringwatch.model.snapshot import Snapshot, State
 from ringwatch.model.text import counted
 from ringwatch.views import rows, units
-from ringwatch.views.jobs import JobRow, job_row
 
 NOUNS = {Severity.CRITICAL: "critical finding", Severity.WARNING: "warning"}
 
@@ -121,7 +120,7 @@ class Overview(NamedTuple):
     local_ring: rows.RowStatus | None
     ports: list[rows.PortRow]
     lanes: list[rows.LaneRow]
-    jobs: list[JobRow]
+    jobs: list[rows.JobRow]
 
 
 def overview(snapshot: Snapshot) -> Overview:
@@ -133,5 +132,5 @@ def overview(snapshot: Snapshot) -> Overview:
         local_ring=rows.local_ring_status(snapshot),
         ports=rows.port_rows(snapshot),
         lanes=rows.lane_rows(snapshot),
-        jobs=[job_row(each) for each in snapshot.jobs],
+        jobs=[rows.job_row(each) for each in snapshot.jobs],
     )

@@ -8,16 +8,16 @@ from ringwatch.fleet.poll import Node
 from ringwatch.model.findings import Level, place_of
 from ringwatch.model.history import Event, EventKind
 from ringwatch.views.history import described, happened
-from ringwatch.views.leaf_map import worst
+from ringwatch.views.rows import worst
 
 SPAN, BARS = 24 * 3600, 96
-MAX_AHEAD = 300  # that a node's clock may be
-TOGETHER = 120  # like events that are fewer seconds apart are one moment
+MAX_AHEAD = 300  # seconds by which a node's clock may be ahead
+TOGETHER = 120  # seconds within which similar events form one moment
 FAULTS = EventKind.FINDING, EventKind.XID, EventKind.KERNEL
 
 
 class Moment(NamedTuple):
-    """Like events on one node or on many. The words are those of the latest."""
+    """Similar events on one or more nodes. `event` is the latest of them."""
 
     time: float
     event: Event
