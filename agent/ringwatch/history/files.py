@@ -49,19 +49,21 @@ class HistoryFiles:
             except OSError as error:
                 found.append({})
                 errors.append(error)
-        # What was confirmed is in both, so one that is whole will do.
-        if errors and not any(each and copy.is_whole for copy, each in zip(self._copies, found, strict=True)):
+        # Every saved event is in both files, so one undamaged file is enough.
+        if errors and not any(
+            each and not copy.is_damaged for copy, each in zip(self._copies, found, strict=True)
+        ):
             raise errors[0]
         rows: Rows = {}
         for each in sorted(found, key=lambda each: checkpoint_of(each).revision):
             rows |= each
         for copy, each in zip(self._copies, found, strict=True):
             if each != rows:
-                copy.mark_stale()
+                copy.good_stamp = None  # the next write rebuilds it
         return rows
 
     def write(self, rows: Mapping[int, Row], changed: Collection[int]) -> None:
-        """Make both files hold `rows`, which differ from the last in `changed`. Raises OSError."""
+        """Make both files hold `rows`. `changed` has the IDs changed since the last write. Raises OSError."""
         errors = []
         for copy in self._copies:
             try:
@@ -82,15 +84,8 @@ class _Copy:
 
     def __init__(self, path: Path) -> None:
         self._path = path
-        self._known: tuple[int, ...] | None = None  # its `_stamp` when it last held the right rows
-        self._is_damaged = False
-
-    @property
-    def is_whole(self) -> bool:
-        return not self._is_damaged
-
-    def mark_stale(self) -> None:
-        self._known = None
+        self.good_stamp: tuple[int, ...] | None = None  # its `_stamp` when its rows were last right
+        self.is_damaged = False
 
     def read(self, node: str) -> Rows:
         if self._stamp() is None:
@@ -105,9 +100,9 @@ class _Copy:
             rows = {row.id: row for row in decoded if row}
             if len(rows) < len(decoded):
                 raise _DamageError("a row has a wrong checksum")
-            self._known = self._stamp()
+            self.good_stamp = self._stamp()
         except _DamageError as error:
-            rows, self._is_damaged = self._salvage(), True
+            rows, self.is_damaged = self._salvage(), True
             log.warning("%s is damaged (%s); %d rows of it can be read", self._path, error, len(rows))
         if (owner := checkpoint_of(rows).node) not in ("", node):
             return self._set_aside("other", f"it is that of the node {owner}")
@@ -115,18 +110,20 @@ class _Copy:
 
     def write(self, rows: Mapping[int, Row], changed: Collection[int]) -> None:
         # A file that something else has changed or removed is written anew.
-        if self._known is None or self._known != self._stamp():
+        if self.good_stamp is None or self.good_stamp != self._stamp():
             self._rebuild(rows.values())
         elif changed:
             try:
                 self._update(rows, changed)
             except _DamageError:
-                self._is_damaged = True
+                self.is_damaged = True
                 self._rebuild(rows.values())
             except OSError:
-                self._known = self._stamp()  # SQLite has rolled back, and the caller sends the changes again.
+                self.good_stamp = (
+                    self._stamp()
+                )  # SQLite has rolled back, and the caller sends the changes again.
                 raise
-        self._known = self._stamp()
+        self.good_stamp = self._stamp()
 
     def _update(self, rows: Mapping[int, Row], changed: Collection[int]) -> None:
         with _connected(self._path) as database, database:
@@ -149,14 +146,14 @@ class _Copy:
                 database.execute(SCHEMA)
                 _insert(database, rows)
             Path(f"{self._path}-journal").unlink(missing_ok=True)  # SQLite would apply it to the new file
-            if self._is_damaged and self._stamp():
+            if self.is_damaged and self._stamp():
                 self._path.replace(f"{self._path}.damaged")
             draft.replace(self._path)
         except OSError:
             with contextlib.suppress(OSError):
                 draft.unlink()  # a disk that is full needs the room
             raise
-        self._is_damaged = False
+        self.is_damaged = False
         _sync_folder(self._path.parent)
 
     def _salvage(self) -> Rows:
@@ -169,10 +166,10 @@ class _Copy:
         return {row.id: row for row in decoded if row}
 
     def _set_aside(self, suffix: str, why: str) -> Rows:
-        """Give the file a name that no other has, and return no rows."""
+        """Rename the file to an unused name, and return no rows."""
         names = (Path(f"{self._path}.{suffix}{f'.{n}' if n else ''}") for n in itertools.count())
         kept = self._path.replace(next(name for name in names if not name.exists()))
-        self._known, self._is_damaged = None, False
+        self.good_stamp, self.is_damaged = None, False
         log.warning("starting without %s: %s; it is kept as %s", self._path, why, kept)
         return {}
 

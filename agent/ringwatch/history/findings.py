@@ -1,4 +1,4 @@
-"""Records the start and the end of each finding, and so knows since when it has held."""
+"""Records the start and the end of each finding, and gives each finding its `since`."""
 
 import math
 from collections.abc import Callable, Iterable
@@ -42,7 +42,7 @@ FLAP_WINDOW, FLAP_STARTS = 3600, 3  # further starts within that time are merged
 class _Inherited(NamedTuple):
     """A finding that was open when the agent started."""
 
-    missed_at: float | None = None  # since when this run has not had it
+    missed_at: float | None = None  # when this agent first failed to find it
     was_seen: bool = False
 
 
@@ -57,7 +57,7 @@ class FindingLog:
         self._inherited: dict[Key, _Inherited] = {}
 
     def resume(self, rebooted_at: float | None) -> None:
-        """Take over the findings that the history has as open, and end those that a reboot has ended."""
+        """Adopt the history's open findings, and end those that a reboot has ended."""
         for start in self._history.events(EventKind.FINDING):
             if not start.is_open:
                 continue
@@ -95,7 +95,7 @@ class FindingLog:
         return starts
 
     def _note_absence(self, key: Key, snapshot: Snapshot, uptime: float) -> None:
-        """End a finding, unless this agent is too new to know. The end is then dated back."""
+        """End a finding that is absent. A restarted agent waits first, and then backdates the end."""
         inherited = self._inherited.get(key)
         missed_at = (inherited and inherited.missed_at) or snapshot.time
         if inherited and uptime < self._wait_for(key, inherited, snapshot):

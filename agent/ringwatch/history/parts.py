@@ -1,4 +1,4 @@
-"""Follows parts by serial number: which were changed, how often each failed, and when to replace one."""
+"""Tracks parts by serial number: which were changed, how often each failed, and when to replace one."""
 
 import math
 from collections import defaultdict
@@ -16,7 +16,7 @@ NOUNS = {Component.GPU: "GPU", Component.RDMA: "card"}
 
 
 def serial_of(part: DeviceIdentity) -> str:
-    """Return what names the part on any node. A cloud's GPUs show no serial number, but have a UUID."""
+    """Return the ID of the part on any node: its serial number, or for a cloud's GPU without one its UUID."""
     has_serial = part.serial.strip("0 ") not in ("", "N/A")
     return part.serial if has_serial else part.device if part.component is Component.GPU else ""
 
@@ -126,8 +126,8 @@ ESCALATIONS = {
     bus.NIC_DEAD.name: f"{UNLESS_POWER_CYCLED}keep the node drained, and have the card {{}} replaced.",
     kernel.NIC_FIRMWARE_FAULT.name: REPLACE_CARD,
 }
-# For `xid_fatal`, the same Xid must be back. Of the rest, NVIDIA's catalogue puts 54 down to a power cable
-# and 155 to software, and asks for nothing but a reset after 156. Xid 154 follows from others.
+# For `xid_fatal`, the same Xid must be back. Four fatal Xids are left out. In NVIDIA's catalogue, 54 is a
+# power cable, 155 is software, 156 needs only a reset, and 154 follows from other Xids.
 XID_ESCALATIONS = {
     **dict.fromkeys((48, 64, 79, 95, 140, 143, 171, 172), REPLACE_GPU),
     **dict.fromkeys((74, 136, *NVLINK_5_ERRORS), REPLACE_GPU_OR_BOARD),

@@ -1,4 +1,4 @@
-"""Turns what changes from one snapshot to the next into events."""
+"""Turns what changes from one snapshot to the next into events, and keeps the node's silence."""
 
 import functools
 import time
@@ -9,13 +9,12 @@ from msgspec.structs import replace
 
 from ringwatch.history.findings import FindingLog
 from ringwatch.history.parts import can_escalate, changed_parts, escalated_fixes, serial_at
-from ringwatch.history.silence import Silencer
 from ringwatch.history.store import History
 from ringwatch.model.catalogue.fabric import SPINE_FAULT, UPLINK_FAULT
 from ringwatch.model.fabric import FabricScope
 from ringwatch.model.findings import Component, Finding, Severity
 from ringwatch.model.health import DeviceIdentity, Fitness, device_names
-from ringwatch.model.history import Event, EventKind
+from ringwatch.model.history import Event, EventKind, Silence
 from ringwatch.model.kernel import XID_MEANINGS, EventCount, Gravity, KernelReading, Source, XidCount
 from ringwatch.model.snapshot import Snapshot
 from ringwatch.model.state import Hold
@@ -26,9 +25,10 @@ SEVERITIES = {
     Gravity.HARMLESS: Severity.INFO,
 }
 BURST_GAP = 600  # seconds; a kernel error that comes again sooner is counted in the same event
-LINES_WAIT = 10  # seconds for which an event takes the kernel lines that follow it
+LINES_WAIT = 10  # seconds for which later kernel lines are still added to an event
 MIN_STEP = 30  # seconds
-TRUSTED_AFTER = 6 * 3600  # of a clock with no step. A wrong one would make every event look old
+# Old events are dropped only after this many seconds without a clock step. A wrong clock would age them all.
+TRUSTED_AFTER = 6 * 3600
 
 
 class Excerpts(Protocol):
@@ -55,7 +55,7 @@ class Recorder:
         self._resumed_at: float | None = None
         self._offset = wall() - steady()
         self._next_ageing = steady() + TRUSTED_AFTER
-        self._fixes: dict[tuple[str, str], str] = {}  # those that the history has changed, by cause and place
+        self._fixes: dict[tuple[str, str], str] = {}  # advice to replace a part, by cause and place
         self._parts: tuple[DeviceIdentity, ...] = ()
         self._counts: dict[tuple[str, str, Gravity], int] = {}  # of each kernel error, as last read
         self._awaiting_lines: dict[int, tuple[float, Callable[[], tuple[str, ...]]]] = {}
@@ -88,7 +88,7 @@ class Recorder:
         return replace(snapshot, findings=findings, fitness=fitness, silence=self.silencer.active())
 
     def advised(self, fitness: Fitness) -> Fitness:
-        """Give a verdict's findings the same advice as the latest snapshot's."""
+        """Give the findings in `fitness` the same fixes as those of the latest snapshot."""
         return replace(fitness, own=self._with_fixes(fitness.own), shared=self._with_fixes(fitness.shared))
 
     def _with_fixes(self, findings: Iterable[Finding]) -> tuple[Finding, ...]:
@@ -205,12 +205,13 @@ class Recorder:
             cause=_cause(error),
             severity=SEVERITIES[error.gravity],
             device=device,
-            # By its address alone, it could be taken for the part that an earlier boot had there.
+            # A bare PCI address must not resolve to the part that an earlier boot had there.
             serial=serial_at(self._parts if device == error.pci_address else self._known_parts(), device),
         )
 
     def _start_of(self, snapshot: Snapshot, finding: Finding) -> Event:
         rail, switch = _place_in_fabric(snapshot, finding)
+        is_of_part = finding.component is not Component.JOB
         return Event(
             kind=EventKind.FINDING,
             text=finding.evidence,
@@ -218,9 +219,7 @@ class Recorder:
             severity=finding.severity,
             device=finding.device,
             port=finding.port,
-            serial=""
-            if finding.component is Component.JOB
-            else serial_at(self._known_parts(), finding.device),
+            serial=serial_at(self._known_parts(), finding.device) if is_of_part else "",
             rail=rail,
             switch=switch,
         )
@@ -232,10 +231,9 @@ class Recorder:
     def _add_lines(self) -> None:
         for number, (deadline, read) in list(self._awaiting_lines.items()):
             event, lines = self._history.get(number), read()
-            is_last = self._steady() >= deadline
             if event and lines[: len(event.kernel_lines)] == event.kernel_lines:
                 self._history.amend(number, kernel_lines=lines)
-            if is_last:
+            if self._steady() >= deadline:
                 del self._awaiting_lines[number]
 
 
@@ -267,3 +265,51 @@ def _versions(snapshot: Snapshot) -> Iterator[tuple[str, str]]:
     for port in snapshot.readings.ports:
         if port.pci_address and not port.virtual_function:
             yield f"the firmware at {port.pci_address}", port.firmware
+
+
+class Silencer:
+    """Places and ends the node's silence. The server calls it, and `Recorder` owns it.
+
+    The silence is stored in the history, so it outlasts a reboot and a new mainboard.
+    """
+
+    def __init__(self, history: History, wall: Callable[[], float]) -> None:
+        self._history, self._wall = history, wall
+        self._start: Event | None = None
+        self._is_of_this_run = False
+
+    def resume(self) -> None:
+        events = self._history.events(EventKind.SILENCE, EventKind.SILENCE_ENDED)
+        self._start = events[-1] if events and events[-1].kind == EventKind.SILENCE else None
+
+    def active(self) -> Silence | None:
+        if (start := self._start) is None or start.until is None:
+            return None
+        if start.until <= self._wall():
+            self._end("has run out", start.until)
+            return None
+        return Silence(reason=start.text, since=start.time, until=start.until)
+
+    def place(self, seconds: float, reason: str) -> None:
+        """Silence the node from now on, in place of any earlier silence."""
+        now = self._wall()
+        start = Event(kind=EventKind.SILENCE, time=now, text=reason, until=now + seconds)
+        self._start, self._is_of_this_run = self._history.record(start), True
+
+    def end(self) -> None:
+        if self.active() or not self._history.loaded.is_set():
+            self._end("was ended by hand", self._wall())
+
+    def follow_step(self, seconds: float) -> None:
+        """Keep the silence's length when the clock is stepped.
+
+        A silence from before the agent's start keeps its end time. A step soon after a boot corrects a wrong
+        clock, and that end time was set by a right one.
+        """
+        if self._is_of_this_run and self._start and self._start.until:
+            self._history.amend(self._start.id, until=self._start.until + seconds)
+            self.resume()
+
+    def _end(self, how: str, time: float) -> None:
+        self._history.record(Event(kind=EventKind.SILENCE_ENDED, time=time, text=how))
+        self._start = None

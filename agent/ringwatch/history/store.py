@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import functools
 import logging
-import math
 import time
 from collections import Counter
 from collections.abc import Callable
@@ -53,7 +52,7 @@ class History:
         self._files = HistoryFiles(folder, node)
         self._threads = ThreadRunner()
         self._events: dict[int, Event] = {}  # by ID, in that order
-        self._checkpoint = Checkpoint(node=node)
+        self.checkpoint = Checkpoint(node=node)
         self._last_id = 0
         self._bytes = Counter[tuple[str, ...]]()  # by `_topic`
         self._unsaved: set[int] = set()
@@ -80,23 +79,18 @@ class History:
     def get(self, number: int) -> Event | None:
         return self._events.get(number)
 
-    def events(self, *kinds: EventKind, since: float = -math.inf) -> list[Event]:
-        """Return the events of these kinds, or of all, from a time on. The last recorded is last."""
-        events = self._events.values()
-        return [each for each in events if each.time >= since and (not kinds or each.kind in kinds)]
-
-    @property
-    def checkpoint(self) -> Checkpoint:
-        return self._checkpoint
+    def events(self, *kinds: EventKind) -> list[Event]:
+        """Return the events of these kinds, or of all kinds, in the order of their recording."""
+        return [each for each in self._events.values() if not kinds or each.kind in kinds]
 
     def note(self, **fields: object) -> None:
         """Change some fields of the checkpoint. It is written with the next event, or within minutes."""
-        if (checkpoint := replace(self._checkpoint, **fields)) != self._checkpoint:
-            self._checkpoint = checkpoint
+        if (checkpoint := replace(self.checkpoint, **fields)) != self.checkpoint:
+            self.checkpoint = checkpoint
             self._unsaved.add(checkpoint.id)
 
     def drop_old(self) -> None:
-        """Drop what is older than MAX_AGE. An event after a younger one stays, since its clock was wrong."""
+        """Drop the events older than MAX_AGE, up to the first younger one. Later ones had a wrong clock."""
         oldest = self._wall() - MAX_AGE
         for event in list(self._events.values()):
             if event.time >= oldest:
@@ -119,7 +113,7 @@ class History:
             await asyncio.sleep(WRITE_PAUSE)
 
     async def load(self) -> bool:
-        """Read the files, and return whether that worked. What was recorded meanwhile comes after them."""
+        """Read the files, and return whether that worked. Events recorded meanwhile are appended."""
         try:
             rows = await self._threads.run("history", self._files.read, DISK_TIMEOUT)
         except OSError as error:
@@ -130,7 +124,7 @@ class History:
         self._bytes.clear()
         for event in self._events.values():
             self._bytes[_topic(event)] += _size(event)
-        self._checkpoint = replace(checkpoint_of(rows), node=self._node)
+        self.checkpoint = replace(checkpoint_of(rows), node=self._node)
         self._last_id, self._unsaved, self.error = max(rows, default=0), set(), ""
         for event in early:
             self.record(event)
@@ -147,16 +141,16 @@ class History:
             async with asyncio.timeout(timeout), self._writing:
                 await self._write()
         except TimeoutError:
-            return self.error or "the disk has not answered yet"  # One that is only slow is no finding.
+            return self.error or "the disk has not answered yet"  # a slow disk is no finding
         return self.error
 
     async def _write(self) -> None:
         self._is_due.clear()
         changed, self._unsaved = self._unsaved, set()
         if changed:
-            changed.add(self._checkpoint.id)
-            self._checkpoint = replace(self._checkpoint, revision=self._checkpoint.revision + 1)
-        rows: Rows = {self._checkpoint.id: self._checkpoint, **self._events}
+            changed.add(self.checkpoint.id)
+            self.checkpoint = replace(self.checkpoint, revision=self.checkpoint.revision + 1)
+        rows: Rows = {self.checkpoint.id: self.checkpoint, **self._events}
         try:
             await self._threads.run(
                 "history", functools.partial(self._files.write, rows, changed), DISK_TIMEOUT
