@@ -297,7 +297,7 @@ class TestWithDrain:
         won = await asyncio.gather(*(each.take_slot(1) for each in backends.values()))
         (winner,) = itertools.compress(backends, won)
         loser = next(node for node in backends if node != winner)
-        assert (await backends[loser].look(with_jobs=False)).slots == {1: winner}
+        assert (await backends[loser].read_view(with_jobs=False)).slots == {1: winner}
         with pytest.raises(ApiError, match="own node's drain slot"):
             await backends[loser].free_slot(1)
         for name, holder in (("ringwatch-drain-2", winner), ("a-leader", loser)):
@@ -305,9 +305,9 @@ class TestWithDrain:
             assert "drain slot" in refusal(
                 plane, (accounts[loser] / "token").read_text(), "POST", LEASES, lease
             )
-        await backends[winner].look(with_jobs=False)
+        await backends[winner].read_view(with_jobs=False)
         await backends[winner].free_slot(1)
-        assert (await backends[loser].look(with_jobs=False)).slots == {}
+        assert (await backends[loser].read_view(with_jobs=False)).slots == {}
 
     async def test_a_taint_comes_and_goes_and_a_concurrent_one_stays(self, plane, backends, monkeypatch):
         async def read_and_be_overtaken(api, name):
@@ -320,7 +320,7 @@ class TestWithDrain:
         reason = backend.reason_for(XID, needs_person=True)
         monkeypatch.setattr(taints, "read_node", read_and_be_overtaken)
         assert await backend.drain(reason)
-        view = await backend.look(with_jobs=True)
+        view = await backend.read_view(with_jobs=True)
         assert (view.reason, view.mark.cause, view.mark.needs_person) == (reason, "xid_fatal", True)
         assert [await backend.drain("another"), await backend.resume("another")] == [False, False]
         assert await backend.resume(reason)
@@ -345,4 +345,4 @@ class TestWithDrain:
         )
         wait_for(lambda: ringwatch(*command, **objects.pod_variables(plane)).returncode == 0, "the hook", 120)
         assert plane.get("node", "d3")["spec"]["taints"] == [THEIRS]
-        assert (await backends["d3"].look(with_jobs=False)).slots == {}
+        assert (await backends["d3"].read_view(with_jobs=False)).slots == {}

@@ -11,7 +11,7 @@ from benchmarks.simulator import clock
 from ringwatch.collectors.base import CollectorError
 from ringwatch.config.settings import Settings
 from ringwatch.drain import decision
-from ringwatch.drain.decision import WEEK, Health, Mark, View
+from ringwatch.drain.decision import WEEK, NodeHealth, OwnReason, SchedulerView
 from ringwatch.drain.service import DrainService
 from ringwatch.history.store import History
 from ringwatch.model.drain import DrainCause, DrainState
@@ -125,7 +125,7 @@ class Machine:
     def health(self):
         fit = not self.faults if self.can_tell else None
         own = tuple(self.faults) if self.can_tell else ()
-        return Health(fit=fit, standing=frozenset(self.faults), own=own, is_silenced=self.is_silenced)
+        return NodeHealth(fit=fit, findings=frozenset(self.faults), own=own, is_silenced=self.is_silenced)
 
     def members(self):
         return self.size
@@ -144,17 +144,19 @@ class Machine:
             self.is_soaking = False
         return self.flaw
 
-    async def look(self, *, with_jobs):
+    async def read_view(self, *, with_jobs):
         scheduler = self.scheduler
         scheduler.looks += 1
 
         def view():
             is_ours = self.reason.startswith("ringwatch")
-            return View(
+            return SchedulerView(
                 node=self.node,
                 is_out=bool(self.reason),
                 reason=self.reason,
-                mark=Mark(self.reason.split()[1], "", "person" in self.reason) if is_ours else None,
+                own_reason=OwnReason(self.reason.split()[1], "", "person" in self.reason)
+                if is_ours
+                else None,
                 busy=scheduler.busy.get(self.node, "") if with_jobs else "",
                 size=min(self.size, scheduler.size),
                 slots=dict(scheduler.slots),

@@ -247,7 +247,7 @@ def the_backend_keeps_to_its_own_drain(lab):
 
     async def check():
         backend, other = (SlurmBackend(Controller(lab, node), lambda: 100) for node in ("s4", "s3"))
-        assert [(await each.look(with_jobs=False)).size for each in (backend, other)] == [4, 4]
+        assert [(await each.read_view(with_jobs=False)).size for each in (backend, other)] == [4, 4]
         assert [await backend.take_slot(1), await other.take_slot(1)] == [True, False]
         lab.cancel(lab.allocate("s4", "--time=UNLIMITED", "--exclusive"))  # a slot keeps no job off
         lab.wait_for_state("s4", "idle")
@@ -255,8 +255,8 @@ def the_backend_keeps_to_its_own_drain(lab):
         cause = DrainCause("netdev_down", 'é" State=DOWN\n;$(x)', Component.NETDEV)
         reason = backend.reason_for(cause, needs_person=True)
         assert await backend.drain(reason)
-        view = await backend.look(with_jobs=False)
-        assert (view.reason, view.mark, view.busy) == (
+        view = await backend.read_view(with_jobs=False)
+        assert (view.reason, view.own_reason, view.busy) == (
             reason,
             ("netdev_down", "___State_DOWN____x_", True),
             "",
@@ -266,14 +266,14 @@ def the_backend_keeps_to_its_own_drain(lab):
 
         # Slurm 23.02 and later do this to a node that is switched off.
         lab.update("s4", "State=DRAIN", f"Reason={reason} : Not responding : reboot timed out")
-        view = await backend.look(with_jobs=False)
+        view = await backend.read_view(with_jobs=False)
         assert (view.reason, "s4" in view.drained) == (reason, True)
         assert await backend.resume(reason)
         assert await backend.drain(reason)
 
         lab.run("scontrol", "reboot", "s4")
         assert not await backend.resume(reason)
-        view = await backend.look(with_jobs=False)
+        view = await backend.read_view(with_jobs=False)
         assert (view.reason, "reboot" in view.busy) == (reason, True)
 
     asyncio.run(check())

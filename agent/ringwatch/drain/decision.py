@@ -21,8 +21,8 @@ LATE_WRITE = 300
 TOWARDS_DRAIN = (Write.TAKE_SLOT, Write.DRAIN)
 
 
-class Mark(NamedTuple):
-    """What a reason in the agent's own form says."""
+class OwnReason(NamedTuple):
+    """A drain reason that ringwatch wrote, parsed."""
 
     cause: str
     place: str
@@ -30,13 +30,13 @@ class Mark(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class View:
+class SchedulerView:
     """What the scheduler says of this node, and of the cap."""
 
     node: str  # the scheduler's name for it
     is_out: bool = False  # drained, down or tainted, by anybody
     reason: str = ""
-    mark: Mark | None = None
+    own_reason: OwnReason | None = None
     busy: str = ""  # why the node must not be soaked or resumed now, such as a job
     size: int  # of the cluster, as far as this agent is sure
     slots: Mapping[int, str] = field(default_factory=dict)  # the node that has each
@@ -53,11 +53,11 @@ class View:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Health:
+class NodeHealth:
     """What the agent says of this node."""
 
     fit: bool | None
-    standing: frozenset[DrainCause] = frozenset()  # every warning and critical finding
+    findings: frozenset[DrainCause] = frozenset()  # every warning and critical finding
     own: tuple[DrainCause, ...] = ()  # those that make it unfit
     is_silenced: bool = False
 
@@ -66,26 +66,28 @@ def cap(size: int, percent: int) -> int:
     return max(1, size * percent // 100)
 
 
-def free_slots(view: View, percent: int) -> list[int]:
-    """Return the slots that this node may try for.
+def free_slots(view: SchedulerView, percent: int) -> list[int]:
+    """Return the slots that this node may try to take.
 
-    They are only as many as the cap has room for, and the lowest, so that agents who race choose among the
-    same ones.
+    It returns only as many as the cap has room for, and the lowest. Agents that race then compete for the
+    same slots.
     """
     limit = cap(view.size, percent)
     room = limit - len(view.slots) - len(view.counted - set(view.slots.values()))
     return [number for number in range(1, limit + 1) if number not in view.slots][: max(room, 0)]
 
 
-def after_health(state: DrainState, health: Health) -> DrainState:
+def after_health(state: DrainState, health: NodeHealth) -> DrainState:
     """Add the faults that a drained node gains, and end an override once its fault is seen to be gone."""
     causes = tuple(dict.fromkeys((*state.causes, *health.own))) if state.is_drained else state.causes
-    overridden = tuple(each for each in state.overridden if each in health.standing or not health.fit)
+    overridden = tuple(each for each in state.overridden if each in health.findings or not health.fit)
     return replace(state, causes=causes, overridden=overridden)
 
 
-def after_view(state: DrainState, view: View, health: Health, now: float) -> tuple[DrainState, Event | None]:
-    """Bring the state into line with the scheduler, which people and a late request can change."""
+def after_view(
+    state: DrainState, view: SchedulerView, health: NodeHealth, now: float
+) -> tuple[DrainState, Event | None]:
+    """Update the state from the scheduler, where a person or a late request may have changed the node."""
     event = None
     if view.is_out and state.reason and view.reason == state.reason:
         if not state.is_drained:
@@ -93,18 +95,18 @@ def after_view(state: DrainState, view: View, health: Health, now: float) -> tup
     elif state.is_drained and state.unanswered is Write.RESUME and not view.is_out:
         state, event = _resumed(state)
     elif state.is_drained:
-        standing = [each for each in state.causes if each in health.standing]
-        overridden = tuple(dict.fromkeys((*state.overridden, *standing)))
+        uncleared = [each for each in state.causes if each in health.findings]
+        overridden = tuple(dict.fromkeys((*state.overridden, *uncleared)))
         state = replace(_without_drain(state), overridden=overridden)
         event = (
             Event(kind=EventKind.DRAIN, text=f"somebody else has taken over the drain: {view.reason}")
             if view.is_out
             else Event(kind=EventKind.RESUME, text="somebody else has resumed the node")
         )
-    elif view.is_out and view.mark and view.own_slots and not state.has_slot:
+    elif view.is_out and view.own_reason and view.own_slots and not state.has_slot:
         # The state file was lost. A person could type the reason, but would not take a slot too.
-        cause = DrainCause(view.mark.cause, view.mark.place, Component.NODE)
-        state = replace(state, reason=view.reason, causes=(cause,), needs_person=view.mark.needs_person)
+        cause = DrainCause(view.own_reason.cause, view.own_reason.place, Component.NODE)
+        state = replace(state, reason=view.reason, causes=(cause,), needs_person=view.own_reason.needs_person)
         state, event = _drained(state, now)
     if state.unanswered and abs(now - state.unanswered_at) >= LATE_WRITE:
         state = replace(state, unanswered=None, unanswered_at=0)
@@ -114,7 +116,7 @@ def after_view(state: DrainState, view: View, health: Health, now: float) -> tup
 
 
 def next_write(
-    state: DrainState, view: View, percent: int, *, is_due: bool, has_passed: bool
+    state: DrainState, view: SchedulerView, percent: int, *, is_due: bool, has_passed: bool
 ) -> Write | None:
     """Choose the next request. `is_due` says that a fault calls for a drain, `has_passed` that a soak has."""
     wanted = None
@@ -133,7 +135,7 @@ def next_write(
 
 
 def is_second_drain(state: DrainState, earlier: Iterable[Event], now: float) -> bool:
-    """Go by the state and by the history's drains, since either file may have been lost."""
+    """Whether the node was drained in the last week, by the state file or the history. Either may be lost."""
     times = (state.last_drain, *(each.time for each in earlier if each.cause))
     return any(each is not None and now - each < WEEK for each in times)
 
@@ -144,7 +146,7 @@ def before_write(state: DrainState, write: Write, now: float) -> DrainState:
 
 
 def after_write(state: DrainState, write: Write, now: float) -> tuple[DrainState, Event | None]:
-    """Take in that the scheduler has carried out the request."""
+    """Return the state, and any event, after the scheduler has carried out the request."""
     if write is Write.DRAIN:
         return _drained(state, now)
     if write is Write.RESUME:
@@ -152,30 +154,29 @@ def after_write(state: DrainState, write: Write, now: float) -> tuple[DrainState
     return replace(state, has_slot=write is Write.TAKE_SLOT), None
 
 
-def not_ready(state: DrainState, health: Health) -> str:
-    """Say what, on the node itself, keeps a drained node from its soak. Return "" if nothing does."""
+def not_ready(state: DrainState, health: NodeHealth) -> str:
+    """Return why the drained node may not start its soak yet, or "" if it may."""
     if state.needs_person:
         return "it is the second drain in a week"
     if health.is_silenced:
         return "the node is silenced"
-    if standing := [each for each in state.causes if each in health.standing]:
-        return f"{'that' if standing[0] == state.causes[0] else standing[0]} has not cleared"
+    if uncleared := [each for each in state.causes if each in health.findings]:
+        return f"{'that' if uncleared[0] == state.causes[0] else uncleared[0]} has not cleared"
     return "" if health.fit else "the node is not known to be fit"
 
 
 def _drained(state: DrainState, now: float) -> tuple[DrainState, Event]:
     first = state.causes[0]
-    text = f"drained for {first}" + (
-        "; as the second in a week, it waits for a person" if state.needs_person else ""
-    )
+    text = f"drained for {first}"
+    if state.needs_person:
+        text += "; as the second in a week, it waits for a person"
     event = Event(kind=EventKind.DRAIN, text=text, cause=first.cause, device=first.place)
     return replace(state, is_drained=True, last_drain=now), event
 
 
 def _resumed(state: DrainState) -> tuple[DrainState, Event]:
-    return _without_drain(state), Event(
-        kind=EventKind.RESUME, text="resumed: the fault has gone, and a soak has passed"
-    )
+    event = Event(kind=EventKind.RESUME, text="resumed: the fault has gone, and a soak has passed")
+    return _without_drain(state), event
 
 
 def _without_drain(state: DrainState) -> DrainState:

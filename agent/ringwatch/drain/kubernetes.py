@@ -7,12 +7,12 @@ from ringwatch.cluster.kubernetes.api import KubernetesApi
 from ringwatch.cluster.kubernetes.pods import gpu_pods
 from ringwatch.cluster.kubernetes.taints import EFFECT, KEY, SECOND_DRAIN, Slots
 from ringwatch.config.settings import Settings
-from ringwatch.drain.decision import Mark, View
+from ringwatch.drain.decision import OwnReason, SchedulerView
 from ringwatch.model.drain import DrainCause
 
 
 class KubernetesBackend:
-    """The drain's `Backend` for Kubernetes. The taint's value is the reason, and a slot is a Lease."""
+    """The `DrainBackend` for Kubernetes. The taint's value is the reason, and a slot is a Lease."""
 
     name = "kubernetes"
 
@@ -23,15 +23,15 @@ class KubernetesBackend:
         self._manager = nodes.manager_of(api, settings.kubernetes_service)
         self._slots = Slots(api, settings.kubernetes_service)
 
-    async def look(self, *, with_jobs: bool) -> View:
+    async def read_view(self, *, with_jobs: bool) -> SchedulerView:
         value = taints.value_on(await nodes.read_node(self._api, self._node))
         pods = (await gpu_pods(self._api, self._node)).owners if with_jobs and value is not None else ()
-        mark = taints.VALUE.fullmatch(value or "")
-        return View(
+        parsed = taints.VALUE.fullmatch(value or "")
+        return SchedulerView(
             node=self._node,
             is_out=value is not None,
             reason=value or "",
-            mark=Mark(mark[2], mark[3] or "", bool(mark[1])) if mark else None,
+            own_reason=OwnReason(parsed[2], parsed[3] or "", bool(parsed[1])) if parsed else None,
             busy=f"the pod {pods[0].name} has its GPUs" if pods else "",
             size=self._members(),
             slots=await self._slots.holders(),

@@ -1,4 +1,4 @@
-"""Judges this node for the drain: which faults call for one, and whether it has earned its return."""
+"""Judges this node for the drain: which faults call for one, and whether the node may be resumed."""
 
 import asyncio
 import time
@@ -13,7 +13,7 @@ from ringwatch.cluster.conditions import (
     findings_by_rail,
 )
 from ringwatch.config.settings import Settings
-from ringwatch.drain.decision import Health
+from ringwatch.drain.decision import NodeHealth
 from ringwatch.model.backends import BACKENDS, NCCL
 from ringwatch.model.drain import DrainCause
 from ringwatch.model.findings import Component, Severity
@@ -27,12 +27,12 @@ PEERS_LAG = 2
 LOCAL_RING_ROUNDS = 4  # in NCCL intervals: the rings with peers go first
 MIN_LOCAL_RING_WAIT = 600
 # A ring on GPUs may be skipped for these, which no repair of the node changes.
-EXCUSES = SkipReason.NO_PARTNER, SkipReason.PARTNER_LEFT, SkipReason.NO_LIBRARY
+HARMLESS_SKIPS = SkipReason.NO_PARTNER, SkipReason.PARTNER_LEFT, SkipReason.NO_LIBRARY
 
 
 @dataclass(kw_only=True)
 class AgentNode:
-    """The `Node` of a real agent. It works from the latest snapshot, which the agent sets."""
+    """The `LocalNode` of a real agent. It works from the latest snapshot, which the agent sets."""
 
     settings: Settings
     members: Callable[[], int]
@@ -46,19 +46,19 @@ class AgentNode:
     def __post_init__(self) -> None:
         self._fabric = FabricJudge(self.settings.fabric_condition_delay)
 
-    def health(self) -> Health | None:
+    def health(self) -> NodeHealth | None:
         if not (snapshot := self.snapshot):
             return None
-        standing = (each for each in snapshot.findings if each.severity is not Severity.INFO)
-        return Health(
+        faults = (each for each in snapshot.findings if each.severity is not Severity.INFO)
+        return NodeHealth(
             fit=snapshot.fitness.fit,
-            standing=frozenset(map(DrainCause.of, standing)),
+            findings=frozenset(map(DrainCause.of, faults)),
             own=tuple(map(DrainCause.of, snapshot.fitness.own)),
             is_silenced=snapshot.silence is not None,
         )
 
     async def due(self) -> list[DrainCause]:
-        """Return the faults that would set a node condition: a port's only after its delay."""
+        """Return the faults that would set a node condition. A port's fault counts only after its delay."""
         if not (snapshot := self.snapshot):
             return []
         rails = list(findings_by_rail(snapshot))
@@ -78,7 +78,7 @@ class AgentNode:
         return [each for each in due if each in own]
 
     async def confirmed(self, found: Sequence[DrainCause]) -> list[DrainCause]:
-        """Return those of a prolog's findings that the agent has too, and has not put down to others."""
+        """Return those of a prolog's findings that the agent has too, and that other nodes do not share."""
         own = await self.still_own(found)
         findings = self.snapshot.findings if self.snapshot else ()
         warnings = {DrainCause.of(each) for each in findings if each.severity is Severity.WARNING}
@@ -122,16 +122,18 @@ class AgentNode:
 
 
 def _enough_to_soak(probed: NodeResult) -> tuple[str, ...]:
-    """Return the backends that need no GPU, if they can stand for the others. Empty means all.
+    """Return the backends to soak with: those without GPUs if they cover every rail, or else () for all.
 
-    A ring on GPUs needs an idle partner, which a full cluster does not have, and so must not wait for one.
+    A ring on GPUs needs an idle partner. A full cluster has none, so the soak must not wait for one.
     """
     on_hosts = [lane for lane in probed.lanes if not BACKENDS[lane.backend].on_gpus]
     rails = {lane.rail for lane in on_hosts}
 
     def is_covered(lane: LaneResult) -> bool:
-        is_excused = lane.grade is Grade.NOT_PROBED and lane.obstacle and lane.obstacle.reason in EXCUSES
-        return lane.rail in rails and not lane.failed_hop and bool(lane.grade is Grade.PASSED or is_excused)
+        is_harmless = (
+            lane.grade is Grade.NOT_PROBED and lane.obstacle and lane.obstacle.reason in HARMLESS_SKIPS
+        )
+        return lane.rail in rails and not lane.failed_hop and bool(lane.grade is Grade.PASSED or is_harmless)
 
     if probed.obstacles or not all(is_covered(lane) for lane in probed.lanes if lane not in on_hosts):
         return ()

@@ -13,7 +13,7 @@ from msgspec.structs import replace
 from ringwatch.collectors.base import CollectorError, CollectorLoop
 from ringwatch.config.settings import Settings
 from ringwatch.drain import decision
-from ringwatch.drain.decision import Health, View
+from ringwatch.drain.decision import NodeHealth, SchedulerView
 from ringwatch.history.store import History
 from ringwatch.model.catalogue import node as causes
 from ringwatch.model.drain import DrainCause, DrainState, Write
@@ -26,8 +26,8 @@ log = logging.getLogger(__name__)
 T = TypeVar("T")
 
 TIMEOUT = 20  # for each call to the scheduler
-MAX_WRITES = 8  # in one turn, with the slots that other nodes win
-FIRST_LOOKS_PER_SECOND, LOOKS_PER_SECOND = 100, 10  # by all agents together
+MAX_WRITES = 8  # in one pass, counting attempts at slots that other nodes win
+FIRST_READS_PER_SECOND, READS_PER_SECOND = 100, 10  # by all agents together
 FIRST_RETRY_INTERVALS = 4  # after a soak that did not pass; the pause then doubles
 MAX_RETRY = 3600
 SOAKS_BEFORE_WARNING = 5
@@ -43,7 +43,7 @@ class DrainBackend(Protocol):
 
     name: str
 
-    async def look(self, *, with_jobs: bool) -> View: ...
+    async def read_view(self, *, with_jobs: bool) -> SchedulerView: ...
 
     async def take_slot(self, number: int) -> bool:
         """Take the slot, unless any node has it. This is atomic."""
@@ -61,10 +61,10 @@ class DrainBackend(Protocol):
     def resume_command(self) -> str: ...
 
 
-class Node(Protocol):
+class LocalNode(Protocol):
     """This node, as the rest of the agent knows it."""
 
-    def health(self) -> Health | None:
+    def health(self) -> NodeHealth | None:
         """Return None until the agent has judged the node once."""
 
     def members(self) -> int: ...
@@ -86,7 +86,7 @@ class DrainService:
         self,
         settings: Settings,
         backend: DrainBackend,
-        node: Node,
+        node: LocalNode,
         saved: DrainState,
         *,
         save: Callable[[], Awaitable[None]],
@@ -112,10 +112,10 @@ class DrainService:
         self._is_needed = asyncio.Event()
         if self._is_automatic or self._has_unfinished_work():
             self._is_needed.set()
-        self._turn = asyncio.Lock()
-        self._view: View | None = None
+        self._lock = asyncio.Lock()
+        self._view: SchedulerView | None = None
         self._error = ""
-        self._next_look: float | None = None  # on the loop's clock; None while there is nothing to look for
+        self._next_read: float | None = None  # on the loop's clock; None while no read is needed
         self._refused: Sequence[DrainCause] = ()  # the faults for which the cap had no room
         self._soak: asyncio.Task[str] | None = None
         self._failed_soaks: tuple[int, str] = (0, "")  # how many in a row, and why the last
@@ -130,20 +130,20 @@ class DrainService:
         return [status] if status and self._loop.tried.is_set() else []
 
     async def close(self) -> None:
-        """The drain stays: a fault does not end with the agent."""
+        """Stop the soak. The node stays drained, since its fault outlasts the agent."""
         await self._stop_soak()
 
     async def read(self) -> bool:
-        """Take one turn. The scheduler is asked only while there is a fault, a drain or a slot."""
-        async with self._turn:
+        """Run one pass for `CollectorLoop`. The scheduler is asked only during a fault, a drain or a slot."""
+        async with self._lock:
             if not (health := self._node.health()):
                 return False
             self.state = decision.after_health(self.state, health)
             if decision.not_ready(self.state, health):
                 await self._stop_soak()
-            self._refused = [each for each in self._refused if each in health.standing]
+            self._refused = [each for each in self._refused if each in health.findings]
             due = self._not_overridden(await self._node.due()) if self._is_automatic else []
-            if self._is_time_to_look(has_fault=bool(due or self._refused)):
+            if self._is_time_to_read(has_fault=bool(due or self._refused)):
                 if due and not self.state.is_drained:
                     due = await self._node.still_own(due)
                 await self._act(due)
@@ -153,9 +153,9 @@ class DrainService:
 
     async def drain_for_prolog(self, name: str, found: Sequence[DrainCause]) -> str:
         """Drain the node now. Return why it is still in service, or "". Raises NoSchedulerError."""
-        async with self._turn:
+        async with self._lock:
             try:
-                if (own_name := (await self._look()).node) != name:
+                if (own_name := (await self._read_view()).node) != name:
                     return f"the agent is that of {own_name}, and not of {name}"
             except NoSchedulerError:
                 raise
@@ -194,16 +194,12 @@ class DrainService:
             why = "it is the second drain in a week" if state.needs_person else why
             return causes.DRAIN_NEEDS_PERSON.found(f"{drained}, and {why}", fix=by_hand)
         why = decision.not_ready(state, self._health()) or (self._view.busy if self._view else "")
-        if not why:
-            why = (
-                f"its last soak did not pass: {failure}"
-                if failure and not self._soak
-                else "it is being tested"
-            )
-        return causes.NODE_DRAINED.found(f"{drained}; {why}")
+        if not why and failure and not self._soak:
+            why = f"its last soak did not pass: {failure}"
+        return causes.NODE_DRAINED.found(f"{drained}; {why or 'it is being tested'}")
 
-    def _health(self) -> Health:
-        return self._node.health() or Health(fit=None)
+    def _health(self) -> NodeHealth:
+        return self._node.health() or NodeHealth(fit=None)
 
     def _at_the_cap(self) -> str:
         if not (self._refused and (view := self._view)):
@@ -219,28 +215,28 @@ class DrainService:
     def _has_unfinished_work(self) -> bool:
         return bool(self.state.has_slot or self.state.reason or self.state.unanswered)
 
-    def _is_time_to_look(self, *, has_fault: bool) -> bool:
-        """Pace the looks, since all of a cluster's nodes may start or fail at once."""
+    def _is_time_to_read(self, *, has_fault: bool) -> bool:
+        """Spread the scheduler reads over time, since all nodes may start or fail at once."""
         now = asyncio.get_running_loop().time()
         may_have_lost_state = self._is_automatic and not self._view
         if not (has_fault or may_have_lost_state or self._has_unfinished_work()):
-            self._next_look, self._error = None, ""
+            self._next_read, self._error = None, ""
             return False
-        if self._next_look is None:
-            spread = self._node.members() / FIRST_LOOKS_PER_SECOND
-            self._next_look = now + (self._rng.uniform(0, spread) if spread > self._interval else 0)
+        if self._next_read is None:
+            spread = self._node.members() / FIRST_READS_PER_SECOND
+            self._next_read = now + (self._rng.uniform(0, spread) if spread > self._interval else 0)
         has_result = self._soak is not None and self._soak.done() and not self._error
-        if now < self._next_look and not has_result:
+        if now < self._next_read and not has_result:
             return False
-        self._next_look = now + self._node.members() / LOOKS_PER_SECOND * self._rng.uniform(0.5, 1.5)
+        self._next_read = now + self._node.members() / READS_PER_SECOND * self._rng.uniform(0.5, 1.5)
         return True
 
     async def _act(self, due: Sequence[DrainCause]) -> None:
-        """Look and write in turn, until nothing is left to do."""
+        """Alternate between reading the scheduler and writing to it, until nothing is left to do."""
         try:
             for _ in range(MAX_WRITES):
-                view = await self._look()
-                await self._tend_soak(view)
+                view = await self._read_view()
+                await self._update_soak(view)
                 due = self._not_overridden(due)
                 has_passed = self._soak is not None and self._soak.done()
                 write = decision.next_write(
@@ -256,16 +252,16 @@ class DrainService:
         else:
             self._error = ""
 
-    async def _look(self) -> View:
+    async def _read_view(self) -> SchedulerView:
         may_soak = self._is_automatic and not decision.not_ready(self.state, self._health())
-        view = await self._in_time(self._backend.look(with_jobs=may_soak))
+        view = await self._with_timeout(self._backend.read_view(with_jobs=may_soak))
         self._view = view
-        self._take_in(*decision.after_view(self.state, view, self._health(), self._wall()))
+        self._apply(*decision.after_view(self.state, view, self._health(), self._wall()))
         if not may_soak:  # The view has no jobs, so it must not start a soak.
             return dataclasses.replace(view, busy=view.busy or "its jobs have not been listed yet")
         return view
 
-    async def _write(self, write: Write, view: View, due: Sequence[DrainCause]) -> None:
+    async def _write(self, write: Write, view: SchedulerView, due: Sequence[DrainCause]) -> None:
         if write is Write.DRAIN and not self.state.reason:
             needs_person = decision.is_second_drain(
                 self.state, self._history.events(EventKind.DRAIN), self._wall()
@@ -284,26 +280,29 @@ class DrainService:
                 request = self._backend.resume(before.reason)
             case Write.FREE_SLOT:
                 request = self._backend.free_slot(view.own_slots[0])
-        is_done = await self._in_time(request)
-        self._take_in(*decision.after_write(before, write, self._wall()) if is_done else (before, None))
+        is_done = await self._with_timeout(request)
+        self._apply(*decision.after_write(before, write, self._wall()) if is_done else (before, None))
         await self._save()
 
-    async def _in_time(self, call: Awaitable[T]) -> T:
+    async def _with_timeout(self, call: Awaitable[T]) -> T:
         try:
             async with asyncio.timeout(TIMEOUT):
                 return await call
         except TimeoutError:
             raise CollectorError(f"the scheduler did not answer within {TIMEOUT} s") from None
 
-    def _take_in(self, state: DrainState, event: Event | None) -> None:
+    def _apply(self, state: DrainState, event: Event | None) -> None:
         self.state = state
         if event:
             log.info("%s", event.text)
             self._history.record(event)
             self._failed_soaks, self._next_soak = (0, ""), -math.inf
 
-    async def _tend_soak(self, view: View) -> None:
-        """Start or stop the soak. Afterwards, one that is done has passed."""
+    async def _update_soak(self, view: SchedulerView) -> None:
+        """Start or stop the soak, and discard a failed one.
+
+        So if `_soak` is done afterwards, it has passed.
+        """
         now = asyncio.get_running_loop().time()
         if not self.state.is_drained or view.busy or decision.not_ready(self.state, self._health()):
             await self._stop_soak()
@@ -324,7 +323,7 @@ class DrainService:
         self._failed_soaks, self._next_soak = (count + 1, failure), asyncio.get_running_loop().time() + pause
 
     async def _stop_soak(self) -> None:
-        """Call off the soak, or forget its pass. One that has made the node unfit counts as failed."""
+        """Cancel the soak, or discard its pass. A cancelled soak counts as failed."""
         soak, self._soak = self._soak, None
         if not soak:
             return

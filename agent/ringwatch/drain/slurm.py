@@ -9,7 +9,7 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from ringwatch.collectors.base import CollectorError
-from ringwatch.drain.decision import Mark, View
+from ringwatch.drain.decision import OwnReason, SchedulerView
 from ringwatch.drain.service import NoSchedulerError
 from ringwatch.isolation import WorkerError
 from ringwatch.jobs.slurm import SlurmCommands, SlurmController, run_command
@@ -54,7 +54,7 @@ class _NodeState(NamedTuple):
 
 
 class SlurmBackend:
-    """The drain's `Backend` for Slurm. `look` finds the node's name, and comes before each write."""
+    """The `DrainBackend` for Slurm. `read_view` finds the node's name, and comes before each write."""
 
     name = "slurm"
 
@@ -64,7 +64,7 @@ class SlurmBackend:
         self._commands: SlurmCommands | None = None
         self._node = "NODE"
 
-    async def look(self, *, with_jobs: bool) -> View:
+    async def read_view(self, *, with_jobs: bool) -> SchedulerView:
         if not (found := await self._controller.find_node()):
             raise NoSchedulerError("the agent finds no slurmd on this node, and no commands of Slurm's")
         self._commands, self._node = found
@@ -75,12 +75,12 @@ class SlurmBackend:
             "sinfo", "--noheader", "--all", "--Node", "--states=drain", "--format=%N %E"
         )
         slots = await self._run("scontrol", "--oneliner", "show", "reservations")
-        mark = REASON.fullmatch(state.reason)
-        return View(
+        parsed = REASON.fullmatch(state.reason)
+        return SchedulerView(
             node=self._node,
             is_out=state.is_out,
             reason=state.reason,
-            mark=Mark(mark[1], mark[2] or "", bool(mark[3])) if mark else None,
+            own_reason=OwnReason(parsed[1], parsed[2] or "", bool(parsed[3])) if parsed else None,
             busy=f"Slurm job {jobs[0].job} is on it" if jobs else state.busy,
             # Slurm may have many nodes without GPUs, and `peers` many that Slurm lacks.
             size=min(sum(map(int, re.findall(r"\d+", size))), self._members()),
@@ -138,7 +138,7 @@ class SlurmBackend:
         return _NodeState(set(state.lower().split("+")), re.sub(ADDED_BY_SLURM, "", reason))
 
     async def _run(self, name: str, *arguments: str) -> str:
-        assert self._commands, "`look` comes first"
+        assert self._commands, "`read_view` comes first"
         try:
             return await run_command(self._commands, name, *arguments)
         except WorkerError as error:

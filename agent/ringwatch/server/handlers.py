@@ -33,7 +33,7 @@ from ringwatch.drain.node import AgentNode
 from ringwatch.drain.service import DrainService, NoSchedulerError
 from ringwatch.health.monitor import STUCK_AFTER
 from ringwatch.history.parts import part_faults, serial_of
-from ringwatch.history.silence import Silencer
+from ringwatch.history.recorder import Silencer
 from ringwatch.history.store import History
 from ringwatch.model.findings import Finding
 from ringwatch.model.history import Event, EventKind
