@@ -4,6 +4,7 @@ import asyncio
 import contextlib
 import subprocess
 import sys
+import threading
 from pathlib import Path
 
 import pytest
@@ -15,6 +16,7 @@ from ringwatch.config.settings import Settings
 from ringwatch.jobs import owners as owners_module
 from ringwatch.jobs import owners as scheduler_module
 from ringwatch.jobs.owners import OwnersCollector, Scheduler, Sources, kubelet_socket
+from ringwatch.jobs.slurm import SlurmController
 from ringwatch.model.backends import NCCL
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, MigInstance
 from ringwatch.model.node import Owner, SchedulerAnswer
@@ -258,3 +260,14 @@ async def test_a_failure_shows_as_a_collector_until_a_recheck_succeeds(monkeypat
 
 async def test_a_pod_without_an_account_has_no_answer():
     assert "no token" in (await Sources(None, "no token", "gpu1").ask(1)).error
+
+
+async def test_a_search_for_squeue_that_hangs_says_so(monkeypatch):
+    released = threading.Event()
+    monkeypatch.setattr("ringwatch.jobs.slurm.find_commands", lambda _: released.wait())
+    monkeypatch.setattr("ringwatch.jobs.slurm.SEARCH_TIMEOUT", 0.05)
+    try:
+        with pytest.raises(CollectorError, match="cannot look for squeue: a folder on the PATH hangs"):
+            await SlurmController("gpu01").jobs()
+    finally:
+        released.set()

@@ -224,7 +224,8 @@ class SlurmController:
         try:
             return await self._threads.run("Slurm's commands", search, SEARCH_TIMEOUT)
         except OSError as error:
-            raise CollectorError(f"cannot look for squeue: {error or 'a folder on the PATH hangs'}") from None
+            why = str(error) or "a folder on the PATH hangs"
+            raise CollectorError(f"cannot look for squeue: {why}") from None
 
     async def _jobs(self, commands: SlurmCommands) -> list[Owner]:
         """Ask `sinfo` first, which fetches one node. An idle node then needs no `squeue`.
