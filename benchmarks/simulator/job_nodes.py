@@ -12,8 +12,8 @@ import msgspec
 from benchmarks.simulator import clock, durations
 from ringwatch.api.client import MAX_BODY_BYTES
 from ringwatch.config.settings import Settings
-from ringwatch.jobs.procfs import TICKS_PER_SECOND, Glance, Identity, Look, Stat, Thread
-from ringwatch.jobs.service import JobService, Surroundings
+from ringwatch.jobs.procfs import TICKS_PER_SECOND, Identity, ProcessDetail, ProcessSummary, Stat, Thread
+from ringwatch.jobs.service import JobDependencies, JobService
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse
 from ringwatch.model.jobs import JobState, OwnTraffic
 from ringwatch.model.network import BYTES_PER_WORD, RdmaPort, RdmaReading
@@ -82,23 +82,23 @@ class ModelRank:
         self._proxy_sleeps.set_rate(0 if self.habits.proxy_spins else 10)
         self._io.set_rate(self.habits.io_rate)
 
-    def glance(self):
+    def summary(self):
         if self.doing is Doing.GONE:
             return None
         # Each call of a non-blocking communicator has a thread of its own.
         threads = *range(self.habits.threads), *[THREADS + self._ticks.read()] * (self.doing is Doing.TRAINS)
-        return Glance(Stat(self.habits.state, 1, self._ticks.read(), 0, self.pid), threads)
+        return ProcessSummary(Stat(self.habits.state, 1, self._ticks.read(), 0, self.pid), threads)
 
-    def look(self):
-        if (whole := self.glance()) is None:
+    def detail(self):
+        if (summary := self.summary()) is None:
             return None
         proxy = Thread(
             self._proxy_sleeps.read(), self._proxy_ticks.read() // 2, self._proxy_ticks.read() // 2
         )
-        return Look(
-            whole=whole,
-            main_ticks=whole.stat.ticks,
-            main=Thread(self._sleeps.read(), whole.stat.ticks, 0) if self.habits.main_cpu == 1 else None,
+        return ProcessDetail(
+            summary=summary,
+            main_ticks=summary.stat.ticks,
+            main=Thread(self._sleeps.read(), summary.stat.ticks, 0) if self.habits.main_cpu == 1 else None,
             running={PROXY: proxy} if self.habits.proxy_spins else {},
             is_in_io=False,
             io_bytes=self._io.read(),
@@ -125,7 +125,7 @@ class ModelNode:
         return self.world.members
 
     def start(self):
-        surroundings = Surroundings(
+        dependencies = JobDependencies(
             cluster=self,
             network=self,
             processes=self,
@@ -135,7 +135,7 @@ class ModelNode:
             wall=clock.now,
             changed=self._note_stall,
         )
-        self.service = JobService(Settings(node_name=self.name), surroundings, self._saved)
+        self.service = JobService(Settings(node_name=self.name), dependencies, self._saved)
         self._task = asyncio.gather(self.service.run(), self._keep_reading())
 
     async def stop(self):
@@ -150,14 +150,14 @@ class ModelNode:
         return {each.name: each for each in self.service.statuses()}
 
     async def identify(self, pid):
-        return self.ranks[pid].glance() and self.ranks[pid].identity
+        return self.ranks[pid].summary() and self.ranks[pid].identity
 
-    async def glance(self, started):
-        return {pid: self.ranks[pid].glance() for pid in started}
+    async def summaries(self, started):
+        return {pid: self.ranks[pid].summary() for pid in started}
 
-    async def look(self, started):
+    async def details(self, started):
         self.costs["looks"] += len(started)
-        return {pid: self.ranks[pid].look() for pid in started}
+        return {pid: self.ranks[pid].detail() for pid in started}
 
     async def call(self, member, request, reply, timeout):
         callee, body = self.world.by_member[member.name], msgspec.json.encode(request)

@@ -9,8 +9,7 @@ from ringwatch.cluster.discovery import SLURM_REFRESH, Discovery
 from ringwatch.collectors.base import CollectorError
 from ringwatch.config import values
 from ringwatch.config.values import PeerSource
-from ringwatch.jobs.slurm import SlurmController
-from ringwatch.jobs.slurm_peers import list_peers, peers_in
+from ringwatch.jobs.slurm import SlurmController, list_peers, peers_in
 from ringwatch.model.node import Location
 from tests.labs.agent import TOKEN, Agent
 from tests.labs.network import network

@@ -14,8 +14,9 @@ from msgspec.structs import replace
 from ringwatch.collectors.base import CollectorError
 from ringwatch.config.settings import Settings
 from ringwatch.jobs import owners as owners_module
-from ringwatch.jobs import owners as scheduler_module
-from ringwatch.jobs.owners import OwnersCollector, Scheduler, Sources, kubelet_socket
+from ringwatch.jobs import scheduler as scheduler_module
+from ringwatch.jobs.owners import OwnersCollector, kubelet_socket
+from ringwatch.jobs.scheduler import Scheduler, Sources
 from ringwatch.jobs.slurm import SlurmController
 from ringwatch.model.backends import NCCL
 from ringwatch.model.gpu import Gpu, GpuProcess, GpuReading, GpuUse, MigInstance

@@ -40,7 +40,7 @@ def becomes(pid, state):
     watch = RankWatch(pid, procfs.identify(pid), Gpu(index=0, uuid="GPU-0"), time.monotonic())
 
     def look():
-        watch.note_look(procfs.look_at(pid, watch.identity.started), time.monotonic(), is_paused=False)
+        watch.note_detail(procfs.read_detail(pid, watch.identity.started), time.monotonic(), is_paused=False)
         return watch.state is state
 
     wait_for(look, lambda: f"{state}, not {watch.state}", pause=0.3)
@@ -77,11 +77,11 @@ def test_what_a_process_does_is_told_from_outside(code, state):
 def test_a_stopped_process_a_zombie_and_a_reused_id():
     with process() as pid:
         started = procfs.identify(pid).started
-        assert procfs.glance_at(pid, started + 1) is None
+        assert procfs.read_summary(pid, started + 1) is None
         os.kill(pid, signal.SIGSTOP)
         becomes(pid, RankState.STOPPED)
         os.kill(pid, signal.SIGKILL)
-        wait_for(lambda: procfs.look_at(pid, started) is None, "its end")
+        wait_for(lambda: procfs.read_detail(pid, started) is None, "its end")
         assert procfs.identify(pid) is None
 
 

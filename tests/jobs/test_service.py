@@ -172,12 +172,12 @@ async def test_a_peer_whose_answers_are_always_partial_keeps_nobody_busy():
 
 @simulated
 async def test_the_log_says_that_proc_does_not_answer(caplog):
-    async def glance(_started):
+    async def summaries(_started):
         raise TimeoutError
 
     async with World(1) as world:
         await started(world.nodes)
-        world.nodes[0].glance = glance
+        world.nodes[0].summaries = summaries
         await asyncio.sleep(30)
         assert "cannot read the jobs' processes: /proc does not answer" in caplog.text
 

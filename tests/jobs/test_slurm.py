@@ -6,7 +6,7 @@ import subprocess
 import pytest
 
 from ringwatch.collectors.base import CollectorError
-from ringwatch.jobs.owners import Sources
+from ringwatch.jobs.scheduler import Sources
 from ringwatch.jobs.slurm import SlurmController, find_commands
 from ringwatch.model.node import Owner
 from tests.labs.own_namespace import own_namespace

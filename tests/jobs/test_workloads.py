@@ -7,7 +7,7 @@ import pytest
 
 from benchmarks.simulator import clock
 from ringwatch.cluster.kubernetes.pods import gpu_pods
-from ringwatch.jobs.workloads import FIRST_RETRY, Workloads
+from ringwatch.jobs.scheduler import FIRST_RETRY, Workloads
 from ringwatch.model.node import SchedulerAnswer
 
 LWS = "leaderworkerset.sigs.k8s.io"

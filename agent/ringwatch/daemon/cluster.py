@@ -15,9 +15,9 @@ from ringwatch.config.settings import Settings
 from ringwatch.drain.kubernetes import KubernetesBackend
 from ringwatch.drain.service import DrainBackend
 from ringwatch.drain.slurm import SlurmBackend
-from ringwatch.jobs.owners import OwnersCollector, Scheduler, Sources, api_in_pod, is_in_pod, kubelet_socket
-from ringwatch.jobs.slurm import SlurmController
-from ringwatch.jobs.slurm_peers import list_peers
+from ringwatch.jobs.owners import OwnersCollector, is_in_pod, kubelet_socket
+from ringwatch.jobs.scheduler import Scheduler, Sources, api_in_pod
+from ringwatch.jobs.slurm import SlurmController, list_peers
 from ringwatch.model.backends import BACKENDS, NCCL
 from ringwatch.model.gpu import GpuReading
 from ringwatch.model.node import Location, Owner, OwnersReading

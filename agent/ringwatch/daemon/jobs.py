@@ -10,8 +10,8 @@ from ringwatch.config.settings import Settings
 from ringwatch.daemon.cluster import ClusterParts
 from ringwatch.fabric.service import FabricService
 from ringwatch.jobs.procfs import Processes
-from ringwatch.jobs.service import JobService, Surroundings
-from ringwatch.jobs.workloads import Workloads
+from ringwatch.jobs.scheduler import Workloads
+from ringwatch.jobs.service import JobDependencies, JobService
 from ringwatch.model.catalogue.fabric import SPINE_FAULT, UPLINK_FAULT
 from ringwatch.model.catalogue.gpu import GPU_STRAGGLER
 from ringwatch.model.catalogue.job import JOB_STALLED
@@ -39,10 +39,10 @@ class JobParts:
         changed: Callable[[], None],
     ) -> None:
         self._node, self._fabric = settings.node, fabric
-        self._workloads = Workloads(cluster.scheduler.ask_aside)
+        self._workloads = Workloads(cluster.scheduler.ask_once)
         self._findings: Sequence[Finding] = ()
         self._published: tuple[JobStatus, ...] = ()
-        surroundings = Surroundings(
+        dependencies = JobDependencies(
             cluster=cluster.discovery,
             network=client,
             processes=Processes(),
@@ -52,7 +52,7 @@ class JobParts:
             wall=time.time,
             changed=changed,
         )
-        self.service = JobService(settings, surroundings, saved)
+        self.service = JobService(settings, dependencies, saved)
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:

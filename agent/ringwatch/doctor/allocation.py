@@ -10,7 +10,8 @@ from typing import NamedTuple
 from ringwatch.cluster.kubernetes.api import KubernetesApi
 from ringwatch.collectors.base import CollectorError
 from ringwatch.config.settings import Settings
-from ringwatch.jobs.owners import OwnersCollector, Sources, api_in_pod, is_in_pod, kubelet_socket
+from ringwatch.jobs.owners import OwnersCollector, is_in_pod, kubelet_socket
+from ringwatch.jobs.scheduler import Sources, api_in_pod
 from ringwatch.jobs.slurm import SlurmController
 from ringwatch.model.gpu import Gpu, GpuReading
 from ringwatch.model.node import OwnersReading, SchedulerAnswer

@@ -34,7 +34,7 @@ WENT_ON_AFTER = 0.5  # in stall times; a job that is torn down also works for a 
 
 
 class LocalJob:
-    """`JobService` keeps one for each job that has ranks here."""
+    """One job's ranks on this node, and its latest verdict. `JobService` keeps one for each job."""
 
     def __init__(self, job: JobId, node: str, membership: Membership, stall_time: float, now: float) -> None:
         self.id, self.membership = job, membership
@@ -64,7 +64,7 @@ class LocalJob:
     def digest(
         self, traffic: Traffic | None, findings: Sequence[JobFinding], now: float, *, is_moving: bool
     ) -> Digest:
-        """`traffic` is None if other jobs share the node's ports."""
+        """Sum up the ranks for the registrar. `traffic` is None if other jobs share the node's ports."""
         ranks = self._ranks()
         # Ranks that one task forks all have its number, which then says nothing.
         is_numbered = len({each.number for each in ranks}) == len(ranks)
@@ -107,7 +107,7 @@ class LocalJob:
         self.verdict, stall = verdict, self.last_stall
         if verdict.state is JobState.STALLED:
             is_open = stall is not None and stall.until is None
-            # A node that falls silent later must not take the name out of the record.
+            # Keep the ranks that an earlier verdict named, if a silent node now hides them.
             if not (stall and is_open and stall.waiting_for and not verdict.waiting_for):
                 self.last_stall = Stall(
                     since=stall.since if stall and is_open else wall,
@@ -155,7 +155,8 @@ class LocalJob:
         ranks = [each for each in self.processes if each.pid not in left_out]
         if all(each.number is None for each in ranks):
             return ranks
-        # Such as an MPS server. It counts while it works, since the ranks may wait for that.
+        # A process without a rank number, such as an MPS server, counts while it works: ranks may wait for
+        # it.
         return [each for each in ranks if each.number is not None or each.state not in AT_REST]
 
 

@@ -1,35 +1,25 @@
-"""Finds out who has this node's GPUs, from local sources and from the schedulers.
+"""Finds out who has this node's GPUs from local sources: the kubelet, and Slurm's cgroups.
 
-The kubelet and Slurm's cgroups are local, and are read at each collection. Slurm's controller and the
-Kubernetes API server know every allocation, but all nodes share them. So they are asked only before a probe,
-and once for each pod with ranks.
+A Slurm job with no step on this node has no cgroup here. `scheduler` asks the controller for those.
 """
 
 import asyncio
+import contextlib
+import errno
 import functools
-import logging
-import math
-import random
-import time
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+import os
+import re
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 from ringwatch.blocking import ThreadRunner
-from ringwatch.cluster.kubernetes.api import KubernetesApi
-from ringwatch.cluster.kubernetes.pods import gpu_pods
 from ringwatch.collectors.base import CollectorError
-from ringwatch.config.settings import Settings, SettingsError
-from ringwatch.jobs.gpu_names import gpu_of
-from ringwatch.jobs.slurm import SlurmController, slurm_owners
-from ringwatch.model.backends import Timing
+from ringwatch.config.settings import Settings
 from ringwatch.model.gpu import GpuReading
-from ringwatch.model.node import Owner, OwnersReading, SchedulerAnswer
-from ringwatch.model.snapshot import CollectorStatus
+from ringwatch.model.node import Owner, OwnersReading
 
 TIMEOUT = 3
-
-log = logging.getLogger(__name__)
 
 
 class OwnersCollector:
@@ -85,122 +75,6 @@ class OwnersCollector:
             raise CollectorError(f"cannot read Slurm's cgroup {error.filename}: {error.strerror}") from None
 
 
-@dataclass(frozen=True)
-class Sources:
-    """Asks the schedulers that this node has, for `Scheduler` and `doctor`."""
-
-    slurm: SlurmController
-    api: KubernetesApi | str | None  # None outside a pod. A string says why the API cannot be used.
-    node_name: str | None
-
-    async def ask(self, timeout: float) -> SchedulerAnswer | None:
-        """Ask both schedulers. Return None if the node has neither. A failure is in the answer's `error`."""
-        if isinstance(self.api, str):
-            return SchedulerAnswer(error=f"cannot list this node's pods: {self.api}")
-        asked = "Slurm's controller"
-        try:
-            async with asyncio.timeout(timeout):
-                jobs = await self.slurm.jobs()
-                asked = "the API server"
-                pods = await gpu_pods(self.api, self.node_name) if self.api else SchedulerAnswer()
-        except TimeoutError:
-            return SchedulerAnswer(error=f"{asked} did not answer within {timeout:g} s")
-        except CollectorError as error:
-            return SchedulerAnswer(error=str(error))
-        if jobs is None and not self.api:
-            return None
-        return SchedulerAnswer((*(jobs or ()), *pods.owners), pods.finished, workloads=pods.workloads)
-
-
-# Rounds start at the same moment on all nodes. These spread the requests more as the cluster grows.
-REQUESTS_PER_SECOND = 200  # from all agents, at the start of a round
-MIN_JITTER = 0.25
-REUSE_PER_AGENT = 0.01  # seconds for which one answer also serves the next rails' probes
-MAX_REUSE = 30
-RECHECKS_PER_SECOND = 4  # from all agents that wait for an allocation to end
-USUAL_RECHECK = 60
-MIN_TIMEOUT = 3
-
-
-class Scheduler:
-    """Keeps the schedulers' latest answer, and paces the requests. `Allocations` calls it before a probe."""
-
-    def __init__(
-        self,
-        sources: Sources,
-        timing: Timing,
-        *,
-        agents: Callable[[], int],
-        changed: Callable[[], None],
-        now: Callable[[], float] = time.monotonic,
-    ) -> None:
-        self._sources = sources
-        self._timing = timing
-        self._agents = agents
-        self._changed = changed
-        self._now = now
-        self._asking = asyncio.Lock()
-        self._answered = -math.inf
-        self._status: CollectorStatus | None = None
-        self.answer = SchedulerAnswer()
-
-    @property
-    def age(self) -> float:
-        return self._now() - self._answered
-
-    def status(self) -> CollectorStatus | None:
-        """Return None until a scheduler has been asked."""
-        return self._status
-
-    async def refresh(self, *, may_reuse: bool = True) -> None:
-        """Get a current answer. With the default timing, that takes at most half of an offer's deadline."""
-        if may_reuse and self.age < min(self._agents() * REUSE_PER_AGENT, MAX_REUSE):
-            return
-        if self._status or self.age == math.inf:  # Without a scheduler there is no load to spread.
-            jitter = max(self._agents() / REQUESTS_PER_SECOND, MIN_JITTER)
-            await asyncio.sleep(random.uniform(0, min(jitter, self._timing.timeout / 2)))
-        await self._ask()
-
-    async def ask_aside(self) -> SchedulerAnswer:
-        """Get an answer that is not kept, for the pods' workloads. A job's pods all start at once."""
-        await asyncio.sleep(random.uniform(0, self._agents() / REQUESTS_PER_SECOND))
-        return await self._sources.ask(max(self._timing.timeout / 2, MIN_TIMEOUT)) or SchedulerAnswer()
-
-    async def recheck_while(self, is_needed: Callable[[], bool]) -> None:
-        """Ask again from time to time while the answer blocks probes, since then no probe asks."""
-        interval = self._timing.interval
-        while True:
-            pause = max(self._agents() / RECHECKS_PER_SECOND, min(interval / 5, USUAL_RECHECK))
-            await asyncio.sleep(min(pause, interval) * random.uniform(0.5, 1.5))
-            if is_needed():
-                await self._ask()
-
-    async def _ask(self) -> None:
-        wanted = self._now()
-        async with self._asking:
-            if self._answered > wanted:  # another caller got one meanwhile
-                return
-            answer = await self._sources.ask(max(self._timing.timeout / 2, MIN_TIMEOUT))
-            self._answered = self._now()
-        self._status = self._status_after(answer, self._answered - wanted) if answer else None
-        self.answer = answer or SchedulerAnswer()
-        self._changed()
-
-    def _status_after(self, answer: SchedulerAnswer, duration: float) -> CollectorStatus:
-        if answer.error and answer.error != self.answer.error:
-            log.warning("the scheduler collector failed, so no probe uses a GPU: %s", answer.error)
-        elif self.answer.error and not answer.error:
-            log.info("the scheduler collector works again")
-        earlier_success = self._status.last_success if self._status else None
-        return CollectorStatus(
-            name="scheduler",
-            success=not answer.error,
-            error=answer.error,
-            duration_seconds=duration,
-            last_success=earlier_success if answer.error else time.time(),
-        )
-
-
 KUBELET_SOCKET = Path("/var/lib/kubelet/pod-resources/kubelet.sock")
 
 
@@ -221,9 +95,100 @@ def _has_kubelet() -> bool:
     return True
 
 
-def api_in_pod(settings: Settings, environment: Mapping[str, str]) -> KubernetesApi | str | None:
-    """Return a client for the caller to close, None outside a pod, or why the pod's account fails."""
-    try:
-        return KubernetesApi(settings.service_account_dir, environment) if is_in_pod(environment) else None
-    except SettingsError as error:
-        return str(error)
+# With several slurmd on a machine, as in Debian's build, the names carry the node's.
+JOB_FOLDERS = (
+    "*.slice/*slurmstepd.scope/*",
+    *(f"{controller}/slurm*/uid_*/job_*" for controller in ("freezer", "devices", "cpuset", "memory")),
+)
+JOB_NAME = re.compile(r"job_(\d+)|(s[0-9A-Z]{13})")  # from Slurm 26.05, v2 names it by its SLUID
+GPU_VARIABLES = re.compile(rb"(?:^|\0)SLURM_(?:JOB|STEP)_GPUS=([\d,]{1,256})(?=\0)")
+VISIBLE_VARIABLE = re.compile(rb"(?:^|\0)CUDA_VISIBLE_DEVICES=([\w,/-]{1,4096})(?=\0)")
+JOB_VARIABLE = re.compile(rb"(?:^|\0)SLURM_JOB_ID=(\d{1,10})(?=\0)")
+ENVIRONMENTS_PER_CGROUP = 2  # a job may have thousands of processes
+
+
+def slurm_owners(cgroups: Path, gpus: GpuReading) -> list[Owner]:
+    """Find the jobs by their cgroups. This blocks, and raises OSError if a job's cgroup cannot be read.
+
+    Cgroups do not show which devices a job may open: v1 lists no denials, and v2 keeps them in an eBPF
+    program. So the GPUs come from the variables that Slurm sets, and from NVML's processes.
+    """
+    jobs: defaultdict[str, list[list[int]]] = defaultdict(list)
+    for folder in (each for pattern in JOB_FOLDERS for each in cgroups.glob(pattern)):
+        if match := JOB_NAME.fullmatch(folder.name):
+            jobs[match[1] or match[2]].extend(_processes_by_cgroup(folder))
+    # Slurm may leave the folders of a job that has ended.
+    return [owner for job, groups in jobs.items() if groups for owner in _owners(job, groups, gpus)]
+
+
+def _processes_by_cgroup(job: Path) -> Iterator[list[int]]:
+    for folder, _, _ in os.walk(job, onerror=_unless_gone):
+        try:
+            if pids := Path(folder, "cgroup.procs").read_bytes().split():
+                yield list(map(int, pids))
+        except OSError as error:
+            _unless_gone(error)
+
+
+def _unless_gone(error: OSError) -> None:
+    # A threaded cgroup refuses to list processes; its parent has them.
+    if error.errno not in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
+        raise error
+
+
+def _owners(job: str, cgroups: list[list[int]], gpus: GpuReading) -> list[Owner]:
+    numbers: set[int] = set()
+    devices: set[str] = set()
+    for pid in sorted({pid for pids in cgroups for pid in pids[:ENVIRONMENTS_PER_CGROUP]}):
+        with contextlib.suppress(OSError):
+            environment = Path(f"/proc/{pid}/environ").read_bytes()
+            listed = b",".join(GPU_VARIABLES.findall(environment))
+            numbers.update(int(number) for number in listed.split(b",") if number)
+            devices.update(b",".join(VISIBLE_VARIABLE.findall(environment)).decode().split(","))
+            if not job.isdecimal() and (match := JOB_VARIABLE.search(environment)):
+                job = match[1].decode()
+    pids = {pid for each in cgroups for pid in each}
+    uuids = {gpu.uuid for gpu in gpus.gpus if any(each.pid in pids for each in gpu.use.processes or ())}
+    uuids |= {gpu_of("", device, gpus) or "" for device in devices} & {gpu.uuid for gpu in gpus.gpus}
+    if (numbered := _numbered(numbers, gpus)) >= uuids:
+        uuids = numbered
+    return [Owner(uuid=uuid, job=job) for uuid in uuids or {""}]
+
+
+def _numbered(numbers: set[int], gpus: GpuReading) -> set[str]:
+    """Return the GPUs that Slurm's numbers mean, or none if that would be a guess.
+
+    Slurm counts in PCI order, as NVML does, if gres.conf has AutoDetect or Links. Otherwise it counts by
+    device file. With MIG it counts MIG devices.
+    """
+    if any(gpu.mig_instances for gpu in gpus.gpus):
+        return set()
+    by_index = {gpu.uuid for gpu in gpus.every if gpu.index in numbers}
+    minors = {gpu.uuid: gpu.minor_number for gpu in gpus.gpus if gpu.minor_number is not None}
+    by_file = {gpu.uuid for gpu in gpus.every if minors.get(gpu.uuid, gpu.index) in numbers}
+    return by_index if by_index == by_file else set()
+
+
+UUID = r"[0-9a-f]{8}(?:-[0-9a-f]{4}){3}-[0-9a-f]{12}"
+# A shared device has a suffix such as ::3. Older drivers name a MIG device MIG-GPU-UUID/1/0.
+WHOLE_GPU = re.compile(f"(?:MIG-)?(GPU-{UUID})")
+MIG_DEVICE = re.compile(f"MIG-{UUID}")
+# GKE's nvidia0, nvidia0/gi1 and nvidia0/vgpu2, and DRA's gpu-0 and gpu-0-mig-19-0-1.
+BY_MINOR_NUMBER = re.compile(r"(?:nvidia|gpu-)(\d+)(?:/.*|-mig-.*)?")
+# NVIDIA's network operator names its resources nvidia.com/... as well.
+GPU_KIND = re.compile(r"nvidia\.com/(p?gpu|mig-)|(k8s\.)?gpu\.nvidia\.com")
+
+
+def gpu_of(kind: str, device: str, known: GpuReading) -> str | None:
+    """Find the GPU behind the name that a device plugin, a DRA driver or Slurm gives to a device.
+
+    Return its UUID, "" for a GPU that cannot be identified, or None if the device is no GPU.
+    """
+    if whole := WHOLE_GPU.match(device):
+        return whole[1]
+    if mig := MIG_DEVICE.match(device):
+        return next((gpu.uuid for gpu in known.gpus for each in gpu.mig_instances if each.uuid == mig[0]), "")
+    if not GPU_KIND.match(kind):
+        return None
+    minor = BY_MINOR_NUMBER.fullmatch(device)
+    return next((gpu.uuid for gpu in known.gpus if minor and gpu.minor_number == int(minor[1])), "")

@@ -45,7 +45,7 @@ class Stat(NamedTuple):
     parent: int
     user_ticks: int
     system_ticks: int
-    started: int  # tells it from a later process with the same ID
+    started: int  # distinguishes it from a later process with the same ID
 
     @property
     def ticks(self) -> int:
@@ -65,20 +65,24 @@ class Identity(NamedTuple):
 
 
 class Thread(NamedTuple):
-    """One that is running or ready to."""
+    """A thread that is running or runnable."""
 
     sleeps: int
     user_ticks: int
     system_ticks: int
 
 
-class Glance(NamedTuple):
-    stat: Stat  # its ticks are those of all threads, and its state is T also while it is frozen
+class ProcessSummary(NamedTuple):
+    """The cheap reading of a process, without its threads' states."""
+
+    stat: Stat  # the ticks are those of all threads; a frozen process has the state T
     threads: tuple[int, ...]  # their IDs
 
 
-class Look(NamedTuple):
-    whole: Glance
+class ProcessDetail(NamedTuple):
+    """The full reading of a process, with every thread, its I/O and its children."""
+
+    summary: ProcessSummary
     main_ticks: int
     main: Thread | None  # None while it sleeps
     running: dict[int, Thread]  # by ID, without the main thread
@@ -97,16 +101,16 @@ class Processes:
         # The kernel takes the process's memory lock for this, so one process must not hold up the others.
         return await self._threads.run(f"process {pid}", functools.partial(identify, pid), TIMEOUT)
 
-    async def glance(self, started: Mapping[int, int]) -> dict[int, Glance | None]:
+    async def summaries(self, started: Mapping[int, int]) -> dict[int, ProcessSummary | None]:
         """Read each process's state and list its threads. `started` has their start times, by ID."""
         return await self._threads.run(
-            "ranks", lambda: {pid: glance_at(pid, each) for pid, each in started.items()}, TIMEOUT
+            "ranks", lambda: {pid: read_summary(pid, each) for pid, each in started.items()}, TIMEOUT
         )
 
-    async def look(self, started: Mapping[int, int]) -> dict[int, Look | None]:
+    async def details(self, started: Mapping[int, int]) -> dict[int, ProcessDetail | None]:
         """Read every thread of each process."""
         return await self._threads.run(
-            "ranks", lambda: {pid: look_at(pid, each) for pid, each in started.items()}, TIMEOUT
+            "ranks", lambda: {pid: read_detail(pid, each) for pid, each in started.items()}, TIMEOUT
         )
 
 
@@ -126,20 +130,20 @@ def identify(pid: int) -> Identity | None:
     )
 
 
-def glance_at(pid: int, started: int) -> Glance | None:
+def read_summary(pid: int, started: int) -> ProcessSummary | None:
     """Return None if the process has ended."""
     stat = stat_of(f"/proc/{pid}")
     if stat is None or stat.started != started:
         return None
     if stat.state in "SD" and is_frozen(_read(f"/proc/{pid}/cgroup")):
         stat = stat._replace(state="T")
-    return Glance(stat, _threads(pid))
+    return ProcessSummary(stat, _threads(pid))
 
 
 def is_frozen(cgroups: bytes) -> bool:
     """Whether a process with this `cgroup` file is frozen, as by `scontrol suspend` or `docker pause`.
 
-    Its own state does not tell: it seems to sleep, while its GPU may spin in a collective.
+    Its own state does not show that: it seems to sleep, while its GPU may spin in a collective.
     """
     for controller, path in re.findall(r"^\d+:(freezer|):(/.*)", os.fsdecode(cgroups), re.MULTILINE):
         file = f"freezer{path}/freezer.state" if controller else f"{path}/cgroup.events"
@@ -150,24 +154,24 @@ def is_frozen(cgroups: bytes) -> bool:
     return False
 
 
-def look_at(pid: int, started: int) -> Look | None:
+def read_detail(pid: int, started: int) -> ProcessDetail | None:
     """Return None if the process has ended."""
-    whole, main = glance_at(pid, started), stat_of(f"/proc/{pid}/task/{pid}")
-    if whole is None or main is None:
+    summary, main = read_summary(pid, started), stat_of(f"/proc/{pid}/task/{pid}")
+    if summary is None or main is None:
         return None
     running, states = {}, set()
-    for thread in whole.threads:
+    for thread in summary.threads:
         folder = f"/proc/{pid}/task/{thread}"
         if stat := stat_of(folder):
             states.add(stat.state)
             if stat.state == "R" and (sleeps := _SLEEPS.search(_read(f"{folder}/status", MAX_STATUS))):
                 running[thread] = Thread(int(sleeps[1]), stat.user_ticks, stat.system_ticks)
     children = {
-        child: stat for child in _descendants(pid, whole.threads) if (stat := stat_of(f"/proc/{child}"))
+        child: stat for child in _descendants(pid, summary.threads) if (stat := stat_of(f"/proc/{child}"))
     }
     own = _io_bytes(pid)
-    return Look(
-        whole=whole,
+    return ProcessDetail(
+        summary=summary,
         main_ticks=main.ticks,
         main=running.pop(pid, None),
         running=running,
@@ -192,7 +196,7 @@ def _threads(pid: int) -> tuple[int, ...]:
 
 
 def _descendants(pid: int, threads: Iterable[int]) -> list[int]:
-    """Return those that may work for a rank: data loaders, a checkpoint's writer, or a build's compilers."""
+    """Return the descendants, which may work for the rank: data loaders, checkpoint writers or compilers."""
     found: list[int] = []
     unvisited = [child for thread in threads for child in _children(pid, thread)]
     while unvisited and len(found) < MAX_DESCENDANTS:
@@ -218,10 +222,10 @@ def _io_bytes(pid: int) -> int | None:
     return sum(map(int, read_and_written)) if read_and_written else None
 
 
-def _read(path: str, most: int = MAX_BYTES) -> bytes:
+def _read(path: str, max_bytes: int = MAX_BYTES) -> bytes:
     """Return nothing if the process has ended or is another user's. Any other error is raised."""
     try:
         with open(path, "rb", buffering=0) as file:  # noqa: PTH123
-            return file.read(most)
+            return file.read(max_bytes)
     except (FileNotFoundError, ProcessLookupError, PermissionError):
         return b""

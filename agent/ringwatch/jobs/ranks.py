@@ -10,7 +10,14 @@ from collections import deque
 from collections.abc import Iterable, Mapping
 
 from ringwatch.cluster.discovery import is_loopback
-from ringwatch.jobs.procfs import RANK_AND_SIZE, TICKS_PER_SECOND, Glance, Identity, Look, Thread
+from ringwatch.jobs.procfs import (
+    RANK_AND_SIZE,
+    TICKS_PER_SECOND,
+    Identity,
+    ProcessDetail,
+    ProcessSummary,
+    Thread,
+)
 from ringwatch.model.gpu import Gpu
 from ringwatch.model.jobs import IN_COLLECTIVE, LOST, JobId, RankState
 from ringwatch.model.node import Owner
@@ -25,21 +32,21 @@ def job_of(identity: Identity, owner: Owner | None, workload: str, node: str) ->
         return JobId(slurm_job)
     if workload:
         return JobId(workload, namespace)
-    meeting_point = _meeting_point(variables)
-    if meeting_point and not _is_on_one_node(meeting_point):
-        return JobId(meeting_point, namespace)
+    rendezvous = _rendezvous(variables)
+    if rendezvous and not _is_on_one_node(rendezvous):
+        return JobId(rendezvous, namespace)
     if owner:
         return JobId(owner.pod, namespace, is_local=True)
     # The name is shown without a token, so it must not be the parent's ID.
     parent = _hashed(f"{identity.parent} {identity.parent_started}", 3)
-    return JobId(f"{node}/{meeting_point or parent}", is_local=True)
+    return JobId(f"{node}/{rendezvous or parent}", is_local=True)
 
 
 def _hashed(text: str, size: int) -> str:
     return hashlib.blake2b(text.encode(), digest_size=size).hexdigest()
 
 
-def _meeting_point(variables: Mapping[str, str]) -> str:
+def _rendezvous(variables: Mapping[str, str]) -> str:
     if address := variables.get("MASTER_ADDR"):
         return f"{address}:{variables.get('MASTER_PORT', '')[: len('65535')]}"
     for name in ("PADDLE_MASTER", "PADDLE_TRAINER_ENDPOINTS", "JAX_COORDINATOR_ADDRESS"):
@@ -49,8 +56,8 @@ def _meeting_point(variables: Mapping[str, str]) -> str:
     return f"mpi-{_hashed(variables['PMIX_NAMESPACE'], 6)}" if "PMIX_NAMESPACE" in variables else ""
 
 
-def _is_on_one_node(meeting_point: str) -> bool:
-    host = meeting_point.rpartition(":")[0].strip("[]")
+def _is_on_one_node(rendezvous: str) -> bool:
+    host = rendezvous.rpartition(":")[0].strip("[]")
     return is_loopback(host) or host in ("0.0.0.0", "::", "localhost.localdomain")
 
 
@@ -72,12 +79,14 @@ HEAVY_IO, LIGHT_IO = 256 << 10, 16 << 10
 MAIN_THREAD_CPU, CHILDREN_CPU, OTHER_THREADS_CPU = 0.01, 0.02, 0.1
 POLLING_CPU = 0.25  # a main thread that polls for the end of a failed collective takes less
 MIN_TICKS = 3
-YIELDING_SHARE = 0.1  # of a thread's time that is the kernel's; one that computes has far less
+YIELDING_SHARE = 0.1  # of a yielding thread's time is the kernel's; a computing thread has far less
 TICKS_FOR_A_SHARE = 20
-SECONDS_PER_STRAY_SLEEP = 3  # as for a page fault
-MOST_FAILED_THREADS = 2  # unless it or its job was waiting; a job that finishes ends more
-THREAD_LISTS = 8  # one for each look; a pause is known sooner than that
-LASTING_LOOKS = 2  # a non-blocking communicator starts a thread for each call, which does not count
+SECONDS_PER_STRAY_SLEEP = 3  # a spinning thread may still sleep this often, as for a page fault
+MAX_FAILED_THREADS = 2  # more ended threads mean a normal finish, unless the rank or its job waited
+THREAD_LISTS = 8  # one for each reading; a pause is detected within fewer
+# A thread counts only if this many readings list it. A non-blocking communicator starts a short-lived one for
+# each call.
+LASTING_READS = 2
 
 GPU_IN_USE, GPU_FULLY_BUSY = 0.05, 0.95
 MEMORY_AT_WORK, MEMORY_AT_REST = 0.1, 0.02
@@ -94,11 +103,11 @@ class RankWatch:
         self.state = RankState.UNREAD
         self.since = now  # in this state
         self.worked_at: float | None = None
-        self.unlisted = 0  # looks in a row at which NVML has not listed it
+        self.unlisted = 0  # readings in a row in which NVML has not listed it
         self.gpu_works = False  # by the latest reading
         self._gpu_has_worked = False
         self._gpu_is_read = True  # or else `gpu` is an old reading
-        self._last: tuple[Look, float] | None = None
+        self._last: tuple[ProcessDetail, float] | None = None
         self._thread_lists: deque[tuple[int, ...]] = deque(maxlen=THREAD_LISTS)
 
     @property
@@ -119,7 +128,10 @@ class RankWatch:
         return (self.gpu.use.utilization_ratio or 0) >= GPU_IN_USE
 
     def note_gpu(self, gpu: Gpu | None) -> None:
-        """Take in a reading, or None if there is none. Figures that never change may be stuck."""
+        """Record a GPU reading, or None if there is none.
+
+        Unchanged figures may be stuck, so they show no work.
+        """
         self._gpu_is_read = gpu is not None
         if gpu is None:
             self.gpu_works = False
@@ -129,28 +141,28 @@ class RankWatch:
             self.gpu_works = has_changed and (gpu.memory_utilization_ratio or 0) >= MEMORY_AT_WORK
             self._gpu_has_worked |= self.gpu_works
 
-    def note_glance(self, glance: Glance | None, worked_at: float | None, now: float) -> None:
-        """Take in the process's state alone, since its GPU or its traffic shows when it last worked."""
+    def note_summary(self, summary: ProcessSummary | None, worked_at: float | None, now: float) -> None:
+        """Record the cheap reading, for a rank whose GPU or traffic already shows when it last worked."""
         self._last = None
-        if glance is None or glance.stat.state in "Tt":
-            self._enter(RankState.STOPPED if glance else RankState.GONE, now)
+        if summary is None or summary.stat.state in "Tt":
+            self._enter(RankState.STOPPED if summary else RankState.GONE, now)
             return
-        self._thread_lists.append(glance.threads)
+        self._thread_lists.append(summary.threads)
         self._enter(RankState.IDLE if worked_at is None else RankState.WORKING, worked_at or now)
 
-    def note_look(self, look: Look | None, now: float, *, is_paused: bool) -> None:
-        """Take in all of its threads. `is_paused` is whether the job is known to wait."""
-        if look is None or look.whole.stat.state in "Tt":
-            self.note_glance(look.whole if look else None, None, now)
+    def note_detail(self, detail: ProcessDetail | None, now: float, *, is_paused: bool) -> None:
+        """Record the full reading. `is_paused` is whether the job is known to wait."""
+        if detail is None or detail.summary.stat.state in "Tt":
+            self.note_summary(detail.summary if detail else None, None, now)
             return
-        last, self._last = self._last, (look, now)
-        if not is_paused or len(self._thread_lists) < LASTING_LOOKS:
-            self._thread_lists.append(look.whole.threads)
+        last, self._last = self._last, (detail, now)
+        if not is_paused or len(self._thread_lists) < LASTING_READS:
+            self._thread_lists.append(detail.summary.threads)
         if last is None:
             if self.state is not RankState.WORKING:
                 self.state = RankState.UNREAD
             return
-        state = self._state_between(last[0], look, now - last[1], is_paused=is_paused)
+        state = self._state_between(last[0], detail, now - last[1], is_paused=is_paused)
         if self.state is RankState.WAITING and state is RankState.IDLE:
             state = RankState.WORKING  # its collective has ended, so the job moves, however slowly
         # A wait began when the rank last worked, which may be before its threads were first read.
@@ -163,7 +175,7 @@ class RankWatch:
             self._last, self.state = None, RankState.UNREAD
 
     def _enter(self, state: RankState, time: float) -> None:
-        # A job gets its whole time from the loss of a rank, as it may be about to end or to be suspended.
+        # The stall time restarts when a rank is lost, as the job may be ending or being suspended.
         if state is RankState.WORKING or (state in LOST and self.state not in (state, RankState.UNREAD)):
             self.worked_at = time
         if state is not self.state and not (state in IN_COLLECTIVE and self.state in IN_COLLECTIVE):
@@ -172,18 +184,22 @@ class RankWatch:
             log.debug("process %d, rank %s, is %s", self.pid, self.number, state)
         self.state = state
 
-    def _state_between(self, before: Look, look: Look, seconds: float, *, is_paused: bool) -> RankState:
-        if self.gpu_works or (look.io_bytes or 0) - (before.io_bytes or 0) > HEAVY_IO * seconds:
+    def _state_between(
+        self, before: ProcessDetail, detail: ProcessDetail, seconds: float, *, is_paused: bool
+    ) -> RankState:
+        if self.gpu_works or (detail.io_bytes or 0) - (before.io_bytes or 0) > HEAVY_IO * seconds:
             return RankState.WORKING
-        threads = ((before.running.get(number), each) for number, each in look.running.items())
+        threads = ((before.running.get(number), each) for number, each in detail.running.items())
         if self.spins_on_gpu or any(_only_yields(old, new, seconds) for old, new in threads):
             return RankState.WAITING
-        first, *later = itertools.islice(self._thread_lists, LASTING_LOOKS)
-        ended = set(first).intersection(*later).difference(look.whole.threads)
-        # If a thread has ended since the last look, the CPU time may be from the wait before that.
-        if ended.isdisjoint(before.whole.threads) and _is_busy(before, look, seconds, may_poll=bool(ended)):
+        first, *later = itertools.islice(self._thread_lists, LASTING_READS)
+        ended = set(first).intersection(*later).difference(detail.summary.threads)
+        # If a thread has ended since the last reading, the CPU time may be from the wait before that.
+        if ended.isdisjoint(before.summary.threads) and _is_busy(
+            before, detail, seconds, may_poll=bool(ended)
+        ):
             return RankState.WORKING
-        has_failed = ended and (is_paused or self.state in IN_COLLECTIVE or len(ended) <= MOST_FAILED_THREADS)
+        has_failed = ended and (is_paused or self.state in IN_COLLECTIVE or len(ended) <= MAX_FAILED_THREADS)
         return RankState.GAVE_UP if has_failed else RankState.IDLE
 
 
@@ -207,20 +223,20 @@ def _only_yields(before: Thread | None, thread: Thread, seconds: float) -> bool:
     return system >= YIELDING_SHARE * (user + system)
 
 
-def _is_busy(before: Look, look: Look, seconds: float, *, may_poll: bool) -> bool:
+def _is_busy(before: ProcessDetail, detail: ProcessDetail, seconds: float, *, may_poll: bool) -> bool:
     def exceeds(ticks: int, share: float) -> bool:
         return ticks >= max(share * seconds * TICKS_PER_SECOND, MIN_TICKS)
 
-    if look.io_bytes is None or before.io_bytes is None:
+    if detail.io_bytes is None or before.io_bytes is None:
         return True  # a checkpoint could not be seen
     return (
-        (look.is_in_io and before.is_in_io)
-        or _never_slept(before.main, look.main, seconds)  # on a full machine it may get little time
-        or abs(look.io_bytes - before.io_bytes) > LIGHT_IO * seconds
-        or exceeds(look.main_ticks - before.main_ticks, POLLING_CPU if may_poll else MAIN_THREAD_CPU)
-        or exceeds(abs(look.children_ticks - before.children_ticks), CHILDREN_CPU)
+        (detail.is_in_io and before.is_in_io)
+        or _never_slept(before.main, detail.main, seconds)  # on a full machine it may get little time
+        or abs(detail.io_bytes - before.io_bytes) > LIGHT_IO * seconds
+        or exceeds(detail.main_ticks - before.main_ticks, POLLING_CPU if may_poll else MAIN_THREAD_CPU)
+        or exceeds(abs(detail.children_ticks - before.children_ticks), CHILDREN_CPU)
         or (
             not may_poll
-            and exceeds(look.whole.stat.user_ticks - before.whole.stat.user_ticks, OTHER_THREADS_CPU)
+            and exceeds(detail.summary.stat.user_ticks - before.summary.stat.user_ticks, OTHER_THREADS_CPU)
         )
     )

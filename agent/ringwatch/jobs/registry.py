@@ -1,4 +1,4 @@
-"""Joins a job's nodes with no server.
+"""Connects a job's nodes without a server.
 
 A hash of the job's name picks one member as its registrar, and each node of the job joins that member. The
 registrar gathers the nodes' digests through a tree, so no agent makes more than a few calls for any job. The
@@ -27,7 +27,7 @@ log = logging.getLogger(__name__)
 
 FAN_OUT = 8
 LEVEL_TIMEOUT = 2  # seconds, for each level of the tree
-LONGEST_PERIOD, SHORTEST_PERIOD = 30, 0.5
+MAX_PERIOD, MIN_PERIOD = 30, 0.5
 CANDIDATES = 4  # registrars that a node tries, in order
 LOST_PERIODS = 2  # without a word from the registrar
 MAX_JOBS = 256  # of which one agent is the registrar
@@ -40,7 +40,7 @@ class JobClient(Protocol):
         """Return the reply of a member, which may be this agent, or raise PeerError."""
 
 
-class Cluster(Protocol):
+class MemberList(Protocol):
     @property
     def me(self) -> Member: ...
 
@@ -49,10 +49,10 @@ class Cluster(Protocol):
 
 
 def gathering_period(stall_time: float) -> float:
-    return min(max(stall_time / 4, SHORTEST_PERIOD), LONGEST_PERIOD)
+    return min(max(stall_time / 4, MIN_PERIOD), MAX_PERIOD)
 
 
-def registrars_of(job: JobId, cluster: Cluster) -> list[str]:
+def registrars_of(job: JobId, cluster: MemberList) -> list[str]:
     if job.is_local:
         return [cluster.me.name]
 
@@ -65,11 +65,11 @@ def registrars_of(job: JobId, cluster: Cluster) -> list[str]:
 class Gatherer:
     """Passes a `Gather` down the tree, and merges the answers."""
 
-    def __init__(self, cluster: Cluster, client: JobClient) -> None:
+    def __init__(self, cluster: MemberList, client: JobClient) -> None:
         self._cluster, self._client = cluster, client
 
     async def gather(self, request: Gather, alone: Sequence[str] = ()) -> Gathered:
-        """Ask `request.members`. Those in `alone` are asked too, and are not relied on to pass it on."""
+        """Ask `request.members` through a tree, and the members in `alone` directly."""
         size = max(math.ceil(len(request.members) / FAN_OUT), 1)
         branches = [request.members[start : start + size] for start in range(0, len(request.members), size)]
         branches += [[name] for name in alone]
@@ -98,7 +98,7 @@ def joined(parts: Sequence[Gathered]) -> Gathered:
 class Registry:
     """The jobs of which this agent is the registrar. `JobService` passes it each `Join`."""
 
-    def __init__(self, cluster: Cluster, gatherer: Gatherer, stall_time: float) -> None:
+    def __init__(self, cluster: MemberList, gatherer: Gatherer, stall_time: float) -> None:
         self._cluster, self._gatherer, self._stall_time = cluster, gatherer, stall_time
         self._jobs: dict[JobId, _Registration] = {}
         self._tasks: set[asyncio.Task[None]] = set()
@@ -156,9 +156,9 @@ class _Registration:
             were_silent = len(self._silent)
             gathered = await self._gather()
             if gathered.is_partial:
-                if len(self._silent) <= were_silent:  # the next may break alike, so do not hurry
+                if len(self._silent) <= were_silent:  # no new silent node explains it, so pause
                     await asyncio.sleep(self._period / 5)
-                continue  # the node that broke the tree is no part of the next
+                continue  # the next tree leaves out the node that broke this one
             digest, before = gathered.digest, self._verdict
             if not gathered.followers or digest.count() == digest.count(RankState.GONE):
                 if gathered.followers and not self._joined.is_set():
@@ -169,7 +169,7 @@ class _Registration:
             silent = sorted((self._nodes[name] for name in self._silent), key=natural_key)
             self._verdict = verdict = self._judge.judge(digest, silent, _now())
             is_news = not before or (before.state, before.waiting_for) != (verdict.state, verdict.waiting_for)
-            # News is handed out at once, but a verdict that keeps changing must not keep the nodes busy.
+            # A new verdict goes out at once, but one that keeps changing must not keep the nodes busy.
             pause = (self._period / 5 if was_news else 0) if is_news else self._period
             was_news = is_news
             with contextlib.suppress(TimeoutError):
@@ -209,9 +209,9 @@ def _now() -> float:
 
 
 class Membership:
-    """This node's tie to one job's registrar. Each `LocalJob` has one."""
+    """This node's connection to one job's registrar. Each `LocalJob` has one."""
 
-    def __init__(self, job: JobId, node: str, cluster: Cluster, client: JobClient, period: float) -> None:
+    def __init__(self, job: JobId, node: str, cluster: MemberList, client: JobClient, period: float) -> None:
         self._job, self._node, self._cluster, self._client = job, node, cluster, client
         self._period = period
         self._candidates: tuple[object, list[str]] = None, []

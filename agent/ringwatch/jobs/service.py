@@ -15,9 +15,9 @@ from ringwatch.jobs.local import LocalJob
 from ringwatch.jobs.procfs import Processes
 from ringwatch.jobs.ranks import RankWatch, job_of, started_its_peers
 from ringwatch.jobs.registry import (
-    Cluster,
     Gatherer,
     JobClient,
+    MemberList,
     Membership,
     Registry,
     gathering_period,
@@ -46,42 +46,45 @@ from ringwatch.topology.rails import Rail
 
 log = logging.getLogger(__name__)
 
-LONGEST_LOOK, SHORTEST_LOOK = 15, 1  # seconds between two looks at the ranks
-SHORTEST_SAMPLE = 1.5  # seconds for which a look may wait for the probes to pause
+MAX_SCAN_PERIOD, MIN_SCAN_PERIOD = 15, 1  # seconds between two scans of the ranks
+MIN_SAMPLE_WAIT = 1.5  # seconds for which a scan may wait for the probes to pause
 MAX_PROCESSES = 128
-UNLISTED_LOOKS = 3  # NVML drops a dying process before it has ended
-STALE_PERIODS, STALE_SECONDS = 6, 20  # both together, after which a verdict no longer counts
-GONE_SECONDS = 60  # besides the stall time, after which a job that is not paused forgets a rank that ended
+UNLISTED_SCANS = 3  # NVML drops a dying process before it has ended
+STALE_PERIODS, STALE_SECONDS = 6, 20  # a verdict expires after these two together
+GONE_SECONDS = 60  # plus the stall time: then a job that is not paused forgets a rank that ended
 STARTING_SECONDS = 60
-ENDED_SECONDS, MAX_ENDED = 7 * 24 * 3600, 16  # of the jobs that had stalled
+ENDED_SECONDS, MAX_ENDED = 7 * 24 * 3600, 16  # how long, and how many, ended jobs with a stall are kept
 
 
-class Surroundings(NamedTuple):
-    """What the watch needs from the rest of the agent. The daemon and the simulator each provide it."""
+class JobDependencies(NamedTuple):
+    """What `JobService` needs from the rest of the agent. The daemon and the simulator each provide it."""
 
-    cluster: Cluster
+    cluster: MemberList
     network: JobClient
     processes: Processes
     own_traffic: OwnTraffic
     workloads: Callable[[Iterable[str]], Mapping[str, str]]  # of these pods, as far as they are known
-    findings: Callable[[bool], Sequence[JobFinding]]  # this node's and its leaves'; True asks for news
+    findings: Callable[[bool], Sequence[JobFinding]]  # of this node and its leaves; True refreshes
     wall: Callable[[], float]
     changed: Callable[[], None]
 
 
 class JobService:
-    """The daemon runs it, gives it the readings, and takes its jobs for each snapshot."""
+    """Sorts the GPUs' processes into jobs, reads their ranks, and exchanges digests and verdicts with peers.
 
-    def __init__(self, settings: Settings, surroundings: Surroundings, ended: Iterable[JobStatus]) -> None:
+    The daemon runs it, gives it the readings, and takes its jobs for each snapshot.
+    """
+
+    def __init__(self, settings: Settings, dependencies: JobDependencies, ended: Iterable[JobStatus]) -> None:
         self._node, self._stall_time = settings.node, settings.stall_time
-        self._around = surroundings
+        self._deps = dependencies
         self._now = asyncio.get_running_loop().time
-        self._look_period = min(max(self._stall_time / 8, SHORTEST_LOOK), LONGEST_LOOK)
+        self._scan_period = min(max(self._stall_time / 8, MIN_SCAN_PERIOD), MAX_SCAN_PERIOD)
         self._period = gathering_period(self._stall_time)
-        burst = 1.5 * max(self._look_period, settings.collect_interval)
-        self._traffic = Traffic(surroundings.own_traffic, settings.sysfs, burst)
-        self._gatherer = Gatherer(surroundings.cluster, self)
-        self._registry = Registry(surroundings.cluster, self._gatherer, self._stall_time)
+        burst = 1.5 * max(self._scan_period, settings.collect_interval)
+        self._traffic = Traffic(dependencies.own_traffic, settings.sysfs, burst)
+        self._gatherer = Gatherer(dependencies.cluster, self)
+        self._registry = Registry(dependencies.cluster, self._gatherer, self._stall_time)
         self._warn = ThrottledWarning(log)
         self._gpus: GpuReading | None = None
         self._listed: dict[int, Gpu] = {}  # the processes that NVML last listed
@@ -98,14 +101,14 @@ class JobService:
                 if not (self._listed or self._jobs):
                     self._has_processes.clear()
                     await self._has_processes.wait()
-                due, before = self._now() + self._look_period, self._shown()
+                due, before = self._now() + self._scan_period, self._shown()
                 try:
-                    await self._look()
+                    await self._scan()
                 except Exception:
                     log.exception("internal error in watching the jobs")
                 if self._shown() != before:
-                    self._around.changed()
-                await asyncio.sleep(max(due - self._now(), self._look_period / 2))
+                    self._deps.changed()
+                await asyncio.sleep(max(due - self._now(), self._scan_period / 2))
         finally:
             await self._registry.close()
 
@@ -121,7 +124,7 @@ class JobService:
 
     def statuses(self) -> tuple[JobStatus, ...]:
         """Return the jobs that have ranks here, and then those that stalled and have ended."""
-        oldest = self._around.wall() - ENDED_SECONDS
+        oldest = self._deps.wall() - ENDED_SECONDS
         ended = (each for each in self._ended if (each.ended or 0) > oldest)
         return *(self._jobs[each].status() for each in sorted(self._jobs)), *ended
 
@@ -143,9 +146,9 @@ class JobService:
 
     async def call(self, member: Member, request: JobRequest, reply: type[Reply], timeout: float) -> Reply:
         """Call a member. A call to this agent itself skips the network."""
-        if member.name == self._around.cluster.me.name:
+        if member.name == self._deps.cluster.me.name:
             return cast(Reply, await self.answer(request))
-        return await self._around.network.call(member, request, reply, timeout)
+        return await self._deps.network.call(member, request, reply, timeout)
 
     def _shown(self) -> object:
         return self.statuses(), self.findings()
@@ -166,20 +169,20 @@ class JobService:
         if job is None:
             if now < self._starts_until:  # it has restarted, and has yet to find its ranks
                 return Gathered(digest=Digest(ranks={RankState.UNREAD: 1}))
-            return Gathered(left=[self._around.cluster.me.name])
+            return Gathered(left=[self._deps.cluster.me.name])
         before, follows = self._shown(), job.membership.accepts(request)
         if follows and request.has_ended:
             self._forget(each for each in job.processes if each.state is RankState.GONE)
         elif follows and request.verdict:
-            job.accept(request.verdict, self._around.wall())
+            job.accept(request.verdict, self._deps.wall())
         if self._shown() != before:
-            self._around.changed()
+            self._deps.changed()
         moved_at = self._traffic.moved_at
-        is_moving = self._traffic.is_plain or (
-            moved_at is not None and now - moved_at < 2 * self._look_period
+        is_moving = self._traffic.is_evident or (
+            moved_at is not None and now - moved_at < 2 * self._scan_period
         )
         traffic = self._traffic if len(self._live_jobs()) <= 1 else None
-        findings = self._around.findings(job.verdict.state.is_paused)
+        findings = self._deps.findings(job.verdict.state.is_paused)
         return Gathered(
             digest=job.digest(traffic, findings, now, is_moving=is_moving),
             followers=int(follows),
@@ -189,7 +192,7 @@ class JobService:
     def _live_jobs(self) -> list[LocalJob]:
         return [job for job in self._jobs.values() if job.live]
 
-    async def _look(self) -> None:
+    async def _scan(self) -> None:
         await self._find_processes()
         self._sort_into_jobs()
         self._starts_until = 0
@@ -202,16 +205,16 @@ class JobService:
         now = self._now()
         for job in self._jobs.values():
             if now - job.membership.heard_at > STALE_PERIODS * self._period + STALE_SECONDS:
-                job.accept(JobVerdict(detail="no verdict has come from its registrar"), self._around.wall())
+                job.accept(JobVerdict(detail="no verdict has come from its registrar"), self._deps.wall())
         self._forget(self._outdated(now))
         await asyncio.gather(*(job.membership.keep_up() for job in self._jobs.values()))
-        if len(live := self._live_jobs()) == 1 and not (self._traffic.is_plain or live[0].is_solitary):
-            await self._traffic.sample(max(self._look_period / 3, SHORTEST_SAMPLE))
+        if len(live := self._live_jobs()) == 1 and not (self._traffic.is_evident or live[0].is_solitary):
+            await self._traffic.sample(max(self._scan_period / 3, MIN_SAMPLE_WAIT))
 
     async def _find_processes(self) -> None:
         async def add(pid: int, gpu: Gpu) -> None:
-            with contextlib.suppress(OSError):  # its job lacks a rank until the next look
-                identity = await self._around.processes.identify(pid)
+            with contextlib.suppress(OSError):  # its job lacks a rank until the next scan
+                identity = await self._deps.processes.identify(pid)
                 if identity and os.getpid() not in identity.ancestors:  # that would be a probe
                     self._processes[pid] = RankWatch(pid, identity, gpu, self._now())
 
@@ -224,7 +227,7 @@ class JobService:
             if each.pid in self._listed and each.state is not RankState.GONE:
                 each.owner = self._owner_of(each.gpu) or each.owner
         owners = filter(None, (each.owner for each in self._processes.values()))
-        workloads = self._around.workloads(each.name for each in owners if each.pod)
+        workloads = self._deps.workloads(each.name for each in owners if each.pod)
         names, by_job = {}, defaultdict(list)
         for each in self._processes.values():
             workload = workloads.get(each.owner.name, "") if each.owner else ""
@@ -239,7 +242,7 @@ class JobService:
             self._set_processes(job, by_job[job.id])
 
     def _new_job(self, name: JobId) -> LocalJob:
-        membership = Membership(name, self._node, self._around.cluster, self, self._period)
+        membership = Membership(name, self._node, self._deps.cluster, self, self._period)
         job = LocalJob(name, self._node, membership, self._stall_time, self._now())
         # The job, or this agent, has been restarted.
         job.last_stall = next((each.last_stall for each in self._ended if each.name == str(name)), None)
@@ -257,23 +260,23 @@ class JobService:
         worked_at: dict[RankWatch, float | None] = {}
         is_paused: dict[RankWatch, bool] = {}
         for job in jobs:
-            plainly_runs = self._traffic.is_plain and len(jobs) == 1 and not job.verdict.state.is_paused
+            evidently_runs = self._traffic.is_evident and len(jobs) == 1 and not job.verdict.state.is_paused
             is_solitary = job.is_solitary
             for each in job.live:
-                if plainly_runs:
+                if evidently_runs:
                     worked_at[each] = self._traffic.moved_at
                 elif each.gpu_works or is_solitary:
                     worked_at[each] = now if each.gpu_works or each.uses_gpu else None
                 else:
                     is_paused[each] = job.verdict.state.is_paused
         if worked_at:
-            stats = await self._around.processes.glance(_start_times(worked_at))
+            summaries = await self._deps.processes.summaries(_start_times(worked_at))
             for each, time in worked_at.items():
-                each.note_glance(stats[each.pid], time, self._now())
+                each.note_summary(summaries[each.pid], time, self._now())
         if is_paused:
-            looks = await self._around.processes.look(_start_times(is_paused))
+            details = await self._deps.processes.details(_start_times(is_paused))
             for each, paused in is_paused.items():
-                each.note_look(looks[each.pid], self._now(), is_paused=paused)
+                each.note_detail(details[each.pid], self._now(), is_paused=paused)
 
     def _outdated(self, now: float) -> Iterator[RankWatch]:
         """Yield the processes that live but have left their GPU, and those whose end no longer matters."""
@@ -283,7 +286,7 @@ class JobService:
                 if each.state is not RankState.GONE:
                     each.unlisted = 0 if each.pid in self._listed else each.unlisted + 1
                     # NVML also drops the ranks of a GPU that is lost, and the others wait for those.
-                    if each.unlisted > UNLISTED_LOOKS and not job.verdict.state.is_paused:
+                    if each.unlisted > UNLISTED_SCANS and not job.verdict.state.is_paused:
                         yield each
                 elif each.number in successors or (
                     not job.verdict.state.is_paused and now - each.since > self._stall_time + GONE_SECONDS
@@ -301,7 +304,7 @@ class JobService:
         if not processes:
             del self._jobs[job.id]
             if stall := job.last_stall:
-                wall = self._around.wall()
+                wall = self._deps.wall()
                 stall = replace(stall, until=stall.until or wall)
                 self._ended = [_as_ended(job.status(), stall, wall), *self._ended][:MAX_ENDED]
 

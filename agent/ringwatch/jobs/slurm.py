@@ -1,101 +1,22 @@
-"""Finds Slurm's jobs on this node: in its cgroups, and by asking its controller.
-
-A job with no step on this node has no cgroup here, so only the controller knows of it.
-"""
+"""Finds Slurm's commands, and runs them to list this node's jobs and the cluster's nodes."""
 
 import contextlib
-import errno
 import functools
 import os
 import re
 import shutil
 import socket
-from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import NamedTuple
 
 from ringwatch import isolation
 from ringwatch.blocking import ThreadRunner
 from ringwatch.collectors.base import CollectorError
+from ringwatch.config import host_lists
+from ringwatch.config.values import PeerSource
 from ringwatch.isolation import WorkerError
-from ringwatch.jobs.gpu_names import gpu_of
-from ringwatch.model.gpu import GpuReading
 from ringwatch.model.node import Owner
-
-# With several slurmd on a machine, as in Debian's build, the names carry the node's.
-JOB_FOLDERS = (
-    "*.slice/*slurmstepd.scope/*",
-    *(f"{controller}/slurm*/uid_*/job_*" for controller in ("freezer", "devices", "cpuset", "memory")),
-)
-JOB_NAME = re.compile(r"job_(\d+)|(s[0-9A-Z]{13})")  # from Slurm 26.05, v2 names it by its SLUID
-GPU_VARIABLES = re.compile(rb"(?:^|\0)SLURM_(?:JOB|STEP)_GPUS=([\d,]{1,256})(?=\0)")
-VISIBLE_VARIABLE = re.compile(rb"(?:^|\0)CUDA_VISIBLE_DEVICES=([\w,/-]{1,4096})(?=\0)")
-JOB_VARIABLE = re.compile(rb"(?:^|\0)SLURM_JOB_ID=(\d{1,10})(?=\0)")
-ENVIRONMENTS_PER_CGROUP = 2  # a job may have thousands of processes
-
-
-def slurm_owners(cgroups: Path, gpus: GpuReading) -> list[Owner]:
-    """Find the jobs by their cgroups. This blocks, and raises OSError if a job's cgroup cannot be read.
-
-    Cgroups do not show which devices a job may open: v1 lists no denials, and v2 keeps them in an eBPF
-    program. So the GPUs come from the variables that Slurm sets, and from NVML's processes.
-    """
-    jobs: defaultdict[str, list[list[int]]] = defaultdict(list)
-    for folder in (each for pattern in JOB_FOLDERS for each in cgroups.glob(pattern)):
-        if match := JOB_NAME.fullmatch(folder.name):
-            jobs[match[1] or match[2]].extend(_processes_by_cgroup(folder))
-    # Slurm may leave the folders of a job that has ended.
-    return [owner for job, groups in jobs.items() if groups for owner in _owners(job, groups, gpus)]
-
-
-def _processes_by_cgroup(job: Path) -> Iterator[list[int]]:
-    for folder, _, _ in os.walk(job, onerror=_unless_gone):
-        try:
-            if pids := Path(folder, "cgroup.procs").read_bytes().split():
-                yield list(map(int, pids))
-        except OSError as error:
-            _unless_gone(error)
-
-
-def _unless_gone(error: OSError) -> None:
-    # A threaded cgroup refuses to list processes; its parent has them.
-    if error.errno not in (errno.ENOENT, errno.ENODEV, errno.EOPNOTSUPP):
-        raise error
-
-
-def _owners(job: str, cgroups: list[list[int]], gpus: GpuReading) -> list[Owner]:
-    numbers: set[int] = set()
-    devices: set[str] = set()
-    for pid in sorted({pid for pids in cgroups for pid in pids[:ENVIRONMENTS_PER_CGROUP]}):
-        with contextlib.suppress(OSError):
-            environment = Path(f"/proc/{pid}/environ").read_bytes()
-            listed = b",".join(GPU_VARIABLES.findall(environment))
-            numbers.update(int(number) for number in listed.split(b",") if number)
-            devices.update(b",".join(VISIBLE_VARIABLE.findall(environment)).decode().split(","))
-            if not job.isdecimal() and (match := JOB_VARIABLE.search(environment)):
-                job = match[1].decode()
-    pids = {pid for each in cgroups for pid in each}
-    uuids = {gpu.uuid for gpu in gpus.gpus if any(each.pid in pids for each in gpu.use.processes or ())}
-    uuids |= {gpu_of("", device, gpus) or "" for device in devices} & {gpu.uuid for gpu in gpus.gpus}
-    if (numbered := _numbered(numbers, gpus)) >= uuids:
-        uuids = numbered
-    return [Owner(uuid=uuid, job=job) for uuid in uuids or {""}]
-
-
-def _numbered(numbers: set[int], gpus: GpuReading) -> set[str]:
-    """Return the GPUs that Slurm's numbers mean, or none if that would be a guess.
-
-    Slurm counts in PCI order, as NVML does, if gres.conf has AutoDetect or Links. Otherwise it counts by
-    device file. With MIG it counts MIG devices.
-    """
-    if any(gpu.mig_instances for gpu in gpus.gpus):
-        return set()
-    by_index = {gpu.uuid for gpu in gpus.every if gpu.index in numbers}
-    minors = {gpu.uuid: gpu.minor_number for gpu in gpus.gpus if gpu.minor_number is not None}
-    by_file = {gpu.uuid for gpu in gpus.every if minors.get(gpu.uuid, gpu.index) in numbers}
-    return by_index if by_index == by_file else set()
-
 
 PACKAGED_SQUEUE = Path("/usr/bin/squeue")
 PACKAGED_CONFIGURATIONS = (
@@ -271,3 +192,38 @@ async def _states(commands: SlurmCommands, nodes: str) -> list[tuple[str, str]]:
 
 async def run_command(commands: SlurmCommands, name: str, *arguments: str) -> str:
     return await isolation.output_of([str(commands.folder / name), *arguments], commands.variables)
+
+
+POWERED_DOWN = "~"  # to save power, so its silence is no fault
+
+
+async def list_peers(slurm: SlurmController, partitions: Sequence[str]) -> list[PeerSource]:
+    """List the partitions' nodes, for `peers: slurm`. The caller sets the deadline. Raises CollectorError."""
+    if not (commands := await slurm.find_commands()):
+        raise CollectorError("this node has no Slurm")
+    peers = []
+    for partition in partitions:
+        # Without --Node, a node has one line however many partitions it is in.
+        chosen = f"--partition={partition}" if partition else "--all"
+        try:
+            listed = await run_command(commands, "sinfo", "--noheader", chosen, "--format=%N|%o|%t|%G")
+            found = peers_in(listed, only_gpus=not partition)
+        except (WorkerError, ValueError) as error:
+            raise CollectorError(f"sinfo {chosen} fails: {error}") from None
+        if not found:
+            raise CollectorError(f"sinfo {chosen} lists no node")
+        peers += found
+    return peers
+
+
+def peers_in(listed: str, *, only_gpus: bool) -> list[PeerSource]:
+    """Parse sinfo's output. Where Slurm knows of no GPU at all, `only_gpus` leaves no node out."""
+    rows = [row for line in listed.splitlines() if len(row := line.split("|")) == 4]
+    with_gpus = [row for row in rows if any(each.startswith("gpu:") for each in row[3].split(","))]
+    addresses = {
+        name.lower(): address.lower()
+        for names, address, state, _ in (only_gpus and with_gpus) or rows
+        for name in host_lists.expand(names)
+        if POWERED_DOWN not in state
+    }
+    return [PeerSource(address, None, name=name) for name, address in sorted(addresses.items())]

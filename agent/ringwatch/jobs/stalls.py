@@ -22,7 +22,7 @@ from ringwatch.model.text import counted, first_few
 
 NAMES_SHOWN = 3
 OF_LINKS = Component.RING, Component.RDMA, Component.NETDEV
-DOINGS = {
+STATE_WORDS = {
     RankState.GONE: "has ended",
     RankState.STOPPED: "is stopped",
     RankState.IDLE: "has not entered the collective, and does nothing",
@@ -109,30 +109,32 @@ def _is_fault(finding: JobFinding) -> bool:
     return finding.severity is Severity.CRITICAL
 
 
-def _those(digest: Digest, *states: RankState) -> tuple[Rank, ...]:
+def _ranks_in(digest: Digest, *states: RankState) -> tuple[Rank, ...]:
     return tuple(each for each in digest.not_waiting if each.state in states)
 
 
 def _lost(digest: Digest) -> tuple[Rank, ...]:
-    """A job that has all of its ranks misses no process that has ended, such as one of an earlier try."""
+    """Return the ranks that have stopped or ended.
+
+    If the job has all of its ranks, an ended process is from an earlier attempt, and does not count.
+    """
     is_whole = 0 < digest.size <= digest.count() - digest.count(RankState.GONE)
-    return _those(digest, RankState.STOPPED) if is_whole else _those(digest, *LOST)
+    return _ranks_in(digest, RankState.STOPPED) if is_whole else _ranks_in(digest, *LOST)
 
 
 def _waited_for(digest: Digest) -> tuple[Rank, ...]:
-    if named := _lost(digest) or _those(digest, RankState.WORKING):
+    if named := _lost(digest) or _ranks_in(digest, RankState.WORKING):
         return named
     # A rank that does nothing may be a dead link's victim, or belong to another step of the job.
     has_dead_link = any(_is_fault(each) and each.component in OF_LINKS for each in digest.findings)
     is_one_step = digest.size in (0, digest.count() - digest.count(RankState.GONE))
-    return _those(digest, RankState.IDLE) if is_one_step and not has_dead_link else ()
+    return _ranks_in(digest, RankState.IDLE) if is_one_step and not has_dead_link else ()
 
 
 def _explanation(digest: Digest, named: Sequence[Rank], gap: str) -> str:
     faults = [str(each) for each in digest.findings if _is_fault(each) or not each.node]
-    parts = [
-        f"{digest.count(*IN_COLLECTIVE):,} of {counted(max(digest.count(), digest.size), 'rank')} waiting"
-    ]
+    size = max(digest.count(), digest.size)
+    parts = [f"{digest.count(*IN_COLLECTIVE):,} of {counted(size, 'rank')} waiting"]
     if named:
         parts += map(_describe, named[:NAMES_SHOWN])
         if (more := digest.count(*{each.state for each in named}) - NAMES_SHOWN) > 0:
@@ -146,4 +148,4 @@ def _explanation(digest: Digest, named: Sequence[Rank], gap: str) -> str:
 
 def _describe(rank: Rank) -> str:
     who = "a rank" if rank.rank is None else f"rank {rank.rank}"
-    return f"{who} on {rank.node}, GPU {rank.gpu}, {DOINGS.get(rank.state, rank.state)}"
+    return f"{who} on {rank.node}, GPU {rank.gpu}, {STATE_WORDS.get(rank.state, rank.state)}"

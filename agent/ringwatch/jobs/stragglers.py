@@ -14,12 +14,12 @@ from ringwatch.model.gpu import Gpu, Throttle
 from ringwatch.model.jobs import Digest, GpuCounts, JobId, Norm
 
 BUSY = 0.8  # utilization
-MOST = 0.8  # of the window's readings
+MIN_BUSY_SHARE = 0.8  # of the window's readings
 SLOW, NO_LONGER_SLOW = 0.85, 0.9  # of the median clock
 LOWER_LIMIT = 0.95  # of the median power limit
 CLOCK_STEP = 15  # MHz, as the GPUs' own; it keeps the counts few
 MIN_GPUS = 2
-MOST_IDLE = 0.1  # of a job's GPUs
+MAX_IDLE = 0.1  # of a job's GPUs
 SET_LOWER = "its clock is set lower"
 SLOWDOWNS = {
     Throttle.SW_THERMAL: "it is too hot",
@@ -29,7 +29,7 @@ SLOWDOWNS = {
 }
 
 
-class _Reading(NamedTuple):
+class _ClockReading(NamedTuple):
     time: float
     clock_mhz: float | None  # None unless it was busy
     reason: str
@@ -41,9 +41,9 @@ class GpuPace:
 
     def __init__(self, window: float) -> None:
         self._window = window
-        self._readings: deque[_Reading] = deque()
+        self._readings: deque[_ClockReading] = deque()
         self._gpu: Gpu | None = None
-        self._norm: Norm | None = None  # that the finding rests on
+        self._norm: Norm | None = None  # the one that the finding was judged against
         self.finding: Finding | None = None
 
     def note(self, gpu: Gpu, now: float) -> None:
@@ -53,7 +53,7 @@ class GpuPace:
         reasons = [SLOWDOWNS[each] for each in SLOWDOWNS if each in (gpu.throttles or ())]
         reason = next(iter(reasons), SET_LOWER if gpu.clock_is_set else "")
         clock = gpu.sm_clock_hertz / 1e6 if is_busy and gpu.sm_clock_hertz else None
-        self._readings.append(_Reading(now, clock, reason, Throttle.POWER_CAP in (gpu.throttles or ())))
+        self._readings.append(_ClockReading(now, clock, reason, Throttle.POWER_CAP in (gpu.throttles or ())))
         while len(self._readings) > 1 and now - self._readings[1].time >= self._window:
             self._readings.popleft()
 
@@ -66,7 +66,7 @@ class GpuPace:
         return {gpu.model: GpuCounts({rounded: 1}, limits, int(bool(gpu.clock_is_set)))}
 
     def judge(self, job: JobId, norms: Mapping[str, Norm]) -> None:
-        """Set `finding`. While the GPUs cannot be compared, as in a pause, it lasts as long as its reason."""
+        """Set `finding`. While the GPUs cannot be compared, as in a pause, keep it until its reason ends."""
         if (gpu := self._gpu) is None:
             return
         if (clock := self._clock()) is None or (norm := norms.get(gpu.model)) is None:
@@ -87,7 +87,7 @@ class GpuPace:
         limit = gpu.power_limit_watts
         if limit and norm.limit_watts and limit < LOWER_LIMIT * norm.limit_watts:
             return f"its power limit is {limit:.0f} W, and theirs {norm.limit_watts} W"
-        # Where all have a set clock, one that is capped is kept below it by its own load.
+        # If all GPUs have a set clock, a power-capped one is slow from its own load, which is no fault.
         reasons = Counter(
             each.reason
             for each in self._readings
@@ -98,16 +98,15 @@ class GpuPace:
     def _clock(self) -> float | None:
         readings = self._readings
         clocks = [each.clock_mhz for each in readings if each.clock_mhz]
-        is_enough = readings[-1].time - readings[0].time >= self._window and len(clocks) >= MOST * len(
-            readings
-        )
+        covers_window = readings[-1].time - readings[0].time >= self._window
+        is_enough = covers_window and len(clocks) >= MIN_BUSY_SHARE * len(readings)
         return statistics.median(clocks) if is_enough else None
 
 
 def norms_of(digest: Digest) -> dict[str, Norm]:
     """Return each model's medians, if nearly all of the job's GPUs have been busy."""
     busy = {model: sum(each.clocks.values()) for model, each in digest.gpus.items()}
-    if digest.idle_gpus > MOST_IDLE * sum(busy.values()):
+    if digest.idle_gpus > MAX_IDLE * sum(busy.values()):
         return {}
     return {
         model: Norm(

@@ -16,7 +16,7 @@ from ringwatch.topology.rails import Rail, management_interface
 
 # Bytes a second. Other interfaces than the rails' also carry logs and metrics.
 ON_RAILS, ELSEWHERE = 256 << 10, 5 << 20
-WITHOUT_PROBES = 32 << 10  # that one rail receives; heartbeats take far less
+WITHOUT_PROBES = 32 << 10  # received on one rail while no probe runs; heartbeats take far less
 OWN_MARGIN = 4  # for headers, and resends on a lossy link
 WINDOW, WINDOWS, POLL, TIMEOUT = 0.4, 4, 0.1, 3
 WINDOWS_WITH_TRAFFIC = 2  # a card that counts late can show a probe's bytes in one
@@ -33,7 +33,7 @@ class _Totals(NamedTuple):
 class _Source:
     """One kind of counter, over its last readings."""
 
-    least_rate: int
+    min_rate: int
     carries_probes: bool = True
     reading: object = None
     history: list[_Totals] = field(default_factory=list)
@@ -44,7 +44,7 @@ class Traffic:
     """The node's traffic. `JobService` gives it each reading, and has it sample the rails when in doubt."""
 
     def __init__(self, own: OwnTraffic, sysfs: Path, burst: float) -> None:
-        """Traffic that lasts less than `burst` seconds may be a file system's, or anybody's."""
+        """Traffic shorter than `burst` seconds may not be the job's: a file system could have caused it."""
         self._own, self._sysfs, self._burst = own, sysfs, burst
         self._threads = ThreadRunner()
         self._ports, self._nvlinks = _Source(ON_RAILS), _Source(ON_RAILS, carries_probes=False)
@@ -56,7 +56,7 @@ class Traffic:
         self.lasted_at: float | None = None  # on the rails, for longer than a burst
 
     @property
-    def is_plain(self) -> bool:
+    def is_evident(self) -> bool:
         """Whether the regular readings show traffic, so that nothing else need be read."""
         sources = self._ports, self._nvlinks, self._on_rails, self._elsewhere
         return any(each.moving_since is not None for each in sources)
@@ -85,7 +85,7 @@ class Traffic:
         self._follow(self._on_rails, readings.netdev, lambda: of_interfaces(on_rails=True), now)
         self._follow(self._elsewhere, readings.netdev, lambda: of_interfaces(on_rails=False), now)
 
-    async def sample(self, patience: float) -> None:
+    async def sample(self, max_wait: float) -> None:
         """Read the rails while no probe runs. That shows a job that sends less than the probes do."""
         folder = self._sysfs / "class" / "infiniband"
         nics = [rail.nic for rail in self._rails if rail.is_rdma]
@@ -93,7 +93,7 @@ class Traffic:
         if not (files or self._interfaces):
             return
         read, loop = functools.partial(_received, files, self._interfaces), asyncio.get_running_loop()
-        give_up, hits, misses = loop.time() + patience, 0, 0
+        give_up, hits, misses = loop.time() + max_wait, 0, 0
         with contextlib.suppress(OSError):
             while loop.time() < give_up and misses <= WINDOWS - WINDOWS_WITH_TRAFFIC:
                 if self._own.under_way:
@@ -120,7 +120,7 @@ class Traffic:
         before = history[-2:][0]
         # A reading reaches us late, so a probe may show in the interval after its own.
         own = self._own.ended + self._own.under_way - history[0].own
-        allowed = OWN_MARGIN * own * source.carries_probes + source.least_rate * max(now - before.time, 1)
+        allowed = OWN_MARGIN * own * source.carries_probes + source.min_rate * max(now - before.time, 1)
         if sum(_rises(before.counters, history[-1].counters)) <= allowed:
             source.moving_since = None
             return
@@ -136,7 +136,7 @@ def _sum(*counts: int | None) -> int:
 
 
 def _rises(before: Mapping[str, int], now: Mapping[str, int]) -> list[int]:
-    """A counter that was missing, and so read as 0, has not risen by all that it holds."""
+    """Return each counter's increase. One that was missing before, and so read as 0, is left out."""
     return [max(count - before[name], 0) for name, count in now.items() if before.get(name)]
 
 
