@@ -3,7 +3,7 @@
 import asyncio
 from collections import Counter
 
-from ringwatch.acceptance.bandwidth import Port, Refusal, Trial, rail_tests
+from ringwatch.acceptance.bandwidth import LoadPort, PairResult, Refusal, rail_tests
 from ringwatch.model.rings import Obstacle, SkipReason
 
 FULL = 50e9
@@ -14,7 +14,7 @@ class Site:
 
     def __init__(self, leaves, backend="rdma", rails=1, busy=(), **shares):
         self.ports = [
-            Port(
+            LoadPort(
                 f"n{n}",
                 f"n{n}",
                 f"r{rail}",
@@ -48,7 +48,7 @@ class Site:
         self.pairs.append((one, other))
         path = (one.node, other.node, *((one.leaf, other.leaf) if one.leaf != other.leaf else ()))
         share = min(self.shares.get(each, 0.97) for each in path)
-        return Trial(share * FULL, error="" if share else "timed out", doubt=self.doubt)
+        return PairResult(share * FULL, error="" if share else "timed out", doubt=self.doubt)
 
     async def test(self, *named):
         """Return the cause or the gap of each named node that has not passed."""

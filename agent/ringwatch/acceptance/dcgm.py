@@ -50,7 +50,7 @@ class _Result(Struct):
 class _Test(Struct):
     name: str = ""
     results: list[_Result | None] = []
-    test_summary: _Result | None = None  # DCGM 4 has the errors of no one GPU here
+    test_summary: _Result | None = None  # DCGM 4 puts the errors that belong to no single GPU here
 
 
 class _Category(Struct):
@@ -119,11 +119,11 @@ def _brief(text: str) -> str:
 
 
 def _results(test: _Test) -> list[_Result]:
-    """List a test's results, with its summary if that says what none of them does."""
+    """List a test's results, and its summary too if no result has the summary's status."""
     results, summary = list(filter(None, test.results)), test.test_summary
-    return (
-        [*results, summary] if summary and all(each.status != summary.status for each in results) else results
-    )
+    if summary and all(each.status != summary.status for each in results):
+        results.append(summary)
+    return results
 
 
 def _uuids(document: _Document, gpus: Sequence[Gpu]) -> dict[str, str]:

@@ -41,14 +41,11 @@ def judge(
         result = GpuLoadResult(not_checked(result), None, None)
     outcome, failure, figures = result
     gaps = [outcome.summary] if outcome.obstacle else []
-    if (
-        outcome.obstacle
-        and not failure
-        and outcome.obstacle.reason in (SkipReason.GPU_OWNED, SkipReason.HELD)
-    ):
+    skipped_for = outcome.obstacle.reason if outcome.obstacle else None
+    if not failure and skipped_for in (SkipReason.GPU_OWNED, SkipReason.HELD):
         return graded(PartName.GPU_LOAD, gaps=gaps)  # what the GPUs show now may be the job's doing
     findings = [outcome.finding] if outcome.finding else []
-    if failure and not findings and (failure.corrupt or not _gave_way(outcome.obstacle)):
+    if failure and not findings and (failure.corrupt or skipped_for is not SkipReason.GPU_OWNED):
         findings, gaps = [causes.GPU_LOAD_FAILED.found(f"under load, {described(failure)}")], []
     by_uuid = defaultdict(list)
     for sample in samples:
@@ -62,13 +59,14 @@ def judge(
     measurements, summary = list(_measurements(by_uuid)), ""
     if figures:
         gaps += [] if by_uuid and after.gpu else ["the GPUs could not be read during and after the load"]
-        gaps += (
-            [] if before.kmsg and after.kmsg else ["the kernel log cannot be read, so an Xid would be missed"]
+        if not (before.kmsg and after.kmsg):
+            gaps.append("the kernel log cannot be read, so an Xid would be missed")
+        all_reduce = Measurement(
+            quantity=Quantity.ALL_REDUCE,
+            values={"": figures.bytes_per_second},
+            is_host_bound=not figures.is_gpu_bound,
         )
-        values, is_host_bound = {"": figures.bytes_per_second}, not figures.is_gpu_bound
-        measurements.insert(
-            0, Measurement(quantity=Quantity.ALL_REDUCE, values=values, is_host_bound=is_host_bound)
-        )
+        measurements.insert(0, all_reduce)
         summary = (
             f"{counted(figures.sums, 'all-reduce')} among {counted(len(by_uuid), 'GPU')} were right; "
             f"the fastest had {figures.size / MIB:.0f} MiB"
@@ -76,12 +74,8 @@ def judge(
     return graded(PartName.GPU_LOAD, summary, findings, gaps, measurements)
 
 
-def _gave_way(obstacle: Obstacle | None) -> bool:
-    return obstacle is not None and obstacle.reason is SkipReason.GPU_OWNED
-
-
 def _median_clock(seen: Sequence[Gpu]) -> float | None:
-    """Leave out the readings between two chains, unless there are no others."""
+    """Return the median clock. Readings of an idle GPU count only if there are no others."""
     busy = [each for each in seen if Throttle.IDLE not in (each.throttles or ())] or seen
     clocks = [each.sm_clock_hertz for each in busy if each.sm_clock_hertz]
     return statistics.median(clocks) if clocks else None
@@ -124,7 +118,7 @@ def _counters(before: GpuReading, after: GpuReading, minutes: float) -> Iterator
 
 
 def _xids(before: KernelReading, after: KernelReading, gpus: GpuReading | None) -> Iterator[Finding]:
-    """Report each new Xid. Those that are usually a program's fault count too, since this one is sound."""
+    """Report each new Xid, even one that usually means a buggy program: the load's program is known good."""
     uuids = {gpu.pci_address: gpu.uuid for gpu in (gpus.gpus if gpus else ())}
     earlier = {(each.pci_address, each.code, each.gravity): each.count for each in before.xids}
     for xid in after.xids:
@@ -172,9 +166,8 @@ def among_peers(parts: Mapping[str, Part]) -> dict[str, Part]:
                     findings.append(causes.GPU_LOAD_SLOW.found(_slow(each.quantity, value, median), device))
         is_compared = any(each.quantity is Quantity.ALL_REDUCE and each.least for each in measurements)
         note = "" if is_compared or not part.summary else "; their speed was not compared with other nodes'"
-        return replace(part, summary=part.summary + note, measurements=tuple(measurements)).with_findings(
-            findings
-        )
+        part = replace(part, summary=part.summary + note, measurements=tuple(measurements))
+        return part.with_findings(findings)
 
     return {name: compared(part) for name, part in parts.items()}
 

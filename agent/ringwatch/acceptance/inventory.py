@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 from msgspec.structs import replace
 
-from ringwatch.health.rule import Facts, RuleHistory
+from ringwatch.health.rule import Facts, Rule, RuleHistory
 from ringwatch.health.rules import drift
 from ringwatch.health.rules.cabling import MIN_CARDS
 from ringwatch.model.acceptance import Measurement, Part, PartName, Quantity, Spread, graded
@@ -18,7 +18,7 @@ from ringwatch.model.text import counted, first_few
 
 DEVICES_SHOWN = 4
 RULES = (drift.gpu_count_differs, drift.rail_differs, drift.mtu_differs, drift.qos_differs)
-# The agent only informs of these, since they are normal during an upgrade. A delivery must not have them.
+# The agent reports these as `info`, since they are normal in an upgrade. A delivery must not have them.
 STRICTER_RULES = (drift.version_differs, drift.gpu_links_differ)
 
 
@@ -35,30 +35,30 @@ def _counted_rails(config: NodeConfig) -> list[RailConfig]:
     return [each for each in (config.rails or {}).values() if each.up and not each.extra]
 
 
-class _Trait(NamedTuple):
+class _Attribute(NamedTuple):
     label: str
     expect: str  # the key of `expect` that can take the place of peers
     describe: Callable[[NodeConfig], object]  # gives something false if it is not known
 
 
-TRAITS = (
-    _Trait("GPUs", "gpus", lambda each: each.gpus),
-    _Trait("VBIOS", "vbios", lambda each: each.vbios),
-    _Trait(
+ATTRIBUTES = (
+    _Attribute("GPUs", "gpus", lambda each: each.gpus),
+    _Attribute("VBIOS", "vbios", lambda each: each.vbios),
+    _Attribute(
         "power limit", "power_limit", lambda each: each.power_limit_watts and f"{each.power_limit_watts} W"
     ),
-    _Trait(
+    _Attribute(
         "PCIe",
         "pcie_width",
         lambda each: each.pcie_width and f"gen {each.pcie_generation} x{each.pcie_width}",
     ),
-    _Trait("NVLinks", "nvlinks", lambda each: each.nvlinks),
-    _Trait("driver", "driver", lambda each: each.driver),
-    _Trait("NCCL", "nccl", lambda each: each.nccl),
-    _Trait("rails", "rails", lambda each: len(_counted_rails(each))),
-    _Trait("link rates", "link_rate", _of_rails(lambda each: each.gigabits, " Gb/s")),
-    _Trait("firmware", "firmware", _of_rails(lambda each: each.firmware)),
-    _Trait("MTU", "mtu", _of_rails(lambda each: each.mtu)),
+    _Attribute("NVLinks", "nvlinks", lambda each: each.nvlinks),
+    _Attribute("driver", "driver", lambda each: each.driver),
+    _Attribute("NCCL", "nccl", lambda each: each.nccl),
+    _Attribute("rails", "rails", lambda each: len(_counted_rails(each))),
+    _Attribute("link rates", "link_rate", _of_rails(lambda each: each.gigabits, " Gb/s")),
+    _Attribute("firmware", "firmware", _of_rails(lambda each: each.firmware)),
+    _Attribute("MTU", "mtu", _of_rails(lambda each: each.mtu)),
 )
 
 
@@ -67,19 +67,14 @@ def kind_of(config: NodeConfig) -> str:
 
 
 def described(config: NodeConfig) -> dict[str, str]:
-    return {trait.label: str(value) for trait in TRAITS if (value := trait.describe(config))}
+    return {each.label: str(value) for each in ATTRIBUTES if (value := each.describe(config))}
 
 
 def compare(facts: Facts, *, has_gpus: bool) -> Part:
     """Run the drift rules with the peers in `facts`, and hold the parts to their rated figures too."""
     peers = drift.same_kind(facts)
-    found = [each for rule in RULES for each in rule.check(facts, RuleHistory()) if isinstance(each, Finding)]
-    found += [
-        replace(each, severity=Severity.WARNING)
-        for rule in STRICTER_RULES
-        for each in rule.check(facts, RuleHistory())
-        if isinstance(each, Finding)
-    ]
+    found = _run(RULES, facts)
+    found += [replace(each, severity=Severity.WARNING) for each in _run(STRICTER_RULES, facts)]
     found += [*drift.low_power_limits(facts, rated=True), *drift.low_link_rates(facts, rated=True)]
     gaps = ["its GPUs cannot be read"] if has_gpus and not facts.config.gpus else []
     gaps += ["its ports cannot be read"] if facts.config.rails is None else []
@@ -88,10 +83,14 @@ def compare(facts: Facts, *, has_gpus: bool) -> Part:
     return graded(PartName.INVENTORY, summary, found, gaps, _measurements(facts.config, peers, found))
 
 
+def _run(rules: Iterable[Rule], facts: Facts) -> list[Finding]:
+    return [each for rule in rules for each in rule.check(facts, RuleHistory()) if isinstance(each, Finding)]
+
+
 def _undecided(facts: Facts, peers: Sequence[NodeConfig]) -> Iterator[str]:
-    """Say what neither `expect` nor a majority has settled. Two nodes that disagree blame neither."""
+    """Yield what neither `expect` nor a majority settles. If two nodes disagree, neither is blamed."""
     mine, theirs, alone = described(facts.config), list(map(described, peers)), []
-    for label, key, _ in TRAITS:
+    for label, key, _ in ATTRIBUTES:
         own, votes = mine.get(label), Counter(each[label] for each in theirs if label in each)
         is_expected = getattr(facts.expect, key) is not None
         if own is None:
@@ -129,7 +128,7 @@ def _measurements(
 
 
 def check_cabling(facts: Facts, symptoms: Iterable[Finding]) -> Part:
-    """Report the agent's own verdict on the cables, and name those on which it can have none."""
+    """Report the agent's findings about the cables, and list the cables that it cannot check."""
     symptoms = list(symptoms)
     listed = {name for each in facts.cables for name in (each.nic.device, each.nic.netdev)}
     gaps = [each.evidence for each in symptoms if each.cause == causes.CABLING_FILE_DIFFERS.name]

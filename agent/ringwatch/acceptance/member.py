@@ -57,9 +57,10 @@ MATES_NAMED = 4
 RUNS_KEPT = 4
 READING_TIMEOUT = 30
 POLL_INTERVAL = 0.05
-SAMPLES, MOST_SAMPLES = 4, 120
-OF_DRIFT = {each.name for each in vars(drift).values() if isinstance(each, Cause)}  # other parts have these
-# The agent has already added the devices' details to the findings of the other parts.
+SAMPLES, MAX_SAMPLES = 4, 120
+# inventory and cabling report these
+OF_DRIFT = {each.name for each in vars(drift).values() if isinstance(each, Cause)}
+# These parts' findings still lack their devices' details, which `_conclude` adds.
 UNPREPARED = (PartName.INVENTORY, PartName.BANDWIDTH, PartName.GPU_LOAD, PartName.DCGM)
 
 
@@ -118,15 +119,11 @@ class NodeTester:
         )
 
     async def _offer(self, task: OfferLoad) -> Offers:
-        probers = {
-            each.spec.name: each for each in self.probes.probers if each.spec.name in (RDMA.name, TCP.name)
-        }
-        load: RailLoad | Obstacle = Obstacle(
-            SkipReason.NO_DEVICE, f"it cannot load a rail with {task.backend}"
-        )
-        if prober := probers.get(task.backend):
-            load = prober.load(task.rail, task.seconds, self.probes.loads)
-        if isinstance(load, Obstacle):
+        prober = next((each for each in self.probes.probers if each.spec.name == task.backend), None)
+        if not prober or task.backend not in (RDMA.name, TCP.name):
+            obstacle = Obstacle(SkipReason.NO_DEVICE, f"it cannot load a rail with {task.backend}")
+            return Offers(obstacles={task.rail: obstacle})
+        if isinstance(load := prober.load(task.rail, task.seconds, self.probes.loads), Obstacle):
             return Offers(obstacles={task.rail: load})
         self._rail_loads = {name: each for name, each in self._rail_loads.items() if not each.task.done()}
         self._rail_loads[task.load] = load
@@ -138,8 +135,8 @@ class NodeTester:
             return not_tested(PartName.GPU_LOAD, self.probes.loads.obstacle() or "its GPUs cannot be read")
         load = GpuLoad(self.settings, self.probes.loads, seconds)
         samples: list[GpuReading] = []
-        # The watch for a job waits while NVML gives a full reading, so a long load adds none to the usual.
-        pause = max(min(seconds / SAMPLES, self.settings.collect_interval), seconds / MOST_SAMPLES)
+        # A full NVML reading delays the detection of a new job, so a long load adds no extra readings.
+        pause = max(min(seconds / SAMPLES, self.settings.collect_interval), seconds / MAX_SAMPLES)
         sampling = asyncio.create_task(self._keep_sampling(load.is_loading, pause, samples))
         try:
             result = await self.probes.loads.run(lambda: load.examine(reading.gpus))
@@ -181,7 +178,7 @@ class NodeTester:
             errors, gaps = self.health.prepared(changes.errors), list(changes.doubts)
         fitness = await self.assess()
         shared, raised = {(each.cause, each.place) for each in fitness.shared}, self.health.findings(())
-        findings = [each for each in raised if _counts(each) and (each.cause, each.place) not in shared]
+        findings = [each for each in raised if _fails_health(each) and (each.cause, each.place) not in shared]
         seen = {(each.cause, each.place) for each in raised}
         findings += [each for each in fitness.own if (each.cause, each.place) not in seen]
         findings += [replace(each, severity=Severity.INFO) for each in fitness.shared]
@@ -191,7 +188,7 @@ class NodeTester:
         gaps += [
             f"{each.cause} has only just appeared, and may pass; run the test again"
             for each in self.health.symptoms()
-            if _counts(each) and (each.cause, each.place) not in seen
+            if _fails_health(each) and (each.cause, each.place) not in seen
         ]
         summary = "ran the agent's rules after the load"
         return graded(PartName.HEALTH, summary, [*errors, *findings], [*gaps, *fitness.doubts])
@@ -216,7 +213,7 @@ class NodeTester:
         return replace(self.collectors.readings(), **dict.fromkeys(late()))
 
 
-def _counts(finding: Finding) -> bool:
+def _fails_health(finding: Finding) -> bool:
     return finding.severity is not Severity.INFO and finding.cause not in OF_DRIFT
 
 
@@ -225,8 +222,6 @@ def _in_words(parts: Sequence[Part]) -> str:
     untested = ", ".join(part.name for part in parts if part.outcome is Outcome.NOT_TESTED)
     if causes:
         return f"the acceptance test failed: {', '.join(sorted(causes))}"
-    return (
-        f"the acceptance test found nothing, but did not test: {untested}"
-        if untested
-        else "the acceptance test passed"
-    )
+    if untested:
+        return f"the acceptance test found nothing, but did not test: {untested}"
+    return "the acceptance test passed"

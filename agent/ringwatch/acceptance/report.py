@@ -85,9 +85,8 @@ class Chart(NamedTuple):
 
     scale: Scale
     axis: Axis
-    dots: list[
-        tuple[int, NodeAcceptance, float, bool]
-    ]  # worst first: its number, and whether that part failed
+    # Worst first: the node's number in the report, the node, its value, and whether that part failed.
+    dots: list[tuple[int, NodeAcceptance, float, bool]]
     median: float
 
 
@@ -114,7 +113,7 @@ def in_words(nodes: Sequence[NodeAcceptance]) -> str:
 
 
 def what_passed(nodes: Sequence[NodeAcceptance]) -> str:
-    """Say what the nodes that were not fully tested have passed, since they too have no failure."""
+    """Say which parts the nodes that were not fully tested have passed, and which are left."""
     if not (unsure := [node for node in nodes if node.outcome is Outcome.NOT_TESTED]):
         return ""
     outcomes = defaultdict(set)
@@ -169,12 +168,8 @@ def _strips(node: NodeAcceptance) -> Iterator[Strip]:
 
 
 def _strip(measurement: Measurement) -> Strip:
-    scale, values, peers, least = (
-        SCALES[measurement.quantity],
-        measurement.values,
-        measurement.peers,
-        measurement.least,
-    )
+    scale = SCALES[measurement.quantity]
+    values, peers, least = measurement.values, measurement.peers, measurement.least
     marks = [*values.values(), *((peers.low, peers.high) if peers else ()), *([least] if least else ())]
     peers_text = f"peers: {scale.text(peers.low, peers.high)}" if peers else "no peers"
     return Strip(
@@ -191,6 +186,11 @@ def _strip(measurement: Measurement) -> Strip:
     )
 
 
+def _share_of_peers(measurement: Measurement) -> float:
+    median = measurement.peers.median if measurement.peers else None
+    return min(measurement.values.values()) / (median or 1)
+
+
 def _charts(nodes: Sequence[NodeAcceptance]) -> dict[str, list[Chart]]:
     """Chart each quantity for each kind of node. A rail's worst value is the one furthest below its peers."""
     dots = defaultdict(list)
@@ -198,12 +198,7 @@ def _charts(nodes: Sequence[NodeAcceptance]) -> dict[str, list[Chart]]:
         for part in node.parts:
             for quantity in dict.fromkeys(each.quantity for each in part.measurements if each.values):
                 alike = [each for each in part.measurements if each.quantity is quantity and each.values]
-                worst = min(
-                    alike,
-                    key=lambda each: (
-                        min(each.values.values()) / (each.peers.median or 1 if each.peers else 1)
-                    ),
-                )
+                worst = min(alike, key=_share_of_peers)
                 value = (max if SCALES[quantity].is_high_bad else min)(worst.values.values())
                 dots[node.kind, quantity].append((number, node, value, part.outcome is Outcome.FAILED))
     charts = defaultdict(list)

@@ -8,7 +8,7 @@ from collections import defaultdict
 from collections.abc import Awaitable, Callable, Collection, Iterable, Iterator
 
 from ringwatch.acceptance import dcgm, gpu_load, inventory
-from ringwatch.acceptance.bandwidth import Port, RailTest, Refusal, Trial, Verdict, rail_tests
+from ringwatch.acceptance.bandwidth import LoadPort, PairResult, PortVerdict, RailTest, Refusal, rail_tests
 from ringwatch.acceptance.turn import rails_turn
 from ringwatch.model.acceptance import (
     LONGEST_RAIL_LOAD,
@@ -48,14 +48,19 @@ from ringwatch.model.protocol import (
 )
 from ringwatch.model.rings import AdmissionOverride, Obstacle, Plan, Profile, SkipReason
 from ringwatch.model.text import counted, natural_key, rail_and_device
-from ringwatch.rings.preflight.run import PreflightRun, UnknownNodeError
+from ringwatch.rings.preflight.run import UnknownNodeError
 from ringwatch.rings.service import RingService
 
 OTHERS_ASKED = 32  # of each sort: leaf mates, neighbours by name, and any
 SHORTEST_RAIL_LOAD = 0.5
 TRIES, RETRY_PAUSE = 4, 1
-PASSING = (SkipReason.BUSY, SkipReason.LOADED, SkipReason.STARVED, SkipReason.PARTNER_LEFT)  # worth a retry
-OTHERS_SHARE, OTHERS_BYTES = 0.25, 16 * MIB  # what a port may carry besides the load, with its headers
+TRANSIENT_SKIPS = (
+    SkipReason.BUSY,
+    SkipReason.LOADED,
+    SkipReason.STARVED,
+    SkipReason.PARTNER_LEFT,
+)  # worth a retry
+OTHERS_SHARE, OTHERS_BYTES = 0.25, 16 * MIB  # the traffic that a port may carry besides the load
 OF_GPUS = (PartName.GPU_LOAD, PartName.DCGM)
 
 
@@ -86,12 +91,12 @@ class AcceptanceRun:
         self._profiles, absent = await self._resolver.take(self._request.nodes)
         self._named = list(self._profiles)
         await asyncio.gather(*map(self._survey, self._named))
-        await self._meet_others()
+        await self._survey_other_members()
         await self._inspect()
         if idle := len(self._idle()):
             self._progress = lambda: Progress(idle, 0, WAITING_FOR_TURN)
             async with rails_turn(self._id, self._resolver.members, self._send):
-                await self._run_rings()  # which another test's load would keep off
+                await self._run_rings()  # within the turn, as another test's load would block them
                 await self._load_rails()
         seconds = self._request.duration_seconds
         with_gpus = [name for name in self._idle() if self._ports[name].has_gpus]
@@ -115,7 +120,8 @@ class AcceptanceRun:
             ports, why = None, str(error)
         self._ports[name] = ports or Ports(rails={}, has_gpus=True, obstacle=Obstacle(SkipReason.SILENT, why))
 
-    async def _meet_others(self) -> None:
+    async def _survey_other_members(self) -> None:
+        """Survey some members that were not named, to serve as peers and as partners."""
         everyone = sorted(self._resolver.members, key=natural_key)
         others = {name for name in everyone if name not in self._profiles}
         mates = [
@@ -125,9 +131,8 @@ class AcceptanceRun:
         nearest = [name for _, name in sorted(enumerate(everyone), key=lambda each: abs(each[0] - first))]
         chosen: list[str] = []
         for names in (mates, nearest, random.sample(everyone, len(everyone))):
-            chosen += [name for name in dict.fromkeys(names) if name in others and name not in chosen][
-                :OTHERS_ASKED
-            ]
+            new = [name for name in dict.fromkeys(names) if name in others and name not in chosen]
+            chosen += new[:OTHERS_ASKED]
         if chosen and self._named:
             met = (await self._resolver.take(chosen)).present
             self._profiles |= met
@@ -147,10 +152,10 @@ class AcceptanceRun:
 
     async def _inspect(self) -> None:
         """Have each node compare itself with other named nodes of its kind, filled up with other members."""
-        fellows, others = self._by_kind(self._named), self._by_kind(self._profiles.keys() - self._named)
+        named, others = self._by_kind(self._named), self._by_kind(self._profiles.keys() - self._named)
 
         def task(name: str) -> Inspect:
-            alike = fellows[self._kind(name)]
+            alike = named[self._kind(name)]
             chosen = random.sample(alike, min(len(alike), MAX_PEERS + 1)) + others[self._kind(name)]
             return Inspect(self._id, [each for each in chosen if each != name][:MAX_PEERS])
 
@@ -174,7 +179,7 @@ class AcceptanceRun:
 
     async def _run_rings(self) -> None:
         idle = self._idle()
-        preflight: PreflightRun = self._rings.preflight(ProbeRequest(nodes=tuple(idle)))
+        preflight = self._rings.preflight(ProbeRequest(nodes=tuple(idle)))
         self._progress = lambda: Progress(len(idle), preflight.progress.done, PartName.RINGS)
         with contextlib.suppress(UnknownNodeError):  # a member has left since
             results = {each.node: each for each in await preflight.run()}
@@ -191,21 +196,16 @@ class AcceptanceRun:
         everyone = (port for each in ports.values() for port in each)
         tests = rail_tests(subjects, everyone, self._load_pair)
         self._progress = lambda: Progress(len(subjects), sum(test.done for test in tests), PartName.BANDWIDTH)
-        verdicts = {
-            port: each
-            for test in await asyncio.gather(*map(RailTest.run, tests))
-            for port, each in test.items()
-        }
+        verdicts: dict[LoadPort, PortVerdict] = {}
+        for of_test in await asyncio.gather(*map(RailTest.run, tests)):
+            verdicts |= of_test
         for name in self._idle():
-            self._parts[name][PartName.BANDWIDTH] = _bandwidth_part(
-                [verdicts[port] for port in ports[name]], ports[name]
-            )
+            own = [verdicts[port] for port in ports[name]]
+            self._parts[name][PartName.BANDWIDTH] = _bandwidth_part(own, ports[name])
 
-    def _ports_of(self, name: str) -> Iterator[Port]:
+    def _ports_of(self, name: str) -> Iterator[LoadPort]:
         profile, survey = self._profiles[name], self._ports[name]
-        for rail, (device, number) in (
-            (rail, (each.device, each.port)) for rail, each in survey.rails.items()
-        ):
+        for rail, port in survey.rails.items():
             config = (profile.config.rails or {}).get(rail, RailConfig())
             backend = next((each.name for each in (RDMA, TCP) if profile.lane(each.name, rail)), "")
             lane, obstacle = profile.lane(backend, rail), ""
@@ -217,12 +217,12 @@ class AcceptanceRun:
                 obstacle = "the agent runs neither `rdma` nor `tcp` rings on it"
             elif rail in self._failed_rails[name] or (lane.faulted and name not in self._parts):
                 obstacle = "its rings fail"
-            yield Port(
+            yield LoadPort(
                 member=name,
                 node=profile.node,
                 rail=rail,
-                device=device,
-                number=number,
+                device=port.device,
+                number=port.port,
                 backend=backend,
                 fabric=f"{profile.group} {lane.fabric if lane else ''}",
                 kind=inventory.kind_of(profile.config),
@@ -231,15 +231,15 @@ class AcceptanceRun:
                 obstacle=obstacle,
             )
 
-    async def _load_pair(self, one: Port, other: Port) -> Trial | Refusal:
+    async def _load_pair(self, one: LoadPort, other: LoadPort) -> PairResult | Refusal:
         for _ in range(TRIES - 1):
             result = await self._load_once((one, other))
-            if isinstance(result, Trial) or result.obstacle.reason not in PASSING:
+            if isinstance(result, PairResult) or result.obstacle.reason not in TRANSIENT_SKIPS:
                 return result
             await asyncio.sleep(RETRY_PAUSE)
         return await self._load_once((one, other))
 
-    async def _load_once(self, pair: tuple[Port, Port]) -> Trial | Refusal:
+    async def _load_once(self, pair: tuple[LoadPort, LoadPort]) -> PairResult | Refusal:
         load, rail = secrets.token_hex(8), pair[0].rail
         seconds = min(max(self._request.duration_seconds / 4, SHORTEST_RAIL_LOAD), LONGEST_RAIL_LOAD)
 
@@ -265,15 +265,12 @@ class AcceptanceRun:
         else:
             await call_off()
         for port, reply in zip(pair, replies, strict=True):
-            if (
-                obstacle := reply.load.obstacle
-                if reply.load
-                else reply.offers and reply.offers.obstacles.get(rail)
-            ):
+            refused = reply.offers.obstacles.get(rail) if reply.offers else None
+            if obstacle := reply.load.obstacle if reply.load else refused:
                 return Refusal(port, obstacle)
         return _trial(pair, [each.load or LoadEnd(error="its agent gave no result") for each in replies])
 
-    async def _load_step(self, port: Port, task: AcceptanceTask) -> TaskStatus:
+    async def _load_step(self, port: LoadPort, task: AcceptanceTask) -> TaskStatus:
         try:
             return await self._send(port.member, task)
         except PeerError as error:
@@ -311,7 +308,7 @@ def _silent(node: str, why: Obstacle) -> NodeAcceptance:
     return NodeAcceptance(node=node, outcome=worst(parts), parts=parts)
 
 
-def _trial(pair: tuple[Port, Port], ends: list[LoadEnd]) -> Trial:
+def _trial(pair: tuple[LoadPort, LoadPort], ends: list[LoadEnd]) -> PairResult:
     doubt, own_bytes = "", sum(end.sent_bytes for end in ends)
     error = next(filter(None, (end.error for end in ends)), "")
     for port, end in zip(pair, ends, strict=True):
@@ -319,7 +316,7 @@ def _trial(pair: tuple[Port, Port], ends: list[LoadEnd]) -> Trial:
             doubt = f"{port.node} was short of CPU, so the link may be faster than it seemed"
         elif not error and end.port_bytes > own_bytes * (1 + OTHERS_SHARE) + OTHERS_BYTES:
             doubt = f"the port of {port.node} carried other traffic too"
-    return Trial(0 if error else min(end.sent for end in ends), error, doubt)
+    return PairResult(0 if error else min(end.sent for end in ends), error, doubt)
 
 
 def _rings_part(result: NodeResult) -> Part:
@@ -332,18 +329,16 @@ def _rings_part(result: NodeResult) -> Part:
     ]
     for lane in result.lanes:
         if lane.grade is not Grade.PASSED:
-            why = (
-                (lane.obstacle.detail or lane.obstacle.reason)
-                if lane.obstacle
-                else lane.failed_hop or lane.grade
-            )
+            why = lane.failed_hop or lane.grade
+            if lane.obstacle:
+                why = lane.obstacle.detail or lane.obstacle.reason
             gaps.append(f"{lane.backend} on {rail_and_device(lane.rail, lane.device or lane.rail)}: {why}")
     passed = sum(lane.grade is Grade.PASSED for lane in result.lanes)
     gaps = gaps or ([] if passed else ["no ring ran"])
     return graded(PartName.RINGS, f"{counted(passed, 'ring')} passed" if passed else "", findings, gaps)
 
 
-def _bandwidth_part(verdicts: list[Verdict], ports: list[Port]) -> Part:
+def _bandwidth_part(verdicts: list[PortVerdict], ports: list[LoadPort]) -> Part:
     measurements = [each.measurement for each in verdicts if each.measurement]
     backends = " and ".join(sorted({port.backend for port in ports if port.backend}))
     summary = f"filled {counted(len(measurements), 'rail')} with {backends}" if measurements else ""

@@ -1,6 +1,7 @@
-"""Lets one test at a time load the rails, whichever agents lead them, so that no leaf carries two pairs.
+"""Lets only one acceptance test at a time load the rails, so that no leaf carries two pairs.
 
-A hash picks the member that keeps the turn. A turn that is not renewed runs out, as when its leader dies.
+A hash picks the member that grants the turn. A turn expires unless it is renewed, so a leader that dies
+blocks no other test.
 """
 
 import asyncio

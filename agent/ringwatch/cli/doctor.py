@@ -16,7 +16,7 @@ from ringwatch.cli.connection import node_settings
 from ringwatch.cli.options import FILE
 from ringwatch.config import sources, values
 from ringwatch.config.settings import SettingsError
-from ringwatch.doctor.check import Check, CheckStatus
+from ringwatch.doctor.check import CheckResult, CheckStatus
 from ringwatch.model.findings import ranked
 
 EXAMPLES = """\b
@@ -96,7 +96,7 @@ SECTIONS = {
 }
 
 
-def _print_checks(checks: Sequence[Check]) -> None:
+def _print_checks(checks: Sequence[CheckResult]) -> None:
     """Print the checks by status. Failures come last, where they stay on the screen."""
     for status, (title, colour) in SECTIONS.items():
         if section := [check for check in checks if check.status is status]:

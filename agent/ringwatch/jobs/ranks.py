@@ -128,10 +128,7 @@ class RankWatch:
         return (self.gpu.use.utilization_ratio or 0) >= GPU_IN_USE
 
     def note_gpu(self, gpu: Gpu | None) -> None:
-        """Record a GPU reading, or None if there is none.
-
-        Unchanged figures may be stuck, so they show no work.
-        """
+        """Record a GPU reading, or None. Figures that have not changed may be stuck, so they show no work."""
         self._gpu_is_read = gpu is not None
         if gpu is None:
             self.gpu_works = False
@@ -195,9 +192,8 @@ class RankWatch:
         first, *later = itertools.islice(self._thread_lists, LASTING_READS)
         ended = set(first).intersection(*later).difference(detail.summary.threads)
         # If a thread has ended since the last reading, the CPU time may be from the wait before that.
-        if ended.isdisjoint(before.summary.threads) and _is_busy(
-            before, detail, seconds, may_poll=bool(ended)
-        ):
+        is_current = ended.isdisjoint(before.summary.threads)
+        if is_current and _is_busy(before, detail, seconds, may_poll=bool(ended)):
             return RankState.WORKING
         has_failed = ended and (is_paused or self.state in IN_COLLECTIVE or len(ended) <= MAX_FAILED_THREADS)
         return RankState.GAVE_UP if has_failed else RankState.IDLE
