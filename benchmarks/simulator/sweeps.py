@@ -8,8 +8,8 @@ from types import SimpleNamespace
 from benchmarks.simulator import clock, goals
 from benchmarks.simulator.goals import Row
 from benchmarks.simulator.switches import RAIL, Shape, Switches
-from ringwatch.fabric.flows import End
-from ringwatch.fabric.partners import Directory
+from ringwatch.fabric.flows import FlowEnd
+from ringwatch.fabric.partners import PortDirectory
 from ringwatch.fabric.sweep import LeafSweep
 from ringwatch.model.backends import RDMA
 from ringwatch.model.fabric import FabricScope, UplinkState
@@ -93,8 +93,10 @@ class Cluster:
     async def _keep_sweeping(self, leaf):
         switches, (name, *mates) = self.switches, self.switches.on[leaf]
         group = SimpleNamespace(me=switches.members[name], members=switches.members)
-        directory = Directory(SimpleNamespace(cluster=group, leaf_mates=lambda _: mates), switches, self.rng)
-        me = End(group.me, switches.ports[name])
+        directory = PortDirectory(
+            SimpleNamespace(cluster=group, leaf_mates=lambda _: mates), switches, self.rng
+        )
+        me = FlowEnd(group.me, switches.ports[name])
         sweep = self.sweeps[leaf] = LeafSweep(
             RAIL, me, directory=directory, client=switches, interval=INTERVAL, wall=clock.now, rng=self.rng
         )

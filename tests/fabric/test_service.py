@@ -10,7 +10,7 @@ from msgspec.structs import replace
 
 from ringwatch.collectors.mad_client import MadError, MadPort
 from ringwatch.fabric import udp
-from ringwatch.fabric.service import FabricService, Port, ports_of
+from ringwatch.fabric.service import FabricPort, FabricService, ports_of
 from ringwatch.model.fabric import FabricFault, FabricScope, LeafStatus, Uplink, UplinkState
 from ringwatch.model.network import Interface
 from ringwatch.model.node import Location, Nic
@@ -21,7 +21,7 @@ from ringwatch.topology.rails import Rail
 from tests.collectors.test_mad_client import Subnet
 from tests.labs.agent import free_port
 
-PORT = Port("lo", None, "leaf1", udp.Binding("lo", "127.0.0.1"), 1500, is_usable=True, rings_pass=True)
+PORT = FabricPort("lo", None, "leaf1", udp.Binding("lo", "127.0.0.1"), 1500, is_usable=True, rings_pass=True)
 DEAD = Uplink("10.95.1.0", UplinkState.DOWN)
 FAULT = FabricFault(scope=FabricScope.UPLINK, kind=UplinkState.DOWN, link=DEAD.link, evidence="lost")
 SAVED = LeafStatus(

@@ -8,7 +8,7 @@ import msgspec
 import pytest
 
 from ringwatch.fabric import responder, udp
-from ringwatch.fabric.responder import Limits, Responder
+from ringwatch.fabric.responder import Responder, SharedLimits
 from ringwatch.model.fabric import MAX_HOPS, MAX_PAYLOAD, Path, Train
 from ringwatch.model.jobs import OwnTraffic
 from ringwatch.model.protocol import Collect, Exchange, PeerError, PeerRequest, Trace
@@ -22,7 +22,7 @@ class End:
         self.address, self.port = address, free_port()
         self.traffic = OwnTraffic()
         self.responder = Responder(
-            udp.Listener(udp.Binding("lo", address), self.port), Limits(self.traffic), interval=600
+            udp.Listener(udp.Binding("lo", address), self.port), SharedLimits(self.traffic), interval=600
         )
 
     def train(self, source, packets=0):

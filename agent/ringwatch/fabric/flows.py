@@ -1,4 +1,4 @@
-"""Has members trace, send and count flows on one rail, for a leaf's sweep."""
+"""Asks members to trace, send and count flows on one rail, for a leaf's sweep."""
 
 import asyncio
 import contextlib
@@ -24,7 +24,7 @@ class FabricClient(Protocol):
         """Return the reply of a member, which may be this agent, or raise PeerError."""
 
 
-class End(NamedTuple):
+class FlowEnd(NamedTuple):
     """A member's port on the rail."""
 
     member: Member
@@ -32,9 +32,12 @@ class End(NamedTuple):
 
 
 class FlowRunner:
-    """Runs flows among `ends`. What a member fails to do is left out of the result, and is never a loss."""
+    """Runs flows among `ends`.
 
-    def __init__(self, rail: str, me: End, client: FabricClient) -> None:
+    If a member does not answer, its flows are left out, and not counted as lost.
+    """
+
+    def __init__(self, rail: str, me: FlowEnd, client: FabricClient) -> None:
         self._rail = rail
         self._me = me.member.name
         self._client = client
@@ -48,7 +51,7 @@ class FlowRunner:
         return await _ask_each(_grouped(flows, lambda flow: flow.sender), ask)
 
     async def measure(self, packets: Mapping[Flow, int]) -> dict[Flow, Sample]:
-        """Send so many full-sized packets on each flow, and return what was sent and lost."""
+        """Send each flow's number of full-sized packets, and return how many were sent and lost."""
         if not packets:
             return {}
         ticket, me = secrets.token_hex(8), self._me
@@ -72,7 +75,7 @@ class FlowRunner:
         async def collect(member: str, _flows: Sequence[Flow]) -> list[int | None]:
             return await self._call(member, Collect(self._rail, ticket), list[int | None])
 
-        # This node counts first, so one call has a partner both start counting and send to it.
+        # This node starts counting first. Then one call makes a partner both count and send to it.
         await _ask_each({me: []}, exchange)
         to_me = _grouped(expected.get(me, ()) if counting else (), lambda flow: flow.sender)
         sent = await _ask_each({name: [] for name in expected if name != me} | to_me, exchange)

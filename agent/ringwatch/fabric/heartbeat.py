@@ -19,8 +19,8 @@ RETRIES = 2
 MUTE_AFTER = 4  # pings in a row without a reply
 
 
-class Checks(Protocol):
-    """What the rings are told."""
+class HeartbeatListener(Protocol):
+    """How a heartbeat reports to the rings."""
 
     def note_silence(self, rail: str, is_silent: bool) -> None: ...
 
@@ -31,7 +31,7 @@ class Checks(Protocol):
 @dataclass
 class _Peer:
     address: tuple[str, int]
-    token: bytes = field(default_factory=lambda: os.urandom(udp.TOKEN_BYTES))  # only it can answer with this
+    token: bytes = field(default_factory=lambda: os.urandom(udp.TOKEN_BYTES))  # proves a reply
     unanswered: int = 0
     has_answered: bool = False
 
@@ -39,9 +39,9 @@ class _Peer:
 class Heartbeat:
     """One port's peers and their replies. `FabricService` gives it peers, and `keep_beating` runs it."""
 
-    def __init__(self, rail: str, binding: udp.Binding, checks: Checks) -> None:
+    def __init__(self, rail: str, binding: udp.Binding, listener: HeartbeatListener) -> None:
         self._pinger = udp.Pinger(binding)
-        self._rail, self._checks = rail, checks
+        self._rail, self._listener = rail, listener
         self.peers: dict[str, _Peer] = {}  # by member, the next to be pinged first
         self.is_silent = False
         self.mute_rounds = 0  # in a row, in which it had peers and none answered
@@ -73,7 +73,7 @@ class Heartbeat:
             self._ping(peer)
 
     def has_missed(self, pings: int) -> bool:
-        """Read the replies, and return whether a peer that used to answer has missed just so many."""
+        """Read the replies. Return whether a peer that used to answer has missed exactly `pings` pings."""
         answered, refused = self._pinger.read()
         for name, peer in list(self.peers.items()):
             # Its agent has stopped or is on hold. A peer that has never answered may be behind a firewall.
@@ -85,13 +85,13 @@ class Heartbeat:
         return any(peer.has_answered and peer.unanswered == pings for peer in self.peers.values())
 
     def report_misses(self) -> None:
-        """Tell the rings if the retries have brought few replies, or none."""
+        """Report to the rings if few peers, or none, have answered the retries."""
         known = [peer for peer in self.peers.values() if peer.has_answered]
         stopped = sum(peer.unanswered >= RETRIES for peer in known)
         if stopped >= MIN_PEERS and all(peer.unanswered >= RETRIES for peer in self.peers.values()):
             self._set_silent(is_silent=True)
         elif stopped >= MIN_PEERS:
-            self._checks.note_loss(self._rail)
+            self._listener.note_loss(self._rail)
 
     def _ping(self, peer: _Peer) -> None:
         peer.unanswered += 1
@@ -100,7 +100,7 @@ class Heartbeat:
     def _set_silent(self, *, is_silent: bool) -> None:
         if is_silent != self.is_silent:
             self.is_silent = is_silent
-            self._checks.note_silence(self._rail, is_silent)
+            self._listener.note_silence(self._rail, is_silent)
 
 
 async def keep_beating(heartbeats: Callable[[], Collection[Heartbeat]]) -> None:

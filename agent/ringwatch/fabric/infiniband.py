@@ -5,13 +5,12 @@ Adaptive routing may send any packet over any uplink, so no traffic can single o
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 
 from msgspec.structs import replace
 
 from ringwatch.collectors import mad
-from ringwatch.collectors.mad_client import Get, MadError, MadPort
-from ringwatch.fabric.ib_witnesses import Witnesses, far_ends
+from ringwatch.collectors.mad_client import Get, MadError, MadPort, Route
 from ringwatch.health.engine import Counters
 from ringwatch.health.rules.link_quality import ERROR_WINDOW, INFINIBAND_LIMITS
 from ringwatch.model.fabric import FabricFault, FabricScope, LeafStatus, Limit, Uplink, UplinkState
@@ -36,7 +35,7 @@ class InfinibandUplinks:
         port: Callable[[], MadPort | None],
         wall: Callable[[], float],
     ) -> None:
-        """`port` gives the local port, or None while it is down."""
+        """`port` returns the local port, or None while it is down."""
         self._rail, self._switch, self._port, self._wall = rail, switch, port, wall
         self._faults: tuple[FabricFault, ...] = ()
         self._start(KnownLeaf())
@@ -45,7 +44,7 @@ class InfinibandUplinks:
         try:
             await self._read()
         except MadError as error:
-            # What was found stays, since a leaf that cannot be read has not been repaired.
+            # The faults stay, since a leaf that cannot be read is not known to be repaired.
             untested = (Uplink(_link(each.far), UplinkState.UNTESTED) for each in self._uplinks.values())
             return self._status(tuple(untested), Limit.UNREADABLE, f"the leaf cannot be read: {error}")
         self._judge()
@@ -54,7 +53,7 @@ class InfinibandUplinks:
         return self._status(tuple(self._uplink(port) for port in sorted(self._uplinks)))
 
     def restore(self, saved: LeafStatus) -> None:
-        """Take up the faults of an earlier run. They need no new confirmation."""
+        """Restore the faults from before a restart. They need no new confirmation."""
         self._start(saved.known or KnownLeaf())
         self._faults = saved.faults
         kinds = {fault.link: fault.kind for fault in saved.faults}
@@ -73,11 +72,11 @@ class InfinibandUplinks:
 
     def _start(self, known: KnownLeaf) -> None:
         self._guid, self._uplinks = known.guid, dict(known.uplinks)
-        self._witnesses = Witnesses(known.witnesses)
+        self._witnesses = _Witnesses(known.witnesses)
         self._started = self._wall()
         self._rounds = 0
         self._infos: dict[int, mad.PortInfo] = {}
-        self._lost: dict[int, str] = {}  # by port: how it shows
+        self._lost: dict[int, str] = {}  # by port: the symptom
         self._lost_rounds, self._slow_rounds = Counter[int](), Counter[int]()
         self._slow: dict[int, str] = {}
         self._dead_spines: dict[str, int] = {}  # by GUID: how many other leaves have lost it
@@ -97,7 +96,7 @@ class InfinibandUplinks:
             self._start(KnownLeaf(guid=leaf.guid))
         if self._rounds % ROUNDS_PER_SCAN == 0:
             others = (port for port in range(1, leaf.ports + 1) if port not in (leaf.port, *self._uplinks))
-            await self._note_far_ends(gets, await far_ends(gets, (), others))
+            await self._note_far_ends(gets, await _far_ends(gets, (), others))
         await self._read_links(gets)
         working = {port: each.far for port, each in self._uplinks.items() if port not in self._lost}
         await self._read_counters(gets, working)
@@ -255,7 +254,7 @@ class InfinibandUplinks:
         if errors := self._errors.get(port):
             risen = ", ".join(f"{name} by {amount:.0f} at {end}" for (end, name), amount in errors.items())
             return f"has raised {risen} within {ERROR_WINDOW // 60} minutes"
-        # A restart loses the counters' history, so earlier errors stand until a whole window has passed.
+        # A restart loses the counters' history, so saved errors count until a whole window has passed.
         return self._uplinks[port].errors if self._wall() - self._started < ERROR_WINDOW else ""
 
     def _new_faults(self) -> Iterator[FabricFault]:
@@ -266,9 +265,12 @@ class InfinibandUplinks:
             evidence = f"this leaf has lost every link to {name}, and so has each other leaf asked ({others})"
             yield FabricFault(scope=FabricScope.SPINE, kind=UplinkState.DOWN, link=guid, evidence=evidence)
         for port, known in sorted(self._uplinks.items()):
-            link, state, detail = (uplink := self._uplink(port)).link, uplink.state, uplink.detail
-            if state in (UplinkState.DOWN, UplinkState.LOSSY) and known.far.guid not in self._dead_spines:
-                yield FabricFault(scope=FabricScope.UPLINK, kind=state, link=link, evidence=detail)
+            uplink = self._uplink(port)
+            is_bad = uplink.state in (UplinkState.DOWN, UplinkState.LOSSY)
+            if is_bad and known.far.guid not in self._dead_spines:
+                yield FabricFault(
+                    scope=FabricScope.UPLINK, kind=uplink.state, link=uplink.link, evidence=uplink.detail
+                )
 
     def _status(
         self, uplinks: tuple[Uplink, ...], reason: Limit | None = None, limit: str = ""
@@ -292,3 +294,98 @@ class InfinibandUplinks:
 
 def _link(far: FarEnd) -> str:
     return f"{far.guid}/{far.port}"
+
+
+WITNESSES = 3
+MAX_CANDIDATES = 8  # a spine's other neighbours may be core switches, or the leaves of other spines
+
+
+async def _far_ends(gets: MadPort, route: Route, ports: Iterable[int]) -> dict[int, mad.NodeInfo]:
+    """Identify what answers behind these ports of the switch at `route`, if they are active."""
+    ports, active = list(ports), []
+    replies = await gets.ask([Get(mad.PORT_INFO, route, port) for port in ports])
+    for port, info in zip(ports, map(mad.port_info, replies), strict=True):
+        if info and info.state == mad.ACTIVE:
+            active.append(port)
+        elif info:
+            gets.link_went_down((*route, port))
+    replies = await gets.ask([Get(mad.NODE_INFO, (*route, port)) for port in active])
+    return {port: node for port, node in zip(active, map(mad.node_info, replies), strict=True) if node}
+
+
+class _Witnesses:
+    """A few other leaves, and their cables to this leaf's spines. They show whether a spine is lost to all.
+
+    They are learnt while the spines work, since a dead spine cannot list its neighbours. They are asked
+    through the other spines.
+    """
+
+    def __init__(self, known: Mapping[str, dict[int, FarEnd]]) -> None:
+        self.known = dict(known)
+        self._found: dict[str, dict[int, FarEnd]] | None = None if known else {}  # during a search
+        self._candidates: list[tuple[Route, mad.NodeInfo]] = []
+
+    def search_again(self) -> None:
+        """Start a new search, to follow changes in the cabling. The known leaves are used until it ends."""
+        self._found, self._candidates = {}, []
+
+    async def learn_one(self, gets: MadPort, leaf: str, working: Mapping[int, FarEnd]) -> None:
+        """Look at one more leaf, if a search is on. `working` has this leaf's good uplinks, by port."""
+        spines = {far.guid for far in working.values()}
+        if self._found is None or len(spines) < 2:
+            return
+        if not any(route[0] in working for route, _ in self._candidates):
+            self._candidates = await _switches_behind(gets, leaf, *min(working.items()))
+        if self._candidates:
+            route, node = self._candidates.pop(0)
+            ends = await _far_ends(gets, route, range(1, node.ports + 1))
+            uplinks = {
+                port: FarEnd(each.guid, each.port) for port, each in ends.items() if each.guid in spines
+            }
+            if len({far.guid for far in uplinks.values()}) > 1:
+                self._found[node.guid] = uplinks
+        if len(self._found) >= WITNESSES or not self._candidates:
+            self.known, self._found = self._found, None
+
+    async def have_lost(self, gets: MadPort, spine: str, working: Mapping[int, FarEnd]) -> int | None:
+        """Count the leaves that have lost the spine: 0 if any has it, and None if too few can be asked."""
+        cabled = {
+            guid: ports
+            for guid, uplinks in self.known.items()
+            if (ports := [port for port, far in uplinks.items() if far.guid == spine])
+        }
+        lost = 0
+        for guid, ports in cabled.items():
+            if (route := await self._route_to(gets, guid, working)) is None:
+                continue
+            for port in ports:
+                gets.trust((*route, port))
+            if any(node.guid == spine for node in (await _far_ends(gets, route, ports)).values()):
+                return 0
+            lost += gets.is_answering(route)
+        return lost if lost >= min(2, len(cabled)) else None
+
+    async def _route_to(self, gets: MadPort, guid: str, working: Mapping[int, FarEnd]) -> Route | None:
+        own_ports = {far.guid: port for port, far in working.items()}
+        routes = [
+            (own_ports[far.guid], far.port) for far in self.known[guid].values() if far.guid in own_ports
+        ]
+        for uplink, downlink in routes[:2]:
+            gets.trust((uplink, downlink))
+            node = (await _far_ends(gets, (uplink,), [downlink])).get(downlink)
+            if node and node.guid == guid:
+                return uplink, downlink
+        return None
+
+
+async def _switches_behind(
+    gets: MadPort, leaf: str, uplink: int, far: FarEnd
+) -> list[tuple[Route, mad.NodeInfo]]:
+    """List a spine's other switches. Each leaf starts after its own port, so leaves get different ones."""
+    (reply,) = await gets.ask([Get(mad.NODE_INFO, (uplink,))])
+    count = spine.ports if (spine := mad.node_info(reply)) else 0
+    ends = await _far_ends(gets, (uplink,), [*range(far.port + 1, count + 1), *range(1, far.port)])
+    others: dict[str, tuple[Route, mad.NodeInfo]] = {
+        node.guid: ((uplink, port), node) for port, node in ends.items() if node.is_switch
+    }
+    return [each for guid, each in others.items() if guid != leaf][:MAX_CANDIDATES]

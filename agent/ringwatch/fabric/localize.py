@@ -1,6 +1,6 @@
-"""Names the uplink, the spine or the leaf that explains what flows have lost, or names nothing.
+"""Finds the uplink, spine or leaf that explains the flows' losses, if any. These rules are pure.
 
-A sweeper names only its own leaf's uplinks, and the spines that they end on. These rules are pure.
+A sweeper blames only its own leaf's uplinks, and the spines that they end on.
 """
 
 from collections import defaultdict
@@ -20,7 +20,8 @@ MIN_LOST = 2  # packets, with each partner
 MIN_LOSS = 0.003
 MAX_CONTROL_LOSS = 0.1  # beyond this, the trouble is the partner's or the sweeper's own
 WORSE_THAN_CONTROLS = 8
-MIN_EXPECTED_LOSSES = 4  # that flows would have had on a bad spine, for their passing to count
+# A spine is cleared only by flows that would have lost this many packets if it were bad.
+MIN_EXPECTED_LOSSES = 4
 
 
 class Sample(NamedTuple):
@@ -43,13 +44,15 @@ def total(samples: Iterable[Sample]) -> Sample:
     return Sample(*map(sum, zip(*samples, strict=True)))
 
 
-class NoFault(Enum):
+class Unblamed(Enum):
+    """The outcome of a test that names no fault."""
+
     CLEAN = auto()
     UNSURE = auto()
     UNLOCATED = auto()  # packets are lost, but the flows do not show where
 
 
-Outcome = FabricFault | NoFault
+Outcome = FabricFault | Unblamed
 
 
 class Suspect(NamedTuple):
@@ -69,23 +72,22 @@ def judge_uplink(
 
     `answering` has the links whose spines have just answered a trace.
     """
-    sound = _sound_pairs(suspect, routes, samples, suspected)
-    compared = [each for each in sound.values() if each.crossing]
+    comparable = _comparable_pairs(suspect, routes, samples, suspected)
+    compared = [each for each in comparable.values() if each.crossing]
     totals = [total(each.crossing) for each in compared]
     whole, control = total(totals), total(each.control for each in compared)
     if not compared:
-        return NoFault.UNSURE
-    if not all(each.lost for each in totals) or whole.loss < max(
-        WORSE_THAN_CONTROLS * control.loss, MIN_LOSS
-    ):
-        return NoFault.CLEAN
+        return Unblamed.UNSURE
+    min_loss = max(WORSE_THAN_CONTROLS * control.loss, MIN_LOSS)
+    if not all(each.lost for each in totals) or whole.loss < min_loss:
+        return Unblamed.CLEAN
     if any(each.lost < MIN_LOST for each in totals) or len(totals) < min(MIN_PARTNERS, len(routes.partners)):
-        return NoFault.UNSURE
+        return Unblamed.UNSURE
     flows = [sample for each in compared for sample in each.crossing]
     if any(each.is_dead for each in flows) and not all(each.lost for each in flows):
-        return NoFault.UNLOCATED  # the address stands for several cables
+        return Unblamed.UNLOCATED  # several cables share the address
     if routes.bypasses:
-        members = {member for pair in sound for member in pair}
+        members = {member for pair in comparable for member in pair}
         bypassing = {flow: samples[flow] for flow in routes.bypassing(suspect.link) if flow in samples}
         by_pair = _by_pair(bypassing, (pair for pair in routes.bypasses if set(pair) <= members))
         scope = _scope_by_bypass(
@@ -94,7 +96,7 @@ def judge_uplink(
     else:
         scope = _scope_by_traces(suspect.link, routes, answering) if whole.is_dead else None
     if scope is None:
-        return NoFault.UNLOCATED
+        return Unblamed.UNLOCATED
     way = "to" if suspect.is_outward else "from"
     leaves = "one other leaf" if len(totals) == 1 else f"{len(totals)} other leaves"
     evidence = (
@@ -102,7 +104,7 @@ def judge_uplink(
         f"and {control.lost} of {control.sent} on other uplinks"
     )
     kind = UplinkState.DOWN if whole.is_dead else UplinkState.LOSSY
-    return fault_at(scope, kind, suspect.link, routes.spine_of(suspect.link), evidence)
+    return _fault_at(scope, kind, suspect.link, routes.spine_of(suspect.link), evidence)
 
 
 class _Comparison(NamedTuple):
@@ -110,18 +112,18 @@ class _Comparison(NamedTuple):
     control: Sample  # the best flow over another uplink
 
 
-def _sound_pairs(
+def _comparable_pairs(
     suspect: Suspect, routes: RouteMap, samples: Samples, suspected: Collection[str]
 ) -> dict[Pair, _Comparison]:
     """Return the pairs whose control flows get through."""
-    sound = {}
+    comparable = {}
     for pair, flows in _by_pair(samples, suspect.pairs(routes)).items():
         others = (each for flow, each in flows.items() if routes.own_link(flow) not in suspected)
         control = min(others, key=lambda each: each.loss, default=None)
         if control and control.loss <= MAX_CONTROL_LOSS:
             crossing = [each for flow, each in flows.items() if routes.own_link(flow) == suspect.link]
-            sound[pair] = _Comparison(crossing, control)
-    return sound
+            comparable[pair] = _Comparison(crossing, control)
+    return comparable
 
 
 def _scope_by_bypass(own: Sample, bypasses: Sequence[Sample], pairs: int) -> FabricScope | None:
@@ -130,15 +132,14 @@ def _scope_by_bypass(own: Sample, bypasses: Sequence[Sample], pairs: int) -> Fab
     if clean.sent * own.loss >= MIN_EXPECTED_LOSSES:
         return FabricScope.UPLINK
     # With a pair left out, one partner's own bad uplink could fail the rest.
-    if len(bypasses) == pairs and all(
-        each.lost >= MIN_LOST and 4 * each.loss >= own.loss for each in bypasses
-    ):
+    all_fail = all(each.lost >= MIN_LOST and 4 * each.loss >= own.loss for each in bypasses)
+    if all_fail and len(bypasses) == pairs:
         return FabricScope.SPINE
     return None
 
 
 def _scope_by_traces(link: str, routes: RouteMap, answering: set[Link]) -> FabricScope | None:
-    """With two leaves, every flow crosses an uplink of each. No trace gets over the dead one."""
+    """Locate a dead link by traces. With only two leaves, every flow crosses an uplink of each."""
     theirs = {each for each in routes.spine_of(link) if each[0] != routes.me}
     if (routes.me, link) in answering or not theirs:
         return None
@@ -153,24 +154,21 @@ def judge_withdrawn(
     `spine` is as it was known then, and `crossed` has the links that this round's traces have crossed.
     """
     if routes.hides_a_link or not routes.has_searched(routes.outward, known_links):
-        return NoFault.UNSURE
+        return Unblamed.UNSURE
     witnesses = {member for member, _ in spine}.intersection(routes.partners)
     if len(witnesses) < MIN_PARTNERS:
-        return NoFault.UNSURE
+        return Unblamed.UNSURE
     evidence = "no route crosses it any more"
     if spine & crossed:
-        return fault_at(FabricScope.UPLINK, UplinkState.DOWN, link, spine, evidence)
+        return _fault_at(FabricScope.UPLINK, UplinkState.DOWN, link, spine, evidence)
     was_seen = any(address in routes.uplinks(member) for member, address in spine)
-    if (
-        not was_seen
-        and len(witnesses) == len(routes.partners)
-        and routes.has_searched(routes.bypasses, known_links)
-    ):
-        return fault_at(FabricScope.SPINE, UplinkState.DOWN, link, spine, evidence)
-    return NoFault.UNSURE
+    has_all_witnesses = len(witnesses) == len(routes.partners)
+    if not was_seen and has_all_witnesses and routes.has_searched(routes.bypasses, known_links):
+        return _fault_at(FabricScope.SPINE, UplinkState.DOWN, link, spine, evidence)
+    return Unblamed.UNSURE
 
 
-def fault_at(
+def _fault_at(
     scope: FabricScope, kind: UplinkState, link: str, spine: frozenset[Link], evidence: str
 ) -> FabricFault:
     if scope is FabricScope.UPLINK:
@@ -203,12 +201,12 @@ def judge_leaf(routes: RouteMap, mate: str, samples: Samples) -> Outcome:
     own = max(lossy_flows(routes.outward), lossy_flows(routes.inward), key=share)
     bypasses, inside = lossy_flows(routes.bypasses), lossy_flows([(routes.me, mate), (mate, routes.me)])
     if len(own) < MIN_PARTNERS or not bypasses or not inside:
-        return NoFault.UNSURE
+        return Unblamed.UNSURE
     if WORSE_THAN_BYPASSES * max(share(bypasses), *map(len, inside)) >= share(own):
-        return NoFault.CLEAN
+        return Unblamed.CLEAN
     lossy = [each for flows in own for each in flows]
     if len(lossy) < MIN_LOSSY_FLOWS or not all(own):
-        return NoFault.UNSURE
+        return Unblamed.UNSURE
     return FabricFault(
         scope=FabricScope.UPLINK,
         kind=UplinkState.DOWN if 2 * sum(each.is_dead for each in lossy) > len(lossy) else UplinkState.LOSSY,
@@ -233,7 +231,7 @@ RETESTS = {UplinkState.DOWN: 2, UplinkState.LOSSY: 4}
 
 
 @dataclass
-class Verdict:
+class FaultTracker:
     """The progress of one fault towards being raised or cleared."""
 
     fault: FabricFault | None = None
@@ -247,7 +245,7 @@ class Verdict:
         return bool(self.fault or self.pending)
 
     def record(self, outcome: Outcome, now: float, confirmations: int = 0) -> None:
-        """`confirmations` takes the place of the usual number."""
+        """Record one round's outcome. `confirmations` overrides the usual number for its kind."""
         if isinstance(outcome, FabricFault):
             agrees = self.pending is not None and self.pending.scope is outcome.scope
             self.pending, self.failures, self.passes = outcome, self.failures + 1 if agrees else 1, 0
@@ -255,9 +253,9 @@ class Verdict:
             self.needed = max(so_far, confirmations or CONFIRMATIONS[outcome.kind])
             if self.failures >= self.needed:
                 self.fault = replace(outcome, since=self.fault.since if self.fault else now)
-        elif outcome is NoFault.CLEAN:
+        elif outcome is Unblamed.CLEAN:
             self.pending, self.failures, self.passes = None, 0, self.passes + 1
             if self.fault and self.passes >= RETESTS[self.fault.kind]:
                 self.fault = None
-        elif outcome is NoFault.UNLOCATED:
+        elif outcome is Unblamed.UNLOCATED:
             self.pending, self.failures = None, 0

@@ -4,12 +4,13 @@ import asyncio
 import contextlib
 import functools
 import random
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from typing import Protocol
 
-from ringwatch.fabric.flows import End, FabricClient, FlowRunner
+from ringwatch.fabric.flows import FabricClient, FlowEnd, FlowRunner
 from ringwatch.fabric.responder import is_host_address
 from ringwatch.fabric.routes import SPINE_PATH, Flow
+from ringwatch.jobs.registry import MemberList
 from ringwatch.model.fabric import SOURCE_PORTS, PortProfile
 from ringwatch.model.jobs import JobFinding
 from ringwatch.model.protocol import Locate, PeerError
@@ -21,28 +22,19 @@ SAMPLE = 8
 NEARBY = 256  # members on either side by name, which are likely to be under the same spines
 
 
-class Group(Protocol):
-    @property
-    def me(self) -> Member: ...
-
-    @property
-    def members(self) -> Mapping[str, Member]:
-        """The members of this agent's group by name, itself included."""
-
-
-class Peers(Protocol):
+class RingPeers(Protocol):
     """What the rings know of the other members."""
 
     @property
-    def cluster(self) -> Group: ...
+    def cluster(self) -> MemberList: ...
 
     def leaf_mates(self, rail: str) -> list[str]: ...
 
 
-class Directory:
+class PortDirectory:
     """Asks members for their ports. Within a round the rails share the answers, and a random sample."""
 
-    def __init__(self, peers: Peers, client: FabricClient, rng: random.Random) -> None:
+    def __init__(self, peers: RingPeers, client: FabricClient, rng: random.Random) -> None:
         self.peers = peers
         self._client = client
         self._rng = rng
@@ -66,16 +58,16 @@ class Directory:
             self._nearby = group, names[max(place - NEARBY, 0) : place + NEARBY]
         return self._some_of(self._nearby[1])
 
-    async def end(self, name: str, rail: str) -> End | None:
+    async def end(self, name: str, rail: str) -> FlowEnd | None:
         """Return a member's port, or None if it does not answer or the port is not usable."""
         if (member := self.peers.cluster.members.get(name)) is None:
             return None
         if name not in self._answers:
             self._answers[name] = asyncio.create_task(self._ask(member))
         port = (await asyncio.shield(self._answers[name])).get(rail)
-        return End(member, port) if port else None
+        return FlowEnd(member, port) if port else None
 
-    async def ip_ends(self, names: Iterable[str], rail: str, own_address: str) -> list[End]:
+    async def ip_ends(self, names: Iterable[str], rail: str, own_address: str) -> list[FlowEnd]:
         """Return those of the members' ports that have an address of the same family."""
         ends = await asyncio.gather(*(self.end(name, rail) for name in dict.fromkeys(names)))
         return [
@@ -108,7 +100,7 @@ class Election:
     The order is a hash, so it needs no agreement. Two nodes that both test a leaf do no harm.
     """
 
-    def __init__(self, rail: str, leaf: str, directory: Directory) -> None:
+    def __init__(self, rail: str, leaf: str, directory: PortDirectory) -> None:
         self._rail, self._leaf = rail, leaf
         self._directory = directory
         self._ahead: list[str] | None = None
@@ -120,7 +112,10 @@ class Election:
         self._rounds_left = 0
 
     async def is_mine(self) -> bool:
-        """Call this once in each round. The next in line looks often, and those further back seldom."""
+        """Return whether this node tests the leaf. Call it once in each round.
+
+        The node that is next in line asks those ahead of it often, and nodes further back ask seldom.
+        """
         peers = self._directory.peers
         rank = functools.partial(election_rank, self._rail)
         own_rank = rank(peers.cluster.me.name)
@@ -148,7 +143,8 @@ class Election:
 
 
 PARTNERS = 3
-SCOUTS = 3  # flows that are traced to a candidate
+CANDIDATE_FLOWS = 3  # flows that are traced to a candidate
+MATES_TRIED = 3
 EAGER_SEARCHES, SEARCH_ROUNDS = 8, 20
 MAX_MISSES = 3
 
@@ -157,7 +153,7 @@ class SweepPartners:
     """A sweeper's partners: one node on each of a few other leaves, under the same spines if possible."""
 
     def __init__(
-        self, rail: str, me: End, directory: Directory, runner: FlowRunner, rng: random.Random
+        self, rail: str, me: FlowEnd, directory: PortDirectory, runner: FlowRunner, rng: random.Random
     ) -> None:
         self._rail, self._me = rail, me
         self._directory, self._runner, self._rng = directory, runner, rng
@@ -180,18 +176,18 @@ class SweepPartners:
 
     async def update(self) -> None:
         """Look for more or better partners: in each round at first, and later seldom."""
-        if len(self._hops) == PARTNERS and all(self._flaw(*each) == (0, 0) for each in self._hops.items()):
+        if len(self._hops) == PARTNERS and all(self._rank(*each) == (0, 0) for each in self._hops.items()):
             return
         self._searches += 1
         if self._searches > EAGER_SEARCHES and self._searches % SEARCH_ROUNDS:
             return
-        reached = await self._scout()
-        # With nobody in reach, the trouble is here, and the map will be of use again.
+        reached = await self._trace_candidates()
+        # If nobody is in reach, the fault is at this end. Keep the partners, and so the map.
         if not reached and all(map(self.is_failing, self._hops)):
             return
         kept = {name: hops for name, hops in self._hops.items() if self._misses.get(name, 0) < MAX_MISSES}
         by_leaf: dict[str, tuple[str, int]] = {}
-        for name, hops in sorted((kept | reached).items(), key=lambda each: self._flaw(*each)):
+        for name, hops in sorted((kept | reached).items(), key=lambda each: self._rank(*each)):
             by_leaf.setdefault(self._runner.ends[name].port.leaf, (name, hops))
         self._hops = dict(sorted(list(by_leaf.values())[:PARTNERS]))
         self._misses = {name: count for name, count in self._misses.items() if name in self._hops}
@@ -200,12 +196,12 @@ class SweepPartners:
     async def mate(self) -> str:
         """Return another node of the sweeper's own leaf, or "" if none answers."""
         mates = self._directory.peers.leaf_mates(self._rail)
-        for end in await self._ends(self._rng.sample(mates, min(len(mates), SCOUTS))):
+        for end in await self._ends(self._rng.sample(mates, min(len(mates), MATES_TRIED))):
             self._runner.ends[end.member.name] = end
             return end.member.name
         return ""
 
-    async def _scout(self) -> dict[str, int]:
+    async def _trace_candidates(self) -> dict[str, int]:
         """Trace a few flows to members on other leaves, and return the hops to each that they reach."""
         directory, me = self._directory, self._me
         failing = [name for name in self._hops if self.is_failing(name)]
@@ -218,8 +214,8 @@ class SweepPartners:
             for name, hops in self._hops.items()
             if name not in failing and hops == SPINE_PATH
         }
-        by_leaf: dict[str, End] = {}
-        # Switches ration their answers by host, and a leaf's sweeper needs its share for its own traces.
+        by_leaf: dict[str, FlowEnd] = {}
+        # Switches limit their ICMP errors by host, so leaves' own sweepers, which need theirs, come last.
         names.sort(key=functools.partial(election_rank, self._rail), reverse=True)
         for end in await self._ends(names):
             if end.port.leaf not in ("", me.port.leaf, *good):
@@ -230,14 +226,17 @@ class SweepPartners:
         flows = (
             Flow(me.member.name, name, source)
             for name in ends
-            for source in self._rng.sample(SOURCE_PORTS, SCOUTS)
+            for source in self._rng.sample(SOURCE_PORTS, CANDIDATE_FLOWS)
         )
         paths = await self._runner.trace(flows)
         return {flow.receiver: len(path.hops) for flow, path in paths.items() if path.arrived}
 
-    async def _ends(self, names: Iterable[str]) -> list[End]:
+    async def _ends(self, names: Iterable[str]) -> list[FlowEnd]:
         return await self._directory.ip_ends(names, self._rail, self._me.port.address)
 
-    def _flaw(self, name: str, hops: int) -> tuple[int, int]:
-        """Order partners, the best first. One without a router in between may be on the same switch."""
+    def _rank(self, name: str, hops: int) -> tuple[int, int]:
+        """Return a sort key, the best partner first.
+
+        One with no router in between may be on the same switch.
+        """
         return self._misses.get(name, 0) >= MAX_MISSES, 0 if hops == SPINE_PATH else 1 if hops else 2

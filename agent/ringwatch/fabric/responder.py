@@ -1,4 +1,4 @@
-"""Does one port's part in sweeps: it traces, sends and counts the flows that a leaf's sweeper asks for."""
+"""Answers a sweeper's requests on one port: traces, sends and counts flows."""
 
 import asyncio
 import contextlib
@@ -18,16 +18,16 @@ MAX_BUSY = 4  # sends and traces at once, on all ports together
 Counters = list[udp.Counter | None]  # None for a flow that cannot be counted
 
 
-class Limits:
-    """What a node's responders share, so that many sweepers together cannot use up its file descriptors."""
+class SharedLimits:
+    """Limits that a node's responders share, so that many sweepers cannot use up its file descriptors."""
 
     def __init__(self, traffic: OwnTraffic | None = None) -> None:
         self._traffic = traffic or OwnTraffic()
         self.counted: set[tuple[str, int]] = set()  # each flow's sender and source port
-        self.turns = asyncio.Semaphore(MAX_BUSY)
+        self.concurrency = asyncio.Semaphore(MAX_BUSY)
 
     @contextlib.contextmanager
-    def moving(self, packets: int, size: int) -> Iterator[None]:
+    def own_traffic(self, packets: int, size: int) -> Iterator[None]:
         """Declare these packets as the agent's own, so that they are not taken for a job's."""
         total = packets * (size + HEADERS)
         self._traffic.begin(total)
@@ -55,7 +55,7 @@ class ByteBudget:
 class Responder:
     """One port's answers to `Trace`, `Exchange` and `Collect`. `FabricService` has one for each IP rail."""
 
-    def __init__(self, listener: udp.Listener, limits: Limits, interval: float) -> None:
+    def __init__(self, listener: udp.Listener, limits: SharedLimits, interval: float) -> None:
         self.listener = listener
         self._limits = limits
         self._budget = ByteBudget(interval)
@@ -71,16 +71,16 @@ class Responder:
         match request:
             case Trace():
                 _check_addresses(request.flows)
-                async with self._limits.turns:
-                    with self._limits.moving(2 * len(request.flows) * request.last_hop, 0):
+                async with self._limits.concurrency:
+                    with self._limits.own_traffic(2 * len(request.flows) * request.last_hop, 0):
                         return await udp.trace(self.listener.binding, request.flows, request.last_hop)
             case Exchange():
                 _check_addresses([*request.expect, *request.send])
                 self._budget.spend(request)
                 if request.expect:
                     self._expect(request)
-                async with self._limits.turns:
-                    with self._limits.moving(_packets(request.send), request.size):
+                async with self._limits.concurrency:
+                    with self._limits.own_traffic(_packets(request.send), request.size):
                         return await udp.send(self.listener.binding, request.send, request.size)
             case Collect():
                 return await self._collect(request.ticket)
@@ -89,7 +89,7 @@ class Responder:
         ticket, trains = request.ticket, request.expect
         self._release(ticket)
         stack = contextlib.ExitStack()
-        stack.enter_context(self._limits.moving(_packets(trains), request.size))
+        stack.enter_context(self._limits.own_traffic(_packets(trains), request.size))
         self._open[ticket] = [self._counter(train, stack) for train in trains], stack
         stack.callback(self._loop.call_later(LEASE, self._release, ticket).cancel)
 
@@ -124,7 +124,7 @@ class Responder:
 
 
 def is_host_address(text: str) -> bool:
-    """Whether a peer's text is one host's IP address. A name would block the agent while it resolves."""
+    """Whether a peer sent one host's IP address. A host name would block the agent while it resolves."""
     try:
         address = ipaddress.ip_address(text)
     except ValueError:

@@ -22,7 +22,7 @@ SPINE_PATH = 2  # the hops of a path through one spine: the spine, and the recei
 MIN_BATCH, MAX_BATCH = 4, 48  # fresh flows in one step; switches limit their ICMP errors
 MAX_PENDING = 8
 LIMITED_SILENCES = 12
-# In traces for each known link. An uplink that is in use escapes one pair's with a chance of e^-5.
+# Traces for each known link. One pair's traces then miss an uplink in use with a chance of e^-5.
 SEARCH_DEPTH, MIN_SEARCH = 5, 8
 # Steps without a whole trace until a search stops. A switch that has answered before may only be busy.
 MUTE_SWITCH_STEPS, BUSY_SWITCH_STEPS = 8, 24
@@ -58,7 +58,7 @@ class _Search:
         self._batch = MIN_BATCH
         self.whole = 0  # traces that showed every hop
         self._since_news = 0
-        self._barren_steps = 0
+        self._steps_without_trace = 0
 
     @property
     def is_complete(self) -> bool:
@@ -71,7 +71,7 @@ class _Search:
 
     @property
     def is_stalled(self) -> bool:
-        return self._barren_steps >= (BUSY_SWITCH_STEPS if self.first_hops else MUTE_SWITCH_STEPS)
+        return self._steps_without_trace >= (BUSY_SWITCH_STEPS if self.first_hops else MUTE_SWITCH_STEPS)
 
     @property
     def hides_a_link(self) -> bool:
@@ -87,12 +87,15 @@ class _Search:
         return [*self.pending, *itertools.islice(fresh, self._batch if forced or not self.is_complete else 0)]
 
     def learn(self, paths: Mapping[int, Path], *, others_answered: bool) -> None:
-        """`others_answered` is for the sender's other pairs, which may have used up the switches' answers."""
+        """Record traces.
+
+        `others_answered`: the sender's other pairs may have used up the switches' ICMP limit.
+        """
         fresh = [path for source, path in paths.items() if source not in self.pending]
         mostly_whole = 4 * sum(path.arrived and not path.is_whole for path in fresh) <= len(fresh)
         any_whole = any(path.is_whole for path in paths.values())
         self._batch = min(2 * self._batch, MAX_BATCH) if mostly_whole and any_whole else MIN_BATCH
-        self._barren_steps = 0 if any_whole else self._barren_steps + (not others_answered)
+        self._steps_without_trace = 0 if any_whole else self._steps_without_trace + (not others_answered)
         for source, traced in paths.items():
             before = self.pending.pop(source, None)
             path = _merged(before, traced) if before else traced
@@ -140,7 +143,7 @@ class RouteMap:
         pairs = [*self.outward, *self.inward, *self.bypasses]
         self._searches = {pair: _Search(first_source) for pair in pairs}
         self.routes: dict[Flow, Route] = {}
-        self.confirmed_uplinks: list[str] = []  # that several flows cross; one trace could be forged
+        self.confirmed_uplinks: list[str] = []  # crossed by several flows, as one could be forged
         self._own_links: dict[Flow, str] = {}
         self._spines: dict[Link, frozenset[Link]] = {}
 
@@ -175,7 +178,7 @@ class RouteMap:
         return [flow for turn in itertools.zip_longest(*queues) for flow in turn if flow]
 
     def learn(self, asked: Iterable[Flow], paths: Mapping[Flow, Path]) -> None:
-        """Take in the traces of the flows that `to_trace` gave. `paths` lacks those of a silent sender."""
+        """Record the traces of the flows that `to_trace` gave. `paths` lacks those of a silent sender."""
         by_pair: dict[Pair, dict[int, Path]] = defaultdict(dict)
         for flow in asked:
             by_pair[flow.pair][flow.source] = paths.get(flow, Path())
@@ -192,7 +195,7 @@ class RouteMap:
         self.confirmed_uplinks = [link for link, flows in crossings.items() if link and flows > 1]
 
     def note_first_hops(self, paths: Mapping[Flow, Path]) -> None:
-        """Take in traces that went only as far as the spine."""
+        """Record traces that went only as far as the spine."""
         for flow, path in paths.items():
             if path.first_hop:
                 self._searches[flow.pair].first_hops[path.first_hop] += 1
@@ -211,7 +214,7 @@ class RouteMap:
         return {address for each in sent for address in each.first_hops}
 
     def has_searched(self, pairs: Iterable[Pair], links: int) -> bool:
-        """Whether each pair has been traced so often that none of so many uplinks can have escaped."""
+        """Whether each pair has been traced often enough to have crossed all of `links` uplinks."""
         return all(self._searches[pair].first_hops.total() >= SEARCH_DEPTH * links for pair in pairs)
 
     def spine_of(self, link: str) -> frozenset[Link]:

@@ -10,11 +10,11 @@ from msgspec.structs import replace
 
 from ringwatch.collectors.ib_switches import InfinibandSwitches
 from ringwatch.fabric import udp
-from ringwatch.fabric.flows import End, FabricClient
-from ringwatch.fabric.heartbeat import MIN_PEERS, PEERS, Checks, Heartbeat, keep_beating
+from ringwatch.fabric.flows import FabricClient, FlowEnd
+from ringwatch.fabric.heartbeat import MIN_PEERS, PEERS, Heartbeat, HeartbeatListener, keep_beating
 from ringwatch.fabric.infiniband import InfinibandUplinks
-from ringwatch.fabric.partners import Directory, Election, Peers
-from ringwatch.fabric.responder import Limits, Responder
+from ringwatch.fabric.partners import Election, PortDirectory, RingPeers
+from ringwatch.fabric.responder import Responder, SharedLimits
 from ringwatch.fabric.sweep import LeafSweep
 from ringwatch.model.catalogue import fabric as causes
 from ringwatch.model.fabric import FabricFault, FabricScope, LeafStatus, Limit, PortProfile, UplinkState
@@ -35,7 +35,7 @@ BLOCKED_ROUNDS = 4
 RAILS_SHOWN = 8
 
 
-class Rings(Peers, Checks, Protocol):
+class Rings(RingPeers, HeartbeatListener, Protocol):
     """What the fabric needs from the rings."""
 
 
@@ -49,7 +49,7 @@ class UplinkTest(Protocol):
     def clear(self) -> None: ...
 
 
-class Port(NamedTuple):
+class FabricPort(NamedTuple):
     """One of this node's ports, as the fabric's tests need it."""
 
     device: str
@@ -67,7 +67,7 @@ def ports_of(
     place: Location,
     own_address: str,
     traffic_class: int,
-) -> dict[str, Port]:
+) -> dict[str, FabricPort]:
     """Describe the ports that rings run on, by rail."""
     lanes, ports = list(lanes), {}
     for rail in rails:
@@ -75,7 +75,7 @@ def ports_of(
             link = rail.port if rail.is_rdma else rail.interface
             faults = (fault for lane in own for fault in lane.faults)
             states = {lane.state for lane in own}
-            ports[rail.name] = Port(
+            ports[rail.name] = FabricPort(
                 device=rail.nic.device,
                 number=rail.nic.port,
                 leaf=place.domain(rail.name),
@@ -89,7 +89,7 @@ def ports_of(
 
 
 def _passes(lane: LaneStatus) -> bool:
-    """A lane also reads `ok` after a failed ring whose retests could not run."""
+    """Whether the lane's latest ring passed. Its state stays `ok` after a failure with no retests."""
     results = (each.result for each in lane.history if each.result is not Result.SKIPPED)
     return lane.state is State.OK and next(results, Result.OK) in (Result.OK, Result.SLOW)
 
@@ -111,7 +111,7 @@ class _Sockets(NamedTuple):
 class _Leaf:
     """This node's part in testing its leaf on one rail."""
 
-    def __init__(self, election: Election, port: Port, status: LeafStatus | None) -> None:
+    def __init__(self, election: Election, port: FabricPort, status: LeafStatus | None) -> None:
         self.election = election
         self.key = _leaf_key(port)
         self.test: UplinkTest | None = None
@@ -125,7 +125,7 @@ class _Leaf:
         return tuple(found[:MAX_FINDINGS])
 
 
-def _leaf_key(port: Port) -> object:
+def _leaf_key(port: FabricPort) -> object:
     """What a leaf's test depends on. If it changes, the test starts anew."""
     return port.device, port.leaf, port.binding, port.mtu
 
@@ -150,18 +150,18 @@ class FabricService:
         infiniband: InfinibandSwitches | None = None,
         own_traffic: OwnTraffic | None = None,
     ) -> None:
-        """`interval` gives the shortest ring interval."""
+        """`interval` returns the shortest ring interval."""
         self._infiniband = infiniband or InfinibandSwitches(changed)
         self._peers, self._network = peers, network
         self._interval, self._wall, self._rng, self._changed = interval, wall, rng, changed
-        self._directory = Directory(peers, self, rng)
-        self._limits = Limits(own_traffic)
-        self._ports: Mapping[str, Port] = {}
+        self._directory = PortDirectory(peers, self, rng)
+        self._limits = SharedLimits(own_traffic)
+        self._ports: Mapping[str, FabricPort] = {}
         self._held_rails: Collection[str] = ()
         self._sockets: dict[str, _Sockets] = {}
         self._errors: dict[str, str] = {}  # by rail: why its UDP port cannot be opened
         self._leaves: dict[str, _Leaf] = {}
-        self._dormant = {each.rail: each for each in remembered}  # with faults, on rails that are not in use
+        self._inactive = {each.rail: each for each in remembered}  # faulty leaves of unused rails
 
     async def run(self) -> None:
         try:
@@ -176,7 +176,7 @@ class FabricService:
         finally:
             self.update({})
 
-    def update(self, ports: Mapping[str, Port], *, is_held: bool = False) -> None:
+    def update(self, ports: Mapping[str, FabricPort], *, is_held: bool = False) -> None:
         """Follow the node's ports. A hold stops all traffic, and leaves the faults that were found."""
         self._ports = {} if is_held else ports
         self._held_rails = ports.keys() if is_held else ()
@@ -200,13 +200,12 @@ class FabricService:
     def statuses(self) -> tuple[LeafStatus, ...]:
         """Return the leaves whose uplinks this node tests."""
         tested = (leaf.status for _, leaf in sorted(self._leaves.items()) if leaf.status)
-        return *tested, *(
-            _faults_only(each) for rail, each in self._dormant.items() if rail in self._held_rails
-        )
+        held = (_faults_only(each) for rail, each in self._inactive.items() if rail in self._held_rails)
+        return *tested, *held
 
     def saved_states(self) -> tuple[LeafStatus, ...]:
         tested = (leaf.status for leaf in self._leaves.values() if leaf.status and leaf.status.faults)
-        return *tested, *self._dormant.values()
+        return *tested, *self._inactive.values()
 
     def findings(self) -> list[Finding]:
         return [
@@ -215,7 +214,7 @@ class FabricService:
         ]
 
     def leaves_faults(self, *, ask_again: bool) -> list[JobFinding]:
-        """Return the faults of this node's leaves, whoever tests them. `ask_again` has the next round ask."""
+        """Return the faults of this node's leaves, whoever tests them. `ask_again` refreshes them soon."""
         for leaf in self._leaves.values() if ask_again else ():
             leaf.election.ask_again()
         return [
@@ -227,14 +226,14 @@ class FabricService:
             found = (finding_of(fault, status) for fault in status.faults)
             return any((each.cause, each.device) == (finding.cause, finding.device) for each in found)
 
-        self._dormant = {rail: each for rail, each in self._dormant.items() if not has_it(each)}
+        self._inactive = {rail: each for rail, each in self._inactive.items() if not has_it(each)}
         for leaf in self._leaves.values():
             if leaf.status and has_it(leaf.status):
                 leaf.status = None
                 if leaf.test:
                     leaf.test.clear()
 
-    def _update_sockets(self, ports: Mapping[str, Port]) -> None:
+    def _update_sockets(self, ports: Mapping[str, FabricPort]) -> None:
         for rail, sockets in list(self._sockets.items()):
             if rail not in ports or ports[rail].binding != sockets.responder.listener.binding:
                 del self._sockets[rail]
@@ -245,17 +244,17 @@ class FabricService:
             if port.binding and rail not in self._sockets:
                 self._open(rail, port.binding)
 
-    def _update_leaves(self, ports: Mapping[str, Port]) -> None:
+    def _update_leaves(self, ports: Mapping[str, FabricPort]) -> None:
         for rail, leaf in list(self._leaves.items()):
             if rail not in ports or _leaf_key(ports[rail]) != leaf.key:
                 del self._leaves[rail]
                 if leaf.task:
                     leaf.task.cancel()
                 if leaf.status and leaf.status.faults:
-                    self._dormant[rail] = leaf.status
+                    self._inactive[rail] = leaf.status
         for rail, port in ports.items():
             if port.leaf and rail not in self._leaves:
-                saved = self._dormant.pop(rail, None)
+                saved = self._inactive.pop(rail, None)
                 status = saved if saved and saved.switch == port.leaf else None
                 self._leaves[rail] = _Leaf(Election(rail, port.leaf, self._directory), port, status)
 
@@ -287,11 +286,8 @@ class FabricService:
     def _can_test(self, rail: str) -> bool:
         port, sockets = self._ports[rail], self._sockets.get(rail)
         is_heard = sockets is not None and sockets.heartbeat.mute_rounds < BLOCKED_ROUNDS
-        return (
-            bool(port.leaf)
-            and port.is_usable
-            and (is_heard or bool(self._infiniband.mad_port(port.device, port.number)))
-        )
+        is_infiniband = self._infiniband.mad_port(port.device, port.number) is not None
+        return bool(port.leaf) and port.is_usable and (is_heard or is_infiniband)
 
     def _new_test(self, rail: str) -> UplinkTest:
         port = self._ports[rail]
@@ -301,7 +297,7 @@ class FabricService:
             )
         return LeafSweep(
             rail,
-            End(self._peers.cluster.me, self._profile(rail)),
+            FlowEnd(self._peers.cluster.me, self._profile(rail)),
             directory=self._directory,
             client=self,
             interval=self._interval(),
@@ -328,22 +324,22 @@ class FabricService:
                         leaf.test.restore(before)
                 leaf.status = await leaf.test.round()
             else:
-                leaf.status = self._unread(rail, before) if is_mine else None
+                leaf.status = self._unreadable_status(rail, before) if is_mine else None
                 leaf.test = leaf.test if is_mine else None
         except Exception:
             log.exception("internal error in the test of the uplinks on rail %s", rail)
         if leaf.status != before:
             self._changed()
 
-    def _unread(self, rail: str, before: LeafStatus | None) -> LeafStatus | None:
-        """Say why an InfiniBand leaf cannot be read. Until its port has tried, the last status stands."""
+    def _unreadable_status(self, rail: str, before: LeafStatus | None) -> LeafStatus | None:
+        """Return why an InfiniBand leaf cannot be read, as a status, or `before` until it is tried."""
         port = self._ports[rail]
         if (why := self._infiniband.why_unasked(port.device, port.number)) is None:
             return None
+        if not why:
+            return before
         limit = f"the leaf cannot be read: {why}"
-        return (
-            LeafStatus(rail=rail, switch=port.leaf, reason=Limit.UNREADABLE, limit=limit) if why else before
-        )
+        return LeafStatus(rail=rail, switch=port.leaf, reason=Limit.UNREADABLE, limit=limit)
 
     async def _find_peers(self, rail: str, sockets: _Sockets) -> None:
         """Give the heartbeat its peers. One is on the same leaf, so that a bad uplink silences no port."""
@@ -367,12 +363,9 @@ class FabricService:
             if heartbeat.mute_rounds >= BLOCKED_ROUNDS and len(self._peers.cluster.members) >= MIN_PEERS:
                 reasons[rail] = "no peer answers on it, although rings pass"
         if rails := [rail for rail in reasons if self._ports[rail].rings_pass]:
-            where = first_few(
-                [rail_and_device(rail, self._ports[rail].device) for rail in rails], RAILS_SHOWN
-            )
-            yield causes.UDP_BLOCKED.found(
-                f"UDP port {self._peers.cluster.me.port} on {where}: {reasons[rails[0]]}"
-            )
+            names = [rail_and_device(rail, self._ports[rail].device) for rail in rails]
+            where = f"UDP port {self._peers.cluster.me.port} on {first_few(names, RAILS_SHOWN)}"
+            yield causes.UDP_BLOCKED.found(f"{where}: {reasons[rails[0]]}")
 
 
 def _faults_only(leaf: LeafStatus) -> LeafStatus:
@@ -382,7 +375,7 @@ def _faults_only(leaf: LeafStatus) -> LeafStatus:
 
 
 def finding_of(fault: FabricFault, leaf: LeafStatus) -> Finding:
-    """The finding's device is the switch's part, since nothing on this node is at fault."""
+    """Make a fault's finding. Its device is the switch or uplink, since nothing on this node is at fault."""
     if fault.scope is FabricScope.SPINE:
         what = f"the spine at {fault.link} is {fault.kind}, seen from the uplink of {leaf.switch}"
         return causes.SPINE_FAULT.found(f"{what}: {fault.evidence}", fault.link)

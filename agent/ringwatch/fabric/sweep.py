@@ -10,23 +10,23 @@ import random
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Mapping
 
-from ringwatch.fabric.flows import End, FabricClient, FlowRunner
+from ringwatch.fabric.flows import FabricClient, FlowEnd, FlowRunner
 from ringwatch.fabric.localize import (
     CONFIRMATIONS,
     LIGHT_LOSS,
     LIGHT_LOSS_CONFIRMATIONS,
-    NoFault,
+    FaultTracker,
     Outcome,
     Sample,
     Samples,
     Suspect,
-    Verdict,
+    Unblamed,
     judge_leaf,
     judge_uplink,
     judge_withdrawn,
     total,
 )
-from ringwatch.fabric.partners import Directory, SweepPartners
+from ringwatch.fabric.partners import PortDirectory, SweepPartners
 from ringwatch.fabric.routes import Flow, Link, Pair, RouteMap
 from ringwatch.model.fabric import (
     SOURCE_PORTS,
@@ -51,7 +51,7 @@ FEW_UNTRACED, MANY_UNTRACED = 8, 96
 FIRST_HOP_ONLY = 2
 WITNESS_STEPS = 3
 TRACING_SHARE, SURVEY_SHARE = 0.6, 0.8  # of a round
-LONGEST_TRACING_PAUSE = 1.5  # seconds; Linux answers one trace a second
+MAX_TRACING_PAUSE = 1.5  # seconds; Linux answers one trace a second
 
 # In rounds.
 SURVEY_ROUNDS = 4  # after flows have moved
@@ -76,9 +76,9 @@ class LeafSweep:
     def __init__(
         self,
         rail: str,
-        me: End,
+        me: FlowEnd,
         *,
-        directory: Directory,
+        directory: PortDirectory,
         client: FabricClient,
         interval: float,
         wall: Callable[[], float],
@@ -95,8 +95,8 @@ class LeafSweep:
         self._known: dict[str, frozenset[Link]] = {}  # each uplink that was ever mapped, with its spine
         self._passed_in: dict[Suspect, int] = {}
         self._suspects: dict[Suspect, float] = {}  # with their last loss
-        self._verdicts: dict[str, Verdict] = defaultdict(Verdict)  # by uplink
-        self._leaf_verdict = Verdict()
+        self._verdicts: dict[str, FaultTracker] = defaultdict(FaultTracker)  # by uplink
+        self._leaf_verdict = FaultTracker()
 
     async def round(self) -> LeafStatus:
         self._round += 1
@@ -104,7 +104,7 @@ class LeafSweep:
         if self._partners.names != self._routes.partners:
             self._map_anew()
         if self._routes.partners:
-            crossed = await self._keep_map()
+            crossed = await self._update_map()
             is_unexplained = await self._screen()
             is_unexplained |= await self._examine_uplinks()
             self._judge_missing(crossed)
@@ -112,7 +112,7 @@ class LeafSweep:
         return self.status()
 
     def restore(self, saved: LeafStatus) -> None:
-        """Take up the faults of an earlier run. A dead uplink could not be traced again."""
+        """Restore the faults from before a restart, since a dead uplink cannot be traced again."""
         faults = {link: fault for fault in saved.faults for link in (fault.link, *fault.aliases)}
         self._leaf_verdict.fault = faults.get("")
         for link in (each.link for each in saved.uplinks if each.link in faults):
@@ -120,7 +120,7 @@ class LeafSweep:
 
     def clear(self) -> None:
         """Forget the faults, and the uplinks that are gone. One that is still bad is found again."""
-        self._known, self._suspects, self._leaf_verdict = {}, {}, Verdict()
+        self._known, self._suspects, self._leaf_verdict = {}, {}, FaultTracker()
         self._verdicts.clear()
 
     def status(self) -> LeafStatus:
@@ -155,10 +155,10 @@ class LeafSweep:
         self._routes = RouteMap(self._me, self._partners.names, self._first_source)
         self._mapped_in = self._round
 
-    async def _keep_map(self) -> set[Link]:
+    async def _update_map(self) -> set[Link]:
         """Check the map and extend it. Return the links that new traces have crossed."""
         routes = self._routes
-        outward = routes.flows(routes.outward) if routes.is_ready else []  # the search needs the answers more
+        outward = routes.flows(routes.outward) if routes.is_ready else []  # else the search needs the ICMP
         one_for_each = {routes.own_link(flow): flow for flow in self._rng.sample(outward, len(outward))}
         await self._retrace(one_for_each.values(), FIRST_HOP_ONLY)
         if self._sprays:
@@ -188,7 +188,7 @@ class LeafSweep:
             ]
             if not (self._missing and pairs and loop.time() < stop):
                 break
-            await asyncio.sleep(self._rng.uniform(0, LONGEST_TRACING_PAUSE))
+            await asyncio.sleep(self._rng.uniform(0, MAX_TRACING_PAUSE))
             flows = list(self._untraced(pairs, min(2 * links, MANY_UNTRACED // 2)))
             paths = await self._runner.trace(self._rng.sample(flows, len(flows)), FIRST_HOP_ONLY)
             routes.note_first_hops(paths)
@@ -200,12 +200,12 @@ class LeafSweep:
         stop = loop.time() + TRACING_SHARE * self._interval
         flows = routes.to_trace(everywhere=everywhere)
         while flows:
-            # Of two sweepers that keep in step, the later would get no answers.
-            await asyncio.sleep(self._rng.uniform(0, LONGEST_TRACING_PAUSE))
+            # Without the jitter, the later of two sweepers in step would get no ICMP answers.
+            await asyncio.sleep(self._rng.uniform(0, MAX_TRACING_PAUSE))
             paths = await self._runner.trace(flows)
             routes.learn(flows, paths)
             crossed |= _first_links(paths)
-            flows = routes.to_trace() if loop.time() + LONGEST_TRACING_PAUSE / 2 < stop else []
+            flows = routes.to_trace() if loop.time() + MAX_TRACING_PAUSE / 2 < stop else []
         return crossed
 
     async def _retrace(self, flows: Iterable[Flow], last_hop: int) -> set[Link] | None:
@@ -215,9 +215,8 @@ class LeafSweep:
         if not self._routes.moved(paths):
             return _first_links(paths)
         again = await self._runner.trace(flows, last_hop)
-        if 3 * sum(path.contradicts(paths[flow].hops) for flow, path in again.items() if flow in paths) > len(
-            again
-        ):
+        changed = sum(path.contradicts(paths[flow].hops) for flow, path in again.items() if flow in paths)
+        if 3 * changed > len(again):
             self._sprays_until = self._round + RETRACE_WHILE_SPRAYING
             self._known = {link: spine for link, spine in self._known.items() if self._verdicts[link].fault}
         self._map_anew()
@@ -285,7 +284,7 @@ class LeafSweep:
         losses = self._by_direction({flow: samples[flow] for flow in crossing if flow in samples})
         for suspect, outcome in outcomes.items():
             self._record(suspect, outcome, losses.get(suspect, Sample()))
-        return NoFault.UNLOCATED in outcomes.values()
+        return Unblamed.UNLOCATED in outcomes.values()
 
     def _chosen_suspects(self) -> dict[Suspect, int]:
         """Choose one direction of some suspected uplinks, each with the length of its trains."""
@@ -316,16 +315,15 @@ class LeafSweep:
             flows = {self._routes.own_link(flow): flow for flow in self._routes.flows([pair])}
             others = sorted(flows.keys() - suspected)
             self._rng.shuffle(others)
-            yield from (
-                flows[link] for link in sorted(others, key=lambda link: losses.get(link, 0))[:CONTROLS]
-            )
+            others.sort(key=lambda link: losses.get(link, 0))
+            yield from (flows[link] for link in others[:CONTROLS])
 
     def _record(self, suspect: Suspect, outcome: Outcome, sample: Sample) -> None:
         verdict = self._verdicts[suspect.link]
         verdict.record(outcome, self._wall(), LIGHT_LOSS_CONFIRMATIONS if sample.loss < LIGHT_LOSS else 0)
-        if outcome is NoFault.CLEAN:
+        if outcome is Unblamed.CLEAN:
             self._passed_in[suspect] = self._round
-        if verdict.is_open or outcome is NoFault.UNLOCATED:
+        if verdict.is_open or outcome is Unblamed.UNLOCATED:
             self._suspects[suspect] = sample.loss
         else:
             self._suspects.pop(suspect, None)  # `clear` may have come during the round
@@ -338,21 +336,20 @@ class LeafSweep:
             was_spine = verdict.pending is not None and verdict.pending.scope is FabricScope.SPINE
             if was_spine and isinstance(outcome, FabricFault) and outcome.scope is FabricScope.UPLINK:
                 # The spine is back, and this leaf's traces are from before that.
-                verdict.record(NoFault.UNLOCATED, self._wall())
+                verdict.record(Unblamed.UNLOCATED, self._wall())
                 self._map_anew()
                 break
             verdict.record(outcome, self._wall())
-        # One that is back must pass its retests.
+        # An uplink that is back must pass its retests.
         examined = missing | {each.link for each in self._suspects}
-        for link in sorted(
-            link for link, each in self._verdicts.items() if each.is_open and link not in examined
-        ):
+        unexamined = (link for link, each in self._verdicts.items() if each.is_open and link not in examined)
+        for link in sorted(unexamined):
             self._suspects[Suspect(link, is_outward=True)] = 1
 
     async def _examine_leaf(self, *, is_suspect: bool) -> None:
         verdict, routes = self._leaf_verdict, self._routes
         if any(each.is_open for each in self._verdicts.values()):
-            verdict.record(NoFault.CLEAN, self._wall())  # an uplink explains the loss
+            verdict.record(Unblamed.CLEAN, self._wall())  # an uplink explains the loss
             return
         if not (is_suspect or verdict.is_open) or self._round < self._leaf_due or not routes.bypasses:
             return
@@ -364,10 +361,9 @@ class LeafSweep:
             samples |= await self._runner.measure(self._untraced(pairs, MANY_UNTRACED))
         outcome = judge_leaf(routes, mate, samples)
         verdict.record(outcome, self._wall(), max(CONFIRMATIONS.values()))
-        if verdict.fault or not (verdict.pending or (outcome is NoFault.UNSURE and samples)):
-            self._leaf_due = self._round + (
-                LEAF_PAUSE_WHEN_RAISED if verdict.fault else LEAF_PAUSE_WHEN_CLEAN
-            )
+        if verdict.fault or not (verdict.pending or (outcome is Unblamed.UNSURE and samples)):
+            pause = LEAF_PAUSE_WHEN_RAISED if verdict.fault else LEAF_PAUSE_WHEN_CLEAN
+            self._leaf_due = self._round + pause
 
     def _untraced(self, pairs: Iterable[Pair], count: int) -> dict[Flow, int]:
         return {
@@ -383,7 +379,7 @@ class LeafSweep:
     # The status.
 
     def _uplink(self, link: str) -> Uplink:
-        fault: FabricFault | None = self._verdicts[link].fault
+        fault = self._verdicts[link].fault
         if fault:
             return Uplink(link, fault.kind, f"its spine is {fault.kind}" if fault.aliases else fault.evidence)
         if link in self._missing and self._routes.is_ready:

@@ -185,13 +185,13 @@ class Counter:
 
 
 POLLS = (0.002, 0.008, 0.04, 0.15)  # pauses, in seconds, while packets may still be on their way
-LONGEST_WAIT = 3
+MAX_WAIT = 3
 
 
 async def await_counts(counters: Sequence[Counter]) -> list[int]:
-    """Read the counters once every packet has arrived, or no more come. A slow link is not a lossy one."""
+    """Read the counters when all packets have arrived or no more come, so a slow link shows no loss."""
     loop, expected = asyncio.get_running_loop(), [each.expected for each in counters]
-    counts, pauses, give_up = [each.read() for each in counters], iter(POLLS), loop.time() + LONGEST_WAIT
+    counts, pauses, give_up = [each.read() for each in counters], iter(POLLS), loop.time() + MAX_WAIT
     while counts != expected and (pause := next(pauses, None)):
         if loop.time() > give_up:
             raise TimeoutError
@@ -209,7 +209,7 @@ BURST_BYTES, BURST_PAUSE = 1 << 20, 0.01
 async def send(binding: Binding, trains: Sequence[Train], size: int) -> list[int]:
     """Send the trains, and return how many packets of each left this host."""
     sent: list[int] = []
-    give_up = asyncio.get_running_loop().time() + LONGEST_WAIT
+    give_up = asyncio.get_running_loop().time() + MAX_WAIT
     for start in range(0, len(trains), MAX_SOCKETS):
         some = trains[start : start + MAX_SOCKETS]
         with _sockets(binding, some) as sockets:
@@ -220,7 +220,7 @@ async def send(binding: Binding, trains: Sequence[Train], size: int) -> list[int
 async def _send_in_turns(
     sockets: dict[int, socket.socket], trains: Sequence[Train], payload: bytes, give_up: float
 ) -> list[int]:
-    """The flows take turns, so that a moment of congestion or of a busy host hits them all alike."""
+    """Interleave the flows, so that a moment of congestion or a busy host affects them all alike."""
     loop, sent, burst = asyncio.get_running_loop(), [0] * len(trains), 0
     unfinished = {number: each for number, each in sockets.items() if trains[number].packets}
     while unfinished and loop.time() < give_up:
