@@ -14,31 +14,31 @@ class CheckStatus(StrEnum):
     NOTED = "noted"  # its findings are all `info`
     FAILED = "failed"
     NOT_CHECKED = "not_checked"  # it does not apply here, or takes rights that a job need not have
-    NO_ANSWER = "no_answer"  # it should have worked, so doctor cannot exit with 0
+    NO_ANSWER = "no_answer"  # it should have run, so doctor cannot exit with 0
 
 
-class Check(Struct, frozen=True):
+class CheckResult(Struct, frozen=True):
     name: str
     status: CheckStatus
     detail: str
     findings: tuple[Finding, ...] = ()
 
 
-def judged(name: str, detail: str, findings: Iterable[Finding] = ()) -> Check:
+def judged(name: str, detail: str, findings: Iterable[Finding] = ()) -> CheckResult:
     """Make the result of a check that ran. `detail` says what was seen, whatever the findings are."""
     found = ranked(findings)
     if not found:
-        return Check(name, CheckStatus.PASSED, detail)
+        return CheckResult(name, CheckStatus.PASSED, detail)
     status = CheckStatus.NOTED if found[0].severity is Severity.INFO else CheckStatus.FAILED
-    return Check(name, status, detail, found)
+    return CheckResult(name, status, detail, found)
 
 
-def not_checked(name: str, why: str) -> Check:
-    return Check(name, CheckStatus.NOT_CHECKED, why)
+def not_checked(name: str, why: str) -> CheckResult:
+    return CheckResult(name, CheckStatus.NOT_CHECKED, why)
 
 
-def no_answer(name: str, why: str) -> Check:
-    return Check(name, CheckStatus.NO_ANSWER, why)
+def no_answer(name: str, why: str) -> CheckResult:
+    return CheckResult(name, CheckStatus.NO_ANSWER, why)
 
 
 def as_note(finding: Finding) -> Finding:

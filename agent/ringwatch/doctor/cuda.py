@@ -4,8 +4,8 @@ import os
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
-from ringwatch.doctor.check import Check, judged, no_answer, not_checked, with_commands
-from ringwatch.doctor.software import Cuda, Framework
+from ringwatch.doctor.check import CheckResult, judged, no_answer, not_checked, with_commands
+from ringwatch.doctor.software import Cuda, FrameworkInfo
 from ringwatch.isolation import WorkerError
 from ringwatch.model.catalogue.gpu import FABRIC_MANAGER_DOWN
 from ringwatch.model.catalogue.job import (
@@ -47,7 +47,9 @@ def first_gpu(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> str | None
     return next((gpu.uuid for gpu in visible if not gpu.use.mig), None)
 
 
-def driver_check(cuda: Cuda | WorkerError, frameworks: Sequence[Framework], *, gpu_job: bool) -> Check:
+def driver_check(
+    cuda: Cuda | WorkerError, frameworks: Sequence[FrameworkInfo], *, gpu_job: bool
+) -> CheckResult:
     if isinstance(cuda, WorkerError):
         return no_answer(DRIVER, f"while it started CUDA, {cuda}")
     if not gpu_job:
@@ -73,8 +75,10 @@ def visible_count(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> int:
     return 0 if isinstance(visible, Obstacle) else len(visible)
 
 
-def imex_checks(gpus: Sequence[Gpu], environment: Mapping[str, str], *, multi_node: bool) -> Iterator[Check]:
-    """Where NVLink joins nodes, NCCL fails without a channel once a communicator spans two of them."""
+def imex_checks(
+    gpus: Sequence[Gpu], environment: Mapping[str, str], *, multi_node: bool
+) -> Iterator[CheckResult]:
+    """Check for an IMEX channel. Without one, NCCL fails when a communicator spans nodes over NVLink."""
     if not any(gpu.fabric and gpu.fabric.cluster_uuid for gpu in gpus):
         return
     if environment.get("NCCL_MNNVL_ENABLE") == "0":
@@ -89,7 +93,7 @@ def imex_checks(gpus: Sequence[Gpu], environment: Mapping[str, str], *, multi_no
         yield judged(IMEX, "no channel", [found])
 
 
-def visible_check(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> Check:
+def visible_check(gpus: Sequence[Gpu], environment: Mapping[str, str]) -> CheckResult:
     visible = visible_gpus(gpus, environment)
     if isinstance(visible, Obstacle):
         if visible.reason is SkipReason.NO_GPU:

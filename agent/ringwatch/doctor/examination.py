@@ -10,27 +10,21 @@ from ringwatch.collectors.manager import CollectorManager
 from ringwatch.config.nccl import NEWEST
 from ringwatch.config.settings import Settings
 from ringwatch.doctor import cuda, launcher, limits, software
-from ringwatch.doctor.allocation import gpus_for_ring
-from ringwatch.doctor.check import Check, CheckStatus, judged, no_answer, not_checked
+from ringwatch.doctor.check import CheckResult, CheckStatus, judged, no_answer, not_checked
 from ringwatch.doctor.nccl.network import NcclNetwork, network_checks, read_network
 from ringwatch.doctor.nccl.ports import TransportPlan
 from ringwatch.doctor.node import node_checks
 from ringwatch.doctor.rendezvous import is_multi_node, ports_check, try_endpoints
-from ringwatch.doctor.software import LIBRARY, Inspector, Nccl, Software, find_software
+from ringwatch.doctor.ring import RING, ring_check
+from ringwatch.doctor.software import LIBRARY, Inspector, Software, find_software
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.isolation import WorkerError
 from ringwatch.model.findings import Finding, ranked
-from ringwatch.model.gpu import GpuReading
-from ringwatch.model.rings import Obstacle, SkipReason
 from ringwatch.model.state import SavedState
-from ringwatch.probes.local_ring.run import check_local_ring, too_few, visible_gpus
-
-RING = "GPU ring"
-RING_SHOULD_HAVE_RUN = (SkipReason.WORKER_FAILED, SkipReason.STARVED, SkipReason.UNPROVEN)
 
 
 class Examination(NamedTuple):
-    checks: list[Check]
+    checks: list[CheckResult]
     plan: TransportPlan | None
 
     @property
@@ -56,7 +50,7 @@ async def examine(
     monitor = HealthMonitor(settings, SavedState())
     finding_software = asyncio.create_task(find_software(settings.python, environment, timeout))
 
-    async def read_jobs_network() -> NcclNetwork | Check:
+    async def read_jobs_network() -> NcclNetwork | CheckResult:
         python, found = await finding_software
         nccl = found.jobs_nccl if isinstance(found, Software) else None
         version = nccl.version if nccl else NEWEST
@@ -76,7 +70,7 @@ async def examine(
 
         found = answer if isinstance(answer, Software) else Software()
         nccl = found.jobs_nccl
-        # Whoever names an interpreter with a CUDA build means to run it here.
+        # A user who names an interpreter with a CUDA build means to run a GPU job here.
         gpu_job = bool(gpus or (settings.python and found.gpu_frameworks))
         checks = list(node_checks(settings, monitor, readings, statuses, nccl.release if nccl else ""))
         checks += [cuda.visible_check(gpus, environment)] if gpus else []
@@ -109,8 +103,9 @@ async def examine(
         elif readings.gpu is None or isinstance(driver, WorkerError):
             checks.append(not_checked(RING, "the driver does not work"))
         else:
-            as_the_job = _preloading(nccl, environment)
-            checks.append(await _ring_check(settings, python, as_the_job, readings.gpu, collectors, timeout))
+            checks.append(
+                await ring_check(settings, python, nccl, environment, readings.gpu, collectors, timeout)
+            )
     wanted = [_without_turned_off(check, monitor) for check in checks]
     return Examination(wanted, network.plan if isinstance(network, NcclNetwork) else None)
 
@@ -125,41 +120,7 @@ async def _running(collectors: CollectorManager) -> AsyncIterator[CollectorManag
         await asyncio.wait([task])
 
 
-def _preloading(nccl: Nccl | None, environment: Mapping[str, str]) -> Mapping[str, str]:
-    """Add the framework's NCCL to LD_PRELOAD, so that the ring loads the same copy as the job."""
-    if nccl is None:
-        return environment
-    # Not LD_LIBRARY_PATH: the same folder could hold another libcuda, which would shadow the job's.
-    return {**environment, "LD_PRELOAD": ":".join(filter(None, [environment.get("LD_PRELOAD"), nccl.path]))}
-
-
-async def _ring_check(
-    settings: Settings,
-    python: str,
-    environment: Mapping[str, str],
-    reading: GpuReading,
-    collectors: CollectorManager,
-    timeout: float,
-) -> Check:
-    visible = visible_gpus(reading.gpus, environment)
-    if isinstance(visible, Obstacle):
-        return not_checked(RING, visible.detail)
-    allowed = too_few(visible) or await gpus_for_ring(settings, environment, reading, visible, timeout)
-    if isinstance(allowed, Obstacle):
-        return (no_answer if allowed.reason is SkipReason.NO_READINGS else not_checked)(RING, allowed.detail)
-    permitted = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in allowed.gpus)}
-    outcome = await check_local_ring(
-        python, permitted, reading, collectors.read_gpu_use, read_owners=allowed.read_owners
-    )
-    if outcome.obstacle:
-        unchecked = no_answer if outcome.obstacle.reason in RING_SHOULD_HAVE_RUN else not_checked
-        return unchecked(RING, outcome.summary)
-    if outcome.finding:
-        return judged(RING, "among the visible idle GPUs", [outcome.finding])
-    return judged(RING, outcome.summary)
-
-
-def _without_turned_off(check: Check, monitor: HealthMonitor) -> Check:
+def _without_turned_off(check: CheckResult, monitor: HealthMonitor) -> CheckResult:
     kept = [finding for finding in check.findings if not monitor.is_turned_off(finding)]
     if check.findings and not kept:
         return not_checked(check.name, "its findings are turned off by `disable_rules`")

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from ringwatch.config.settings import SettingsError
-from ringwatch.doctor.check import Check, judged, not_checked
+from ringwatch.doctor.check import CheckResult, judged, not_checked
 from ringwatch.isolation import WorkerError, output_of
 from ringwatch.model.catalogue.job import LAUNCHER_SSH_FAILED, RANK_NEVER_JOINED
 from ringwatch.model.text import counted, first_few
@@ -25,7 +25,7 @@ COUNTED = (
 )
 
 
-def ranks_check(environment: Mapping[str, str]) -> Check:
+def ranks_check(environment: Mapping[str, str]) -> CheckResult:
     numbers = {name: int(text) for name, text in environment.items() if text.isdecimal() and len(text) < 10}
     if not (sizes := [f"{size}={numbers[size]}" for _, size in COUNTED if size in numbers]):
         return not_checked(RANKS, "the environment has no WORLD_SIZE or NNODES")
@@ -55,7 +55,7 @@ def read_hostfile(path: Path) -> list[str]:
     return list(dict.fromkeys(hosts))
 
 
-async def ssh_check(hosts: Sequence[str], timeout: float) -> Check:
+async def ssh_check(hosts: Sequence[str], timeout: float) -> CheckResult:
     if not hosts:
         return not_checked(SSH, "it takes --hostfile")
     if not shutil.which("ssh"):

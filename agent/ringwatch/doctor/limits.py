@@ -8,7 +8,7 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 from ringwatch.blocking import ThreadRunner
-from ringwatch.doctor.check import Check, as_note, judged, no_answer, not_checked, with_commands
+from ringwatch.doctor.check import CheckResult, as_note, judged, no_answer, not_checked, with_commands
 from ringwatch.model.backends import MIB
 from ringwatch.model.catalogue.job import (
     DISK_FULL,
@@ -30,7 +30,7 @@ MIN_DISK, MIN_INODES = 100 * MIB, 100
 CGROUPS = Path("/sys/fs/cgroup")
 
 
-def memlock_check(*, rdma: bool, gpu_job: bool) -> Check:
+def memlock_check(*, rdma: bool, gpu_job: bool) -> CheckResult:
     if not rdma:
         return not_checked(MEMLOCK, "only RDMA needs it")
     if (limit := memlock_limit()) is None:
@@ -46,7 +46,7 @@ def memlock_check(*, rdma: bool, gpu_job: bool) -> Check:
     return judged(MEMLOCK, detail, [finding if gpu_job else as_note(finding)])
 
 
-def shm_check(*, gpu_job: bool) -> Check:
+def shm_check(*, gpu_job: bool) -> CheckResult:
     if not os.access(SHM, os.W_OK):
         detail = "cannot be written"
         finding = SHM_EXHAUSTED.found(f"{SHM} is missing or {detail}")
@@ -64,7 +64,7 @@ def shm_check(*, gpu_job: bool) -> Check:
     return judged(SHARED_MEMORY, detail, [finding if gpu_job else as_note(finding)])
 
 
-def memory_check(*, ranks: int) -> Check:
+def memory_check(*, ranks: int) -> CheckResult:
     limits = dict(_memory_limits())
     if not limits:
         return not_checked(MEMORY, "/proc/meminfo cannot be read")
@@ -88,13 +88,13 @@ def _memory_limits() -> Iterator[tuple[str, int]]:
         for controller, path in re.findall(r"(?m)^\d+:(memory|):(/.*)$", own):
             name = "memory.limit_in_bytes" if controller else "memory.max"
             for cgroup in (Path(path), *Path(path).parents):
-                with contextlib.suppress(OSError, ValueError):  # it is out of sight, or says "max"
+                with contextlib.suppress(OSError, ValueError):  # it is not mounted here, or says "max"
                     limit = CGROUPS / controller / cgroup.relative_to("/") / name
                     yield f"allowed by the cgroup {cgroup}", int(limit.read_text())
 
 
-def open_files_check(*, gpu_job: bool) -> Check:
-    """NCCL raises the soft limit to the hard one, so only that can fail it."""
+def open_files_check(*, gpu_job: bool) -> CheckResult:
+    """Check the hard limit on open files. NCCL raises the soft limit itself."""
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
     detail = f"{soft}" if soft == hard else f"{soft}, which may be raised to {hard}"
     if hard >= MIN_OPEN_FILES:
@@ -105,8 +105,8 @@ def open_files_check(*, gpu_job: bool) -> Check:
     return judged(OPEN_FILES, detail, [finding if gpu_job else as_note(finding)])
 
 
-async def disk_check(environment: Mapping[str, str], timeout: float, *, gpu_job: bool) -> Check:
-    """Look where frameworks write by default. Those are often on a network file system, which can hang."""
+async def disk_check(environment: Mapping[str, str], timeout: float, *, gpu_job: bool) -> CheckResult:
+    """Check the space where frameworks write by default. A network file system there can hang."""
     folders = [environment.get("TMPDIR") or "/tmp", environment.get("HOME", ""), "."]
     try:
         spaces = await ThreadRunner().run(DISK, lambda: dict(_writable(folders)), timeout)

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 from types import ModuleType
 
 from ringwatch.config.settings import Settings
-from ringwatch.doctor.check import Check, judged, no_answer, not_checked
+from ringwatch.doctor.check import CheckResult, judged, no_answer, not_checked
 from ringwatch.health.monitor import HealthMonitor
 from ringwatch.model.catalogue import bus, drift, gpu, kernel, network
 from ringwatch.model.catalogue.job import CUDA_DRIVER_MISMATCH
@@ -29,7 +29,7 @@ def node_checks(
     readings: Readings,
     statuses: Sequence[CollectorStatus],
     nccl_version: str,
-) -> Iterator[Check]:
+) -> Iterator[CheckResult]:
     """Run the health rules once, and sort their findings into checks."""
     nics = inventory.updated_nics((), readings, keep_virtual=bool(settings.rails))
     config = config_of(readings, find_rails(settings.rails, nics, readings, NO_ADDRESS), nccl_version)
@@ -54,7 +54,7 @@ def node_checks(
     yield not_checked("Error rates", "they take more than one look; use `ringwatch run`")
 
 
-def _gpus(reading: GpuReading | None, status: CollectorStatus | None, findings: list[Finding]) -> Check:
+def _gpus(reading: GpuReading | None, status: CollectorStatus | None, findings: list[Finding]) -> CheckResult:
     if status is None:
         return not_checked(GPUS, "the gpu collector is turned off")
     if reading is None:
@@ -64,7 +64,8 @@ def _gpus(reading: GpuReading | None, status: CollectorStatus | None, findings: 
             findings = [*findings, GPU_UNUSABLE.found(status.error)]
         return judged(GPUS, "none can be read", findings) if findings else _unread(GPUS, status)
     # A job's cgroup or container hides the GPUs that are not its own, which the agent would warn of.
-    findings = [each for each in findings if not _may_be_hidden(each)]
+    hidden = gpu.GPU_LOST.name, Severity.WARNING, ""
+    findings = [each for each in findings if (each.cause, each.severity, each.device) != hidden]
     if not reading.every and not findings:
         return not_checked(GPUS, "this machine has no NVIDIA GPU")
     models = " and ".join(dict.fromkeys(each.model for each in reading.gpus))
@@ -76,11 +77,7 @@ def _gpus(reading: GpuReading | None, status: CollectorStatus | None, findings: 
     return judged(GPUS, detail, findings)
 
 
-def _may_be_hidden(finding: Finding) -> bool:
-    return (finding.cause, finding.severity, finding.device) == (gpu.GPU_LOST.name, Severity.WARNING, "")
-
-
-def _kernel_log(status: CollectorStatus | None, findings: list[Finding]) -> Check:
+def _kernel_log(status: CollectorStatus | None, findings: list[Finding]) -> CheckResult:
     if status is None:
         return not_checked(KERNEL, "the kmsg collector is turned off")
     if not status.success:
@@ -88,7 +85,7 @@ def _kernel_log(status: CollectorStatus | None, findings: list[Finding]) -> Chec
     return judged(KERNEL, "read for Xids and for errors of cards and the bus", findings)
 
 
-def _bus(readings: Readings, status: CollectorStatus | None, findings: list[Finding]) -> Check:
+def _bus(readings: Readings, status: CollectorStatus | None, findings: list[Finding]) -> CheckResult:
     if status is None:
         return not_checked(BUS, "the pci collector is turned off")
     if readings.pci is None:
@@ -99,7 +96,7 @@ def _bus(readings: Readings, status: CollectorStatus | None, findings: list[Find
     return judged(BUS, f"{counted(len(readings.pci.gpus), 'GPU')} and {cards}", findings)
 
 
-def _links(readings: Readings, statuses: list[CollectorStatus], findings: list[Finding]) -> Check:
+def _links(readings: Readings, statuses: list[CollectorStatus], findings: list[Finding]) -> CheckResult:
     if not findings and (failed := [each for each in statuses if not each.success]):
         return _unread(LINKS, failed[0])
     ports = readings.ports
@@ -110,7 +107,7 @@ def _links(readings: Readings, statuses: list[CollectorStatus], findings: list[F
     return judged(LINKS, detail, findings)
 
 
-def _gpudirect(readings: Readings, findings: list[Finding]) -> Check:
+def _gpudirect(readings: Readings, findings: list[Finding]) -> CheckResult:
     pci = readings.pci
     if findings:
         return judged(GPUDIRECT, "drivers and ACS", findings)
@@ -122,6 +119,6 @@ def _gpudirect(readings: Readings, findings: list[Finding]) -> Check:
     return judged(GPUDIRECT, "the drivers allow it" + ("; ACS is unread, which takes root" if unread else ""))
 
 
-def _unread(name: str, status: CollectorStatus) -> Check:
+def _unread(name: str, status: CollectorStatus) -> CheckResult:
     is_waiting = status.duration_seconds is None
     return no_answer(name, f"the {status.name} driver gave no answer in time" if is_waiting else status.error)

@@ -16,7 +16,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringwatch.blocking import ThreadRunner
-from ringwatch.doctor.check import Check, judged, not_checked
+from ringwatch.doctor.check import CheckResult, judged, not_checked
 from ringwatch.doctor.nccl.interfaces import Ip
 from ringwatch.model.catalogue.job import BOOTSTRAP_REFUSED, HOST_NOT_RESOLVED, PEER_UNREACHABLE, PORT_IN_USE
 from ringwatch.model.findings import Finding, Severity
@@ -90,7 +90,7 @@ def _named(environment: Mapping[str, str]) -> Iterator[JobEndpoint]:
     yield from _listed(environment, "PADDLE_MASTER", ours=is_first and not is_etcd)
     yield from _listed(environment, CURRENT, ours=True)
     yield from _listed(environment, TRAINERS, ours=CURRENT not in environment)
-    if first_port := environment.get("PADDLE_PORT"):  # a platform names the hosts, and the launcher the rest
+    if first_port := environment.get("PADDLE_PORT"):  # a platform lists only hosts, and gives the port here
         for each in _listed(environment, "PADDLE_TRAINERS", ours=CURRENT not in environment):
             yield each._replace(port=each.port or _port(first_port))
 
@@ -229,7 +229,7 @@ async def try_endpoints(environment: Mapping[str, str], timeout: float) -> Attem
     return dict(zip(endpoints, await asyncio.gather(*map(one, endpoints)), strict=True))
 
 
-def ports_check(environment: Mapping[str, str], attempts: Attempts) -> Check:
+def ports_check(environment: Mapping[str, str], attempts: Attempts) -> CheckResult:
     endpoints = endpoints_of(environment)
     if not endpoints:
         return not_checked(PORTS, "the environment has no MASTER_ADDR, PADDLE_MASTER or Paddle endpoints")

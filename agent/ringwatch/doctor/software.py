@@ -12,7 +12,7 @@ from typing import TypeVar
 from msgspec import Struct
 
 from ringwatch import isolation
-from ringwatch.doctor.check import Check, as_note, judged, no_answer, not_checked, with_commands
+from ringwatch.doctor.check import CheckResult, as_note, judged, no_answer, not_checked, with_commands
 from ringwatch.isolation import Worker, WorkerError, WorkerTimeoutError
 from ringwatch.model.catalogue.job import NCCL_VERSION_MISMATCH
 from ringwatch.model.catalogue.ring import NCCL_LIBRARY_MISSING
@@ -42,7 +42,7 @@ class Nccl(Struct, frozen=True):
         return f"NCCL {self.release} from {self.path}"
 
 
-class Framework(Struct, frozen=True):
+class FrameworkInfo(Struct, frozen=True):
     name: str
     version: str  # empty if its files do not say
     cuda: str  # empty for a build without it
@@ -55,13 +55,13 @@ class Framework(Struct, frozen=True):
 
 
 class Software(Struct, frozen=True):
-    frameworks: tuple[Framework, ...] = ()
-    nccl: Nccl = Nccl()  # what the usual name, or else NVIDIA's wheel, gives
+    frameworks: tuple[FrameworkInfo, ...] = ()
+    nccl: Nccl = Nccl()  # the one that loads by the usual name, or else NVIDIA's wheel
     copies: tuple[Nccl, ...] = ()
     wheels: tuple[str, ...] = ()  # NVIDIA's NCCL packages
 
     @property
-    def gpu_frameworks(self) -> list[Framework]:
+    def gpu_frameworks(self) -> list[FrameworkInfo]:
         return [each for each in self.frameworks if each.cuda]
 
     @property
@@ -146,7 +146,7 @@ SONAME = "libnccl.so.2"
 OWN_FOLDER = '"$HOME"/.local/lib/nccl'
 
 
-def framework_check(software: Software, python: str) -> Check:
+def framework_check(software: Software, python: str) -> CheckResult:
     if not software.frameworks:
         return not_checked(FRAMEWORK, f"{python} has no Paddle or PyTorch; name the job's with --python")
     if unclear := [each for each in software.frameworks if not each.version]:
@@ -159,7 +159,7 @@ def framework_check(software: Software, python: str) -> Check:
 
 def library_check(
     software: Software, python: str, environment: Mapping[str, str], *, gpu_job: bool, python_given: bool
-) -> Check:
+) -> CheckResult:
     users = [(each, each.nccl) for each in software.frameworks if each.nccl]
     findings = list(_clashing_wheels(software, python))
     seen = [f"{framework} loads {nccl if nccl.path else 'none'}" for framework, nccl in users]
@@ -188,7 +188,11 @@ def library_check(
 
 
 def _missing(
-    framework: Framework | None, error: str, software: Software, python: str, environment: Mapping[str, str]
+    framework: FrameworkInfo | None,
+    error: str,
+    software: Software,
+    python: str,
+    environment: Mapping[str, str],
 ) -> Finding:
     name = framework.opens if framework else SONAME
     evidence = f"{framework or python} cannot open {name} ({error})"
@@ -216,7 +220,7 @@ def _found_missing(evidence: str, fix: str) -> Finding:
     return NCCL_LIBRARY_MISSING.found(evidence, severity=Severity.CRITICAL, component=Component.JOB, fix=fix)
 
 
-def _pip_install(framework: Framework | None, python: str) -> str:
+def _pip_install(framework: FrameworkInfo | None, python: str) -> str:
     major = framework.cuda.partition(".")[0] if framework else "12"
     pin = f"=={framework.built_for}" if framework and framework.built_for else ""
     return f"{shlex.quote(python)} -m pip install nvidia-nccl-cu{major}{pin}"
@@ -227,8 +231,8 @@ def _put_first(folder: str) -> str:
     return f"export LD_LIBRARY_PATH={folder}${{LD_LIBRARY_PATH:+:$LD_LIBRARY_PATH}}"
 
 
-def _too_old(framework: Framework, nccl: Nccl, software: Software, python: str) -> Iterator[Finding]:
-    """Find an NCCL older than the framework's. A newer one works, and a patch release adds no function."""
+def _too_old(framework: FrameworkInfo, nccl: Nccl, software: Software, python: str) -> Iterator[Finding]:
+    """Report an NCCL older than the framework's. A newer one works, and patch releases do not matter."""
     wanted = tuple(map(int, re.findall(r"\d+", framework.built_for)[:2]))
     if nccl.version >= wanted:
         return

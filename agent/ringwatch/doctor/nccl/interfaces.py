@@ -12,7 +12,7 @@ from ipaddress import IPv4Address, IPv4Interface, IPv6Address, IPv6Interface
 from typing import NamedTuple
 
 from ringwatch.config.nccl import NameList
-from ringwatch.doctor.check import Check, judged, with_commands
+from ringwatch.doctor.check import CheckResult, judged, with_commands
 from ringwatch.doctor.nccl.variables import IFNAME, Variables
 from ringwatch.model.catalogue.job import NO_SOCKET_INTERFACE, PEER_UNREACHABLE
 from ringwatch.model.findings import Finding, Severity
@@ -138,7 +138,7 @@ def interface_check(
     *,
     multi_node: bool,
     toward_peers: set[str],
-) -> Check:
+) -> CheckResult:
     """Check the interface on which NCCL's ranks find each other, and Gloo's.
 
     `toward_peers` are the addresses from which this machine reaches the job's other nodes.

@@ -6,10 +6,17 @@ from pathlib import Path
 from typing import NamedTuple
 
 from ringwatch.blocking import ThreadRunner
-from ringwatch.doctor.check import Check, no_answer
+from ringwatch.doctor.check import CheckResult, no_answer
 from ringwatch.doctor.limits import memlock_check
 from ringwatch.doctor.nccl.interfaces import Ip, SocketAddress, interface_check, read_addresses
-from ringwatch.doctor.nccl.ports import Port, TransportPlan, plan_of, plugin_names, read_ports, verbs_names
+from ringwatch.doctor.nccl.ports import (
+    NcclPort,
+    TransportPlan,
+    plan_of,
+    plugin_names,
+    read_ports,
+    verbs_names,
+)
 from ringwatch.doctor.nccl.transport import (
     TRANSPORT,
     access_check,
@@ -28,7 +35,7 @@ class NcclNetwork(NamedTuple):
     variables: Variables
     addresses: list[SocketAddress]
     root: Ip | None  # the address in NCCL_COMM_ID
-    ports: list[Port]
+    ports: list[NcclPort]
     libraries: NetworkLibraries
 
     @property
@@ -38,7 +45,7 @@ class NcclNetwork(NamedTuple):
 
 async def read_network(
     environment: Mapping[str, str], version: Version, sysfs: Path, inspector: Inspector, timeout: float
-) -> NcclNetwork | Check:
+) -> NcclNetwork | CheckResult:
     """Read the variables, interfaces, ports and libraries. On failure, return a check that says why."""
 
     def read() -> NcclNetwork:
@@ -65,7 +72,7 @@ async def read_network(
 
 def network_checks(
     network: NcclNetwork, environment: Mapping[str, str], attempts: Attempts, *, gpus: int, gpu_job: bool
-) -> list[Check]:
+) -> list[CheckResult]:
     variables, ports, plan = network.variables, network.ports, network.plan
     # Ports that cannot be opened are checked too, so that one run shows every problem.
     wanted = plan.ports or ([] if turned_off_by(variables) else wanted_ports(variables, ports))

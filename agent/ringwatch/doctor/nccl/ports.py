@@ -43,7 +43,7 @@ class NcclGid(NamedTuple):
 EMPTY_GID = NcclGid(IPv6Address(0), None)
 
 
-class Port(NamedTuple):
+class NcclPort(NamedTuple):
     device: str
     number: int
     state: str
@@ -59,7 +59,7 @@ class Port(NamedTuple):
         return f"{self.device}:{self.number}"
 
 
-def read_ports(sysfs: Path) -> list[Port]:
+def read_ports(sysfs: Path) -> list[NcclPort]:
     """Read every port from sysfs. This can wait for firmware, so keep it off the event loop."""
     files, devices = FileReader(), f"{sysfs}/class/infiniband"
     ports = []
@@ -72,7 +72,7 @@ def read_ports(sysfs: Path) -> list[Port]:
             kind = LINK_LAYERS.get(files.text(f"{folder}/link_layer"), "")
             gids = _read_gids(folder, files) if (state, kind) == ("ACTIVE", "RoCE") else None
             driver = link_name(f"{devices}/{device}/device/driver")
-            ports.append(Port(device, number, state, kind, driver, gids))
+            ports.append(NcclPort(device, number, state, kind, driver, gids))
     return ports
 
 
@@ -87,12 +87,12 @@ def _read_gids(folder: str, files: FileReader) -> dict[int, NcclGid] | None:
     return gids if slots else None
 
 
-def exactly(ports: Sequence[Port]) -> str:
+def exactly(ports: Sequence[NcclPort]) -> str:
     """Return the value of NCCL_IB_HCA that selects these ports and no others."""
     return "=" + ",".join(map(str, ports))
 
 
-def selected_ports(variables: Variables, ports: Sequence[Port]) -> list[Port]:
+def selected_ports(variables: Variables, ports: Sequence[NcclPort]) -> list[NcclPort]:
     wanted = variables.hca_list
     return [port for port in ports if port.usable and wanted.selects(port.device, port.number)][:MAX_DEVICES]
 
@@ -133,7 +133,7 @@ class TransportPlan(NamedTuple):
     transport: str | None  # None if NCCL will not start
     bootstrap: SocketAddress | None
     interfaces: list[SocketAddress]
-    ports: list[Port]  # empty unless the transport can use them
+    ports: list[NcclPort]  # empty unless the transport can use them
     gid_indexes: dict[str, int]
 
     def as_json(self) -> dict[str, object]:
@@ -150,7 +150,7 @@ def plan_of(
     variables: Variables,
     addresses: Sequence[SocketAddress],
     root: Ip | None,
-    ports: Sequence[Port],
+    ports: Sequence[NcclPort],
     libraries: NetworkLibraries,
 ) -> TransportPlan:
     bootstrap = bootstrap_interface(variables, addresses, root)

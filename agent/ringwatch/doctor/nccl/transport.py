@@ -5,13 +5,13 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from ringwatch.config.nccl import GID_INDEX, HCA, is_garbled
-from ringwatch.doctor.check import Check, as_note, judged, not_checked, with_commands
+from ringwatch.doctor.check import CheckResult, as_note, judged, not_checked, with_commands
 from ringwatch.doctor.nccl.ports import (
     IB,
     PLUGIN,
     SOCKET,
     NcclGid,
-    Port,
+    NcclPort,
     TransportPlan,
     exactly,
     gid_index,
@@ -39,7 +39,7 @@ INSTALL_VERBS = with_commands(
 )
 
 
-def wanted_ports(variables: Variables, ports: Sequence[Port]) -> list[Port]:
+def wanted_ports(variables: Variables, ports: Sequence[NcclPort]) -> list[NcclPort]:
     """Return the selected ports, less those of ordinary Ethernet NICs unless NCCL_IB_HCA is set."""
     return [
         port
@@ -49,8 +49,8 @@ def wanted_ports(variables: Variables, ports: Sequence[Port]) -> list[Port]:
 
 
 def access_check(
-    variables: Variables, ports: Sequence[Port], libraries: NetworkLibraries, *, gpu_job: bool
-) -> Check:
+    variables: Variables, ports: Sequence[NcclPort], libraries: NetworkLibraries, *, gpu_job: bool
+) -> CheckResult:
     if not ports:
         return not_checked(ACCESS, "this machine shows no RDMA device")
     # A pod is given some of the host's devices, and sysfs shows it all of them.
@@ -66,8 +66,8 @@ def access_check(
 
 
 def transport_check(
-    variables: Variables, ports: Sequence[Port], libraries: NetworkLibraries, plan: TransportPlan
-) -> Check:
+    variables: Variables, ports: Sequence[NcclPort], libraries: NetworkLibraries, plan: TransportPlan
+) -> CheckResult:
     if not plan.bootstrap or not plan.interfaces:
         return not_checked(TRANSPORT, "NCCL will not get that far without an interface")
     findings = [*_hca_findings(variables, ports)] if not turned_off_by(variables) else []
@@ -100,7 +100,7 @@ def _no_rdma(variables: Variables, why: str, fix: str) -> Finding:
     )
 
 
-def _why_closed(wanted: Sequence[Port], libraries: NetworkLibraries) -> tuple[str, str]:
+def _why_closed(wanted: Sequence[NcclPort], libraries: NetworkLibraries) -> tuple[str, str]:
     """Return why libibverbs opens none of the wanted ports, and the fix."""
     if libraries.error:
         return libraries.error, INSTALL_VERBS
@@ -113,7 +113,7 @@ def _why_closed(wanted: Sequence[Port], libraries: NetworkLibraries) -> tuple[st
     return "libibverbs has no provider for the cards", INSTALL_VERBS
 
 
-def _settings_against_rdma(variables: Variables, ports: Sequence[Port]) -> Iterator[Finding]:
+def _settings_against_rdma(variables: Variables, ports: Sequence[NcclPort]) -> Iterator[Finding]:
     active = [port for port in ports if port.usable and port.driver not in ETHERNET_DRIVERS]
     listed, names = ", ".join(map(str, active)), variables.hca_list
     is_required = wanted_transport(variables) == IB
@@ -137,7 +137,7 @@ def _settings_against_rdma(variables: Variables, ports: Sequence[Port]) -> Itera
         yield _no_rdma(variables, asked + why, IB_PORT_DOWN.fix if ports else GIVE_DEVICES)
 
 
-def _hca_findings(variables: Variables, ports: Sequence[Port]) -> Iterator[Finding]:
+def _hca_findings(variables: Variables, ports: Sequence[NcclPort]) -> Iterator[Finding]:
     """Check NCCL_IB_HCA. NCCL silently skips an entry that matches nothing, or a port that is down."""
     names, chosen = variables.hca_list, selected_ports(variables, ports)
     if is_garbled(variables.text(HCA)):
@@ -163,7 +163,7 @@ def _hca_findings(variables: Variables, ports: Sequence[Port]) -> Iterator[Findi
             )
 
 
-def gid_check(variables: Variables, ports: Sequence[Port], gpus: int) -> Check:
+def gid_check(variables: Variables, ports: Sequence[NcclPort], gpus: int) -> CheckResult:
     """Check that the ports can connect: each has a GID that routes, and all have one link layer."""
     if not ports:
         return not_checked(ADDRESSES, "NCCL will use no RDMA port")
@@ -179,7 +179,7 @@ def gid_check(variables: Variables, ports: Sequence[Port], gpus: int) -> Check:
 
 
 def _bad_gid(
-    variables: Variables, port: Port, gids: dict[int, NcclGid], index: int, ports: Sequence[Port]
+    variables: Variables, port: NcclPort, gids: dict[int, NcclGid], index: int, ports: Sequence[NcclPort]
 ) -> Iterator[Finding]:
     gid = gids.get(index)
     if gid and (gid.routes or variables.number("NCCL_IB_ROCE_VERSION_NUM", 2) == 1):
@@ -202,13 +202,19 @@ def _bad_gid(
     )
 
 
-def _leave_out(variables: Variables, ports: Sequence[Port]) -> str:
+def _leave_out(variables: Variables, ports: Sequence[NcclPort]) -> str:
     advice = "Give the port's interface an IP address, in the job's network namespace."
-    sound = [port for port in ports if port.gids is None or any(gid.routes for gid in port.gids.values())]
-    return variables.fix(f"{advice} Or leave it out.", HCA, exactly(sound)) if sound else advice
+    routable_ports = [
+        port for port in ports if port.gids is None or any(gid.routes for gid in port.gids.values())
+    ]
+    return (
+        variables.fix(f"{advice} Or leave it out.", HCA, exactly(routable_ports))
+        if routable_ports
+        else advice
+    )
 
 
-def _mixed_link_layers(variables: Variables, ports: Sequence[Port], gpus: int) -> Iterator[Finding]:
+def _mixed_link_layers(variables: Variables, ports: Sequence[NcclPort], gpus: int) -> Iterator[Finding]:
     (usual, count), *others = Counter(port.kind for port in ports).most_common()
     if others:
         odd = ", ".join(str(port) for port in ports if port.kind != usual)

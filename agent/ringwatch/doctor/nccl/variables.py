@@ -16,7 +16,7 @@ from ringwatch.config.nccl import (
     is_garbled,
     tidied,
 )
-from ringwatch.doctor.check import Check, judged, with_commands
+from ringwatch.doctor.check import CheckResult, judged, with_commands
 from ringwatch.model.catalogue.node import NCCL_SETTING_WRONG
 from ringwatch.model.findings import Finding
 from ringwatch.model.text import counted
@@ -44,7 +44,7 @@ def _quoted(value: str) -> str:
     return f"'{quoted}'" if quoted.startswith("=") else quoted
 
 
-def spelling_check(variables: Variables) -> Check:
+def spelling_check(variables: Variables) -> CheckResult:
     own = [each for each in variables.by_name.values() if INTENDED_NAME.fullmatch(each.name)]
     places = " and ".join(["the environment", *map(str, variables.files)])
     findings = [finding for variable in own for finding in _mistakes(variable, variables)]

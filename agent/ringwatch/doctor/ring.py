@@ -1,4 +1,4 @@
-"""Decides which GPUs doctor's ring may use: the caller's own, or those of a node with no other job."""
+"""Doctor's ring among the GPUs. It uses only the caller's own GPUs, or those of a node with no other job."""
 
 import os
 import re
@@ -9,7 +9,10 @@ from typing import NamedTuple
 
 from ringwatch.cluster.kubernetes.api import KubernetesApi
 from ringwatch.collectors.base import CollectorError
+from ringwatch.collectors.manager import CollectorManager
 from ringwatch.config.settings import Settings
+from ringwatch.doctor.check import CheckResult, judged, no_answer, not_checked
+from ringwatch.doctor.software import Nccl
 from ringwatch.jobs.owners import OwnersCollector, is_in_pod, kubelet_socket
 from ringwatch.jobs.scheduler import Sources, api_in_pod
 from ringwatch.jobs.slurm import SlurmController
@@ -17,6 +20,7 @@ from ringwatch.model.gpu import Gpu, GpuReading
 from ringwatch.model.node import OwnersReading, SchedulerAnswer
 from ringwatch.model.rings import Obstacle, SkipReason
 from ringwatch.probes.admission import ReadOwners
+from ringwatch.probes.local_ring.run import check_local_ring, too_few, visible_gpus
 
 GKE_DRIVER = Path("/usr/local/nvidia/lib64/libcuda.so.1")  # mounted only into a container that has GPUs
 POD_SEES_ALL_GPUS = Obstacle(
@@ -26,12 +30,48 @@ POD_SEES_ALL_GPUS = Obstacle(
 )
 
 
+RING = "GPU ring"
+RING_SHOULD_HAVE_RUN = (SkipReason.WORKER_FAILED, SkipReason.STARVED, SkipReason.UNPROVEN)
+
+
 class RingGpus(NamedTuple):
     gpus: Sequence[Gpu]
     read_owners: ReadOwners  # lists the other allocations, to which the ring gives way
 
 
-async def gpus_for_ring(
+async def ring_check(
+    settings: Settings,
+    python: str,
+    nccl: Nccl | None,
+    environment: Mapping[str, str],
+    reading: GpuReading,
+    collectors: CollectorManager,
+    timeout: float,
+) -> CheckResult:
+    """Run the ring with `nccl`, the copy that the job's framework loads."""
+    if nccl:
+        # Not LD_LIBRARY_PATH: the same folder could hold another libcuda, which would shadow the job's.
+        preload = ":".join(filter(None, [environment.get("LD_PRELOAD"), nccl.path]))
+        environment = {**environment, "LD_PRELOAD": preload}
+    visible = visible_gpus(reading.gpus, environment)
+    if isinstance(visible, Obstacle):
+        return not_checked(RING, visible.detail)
+    allowed = too_few(visible) or await _gpus_for_ring(settings, environment, reading, visible, timeout)
+    if isinstance(allowed, Obstacle):
+        return (no_answer if allowed.reason is SkipReason.NO_READINGS else not_checked)(RING, allowed.detail)
+    permitted = {**environment, "CUDA_VISIBLE_DEVICES": ",".join(gpu.uuid for gpu in allowed.gpus)}
+    outcome = await check_local_ring(
+        python, permitted, reading, collectors.read_gpu_use, read_owners=allowed.read_owners
+    )
+    if outcome.obstacle:
+        unchecked = no_answer if outcome.obstacle.reason in RING_SHOULD_HAVE_RUN else not_checked
+        return unchecked(RING, outcome.summary)
+    if outcome.finding:
+        return judged(RING, "among the visible idle GPUs", [outcome.finding])
+    return judged(RING, outcome.summary)
+
+
+async def _gpus_for_ring(
     settings: Settings,
     environment: Mapping[str, str],
     reading: GpuReading,
