@@ -1,7 +1,8 @@
 """Finds the cause of a failed job in its logs.
 
-`files` reads the logs, and `traces` the ranks' dumps. `search` finds the messages that `signatures`
-describes. `inference` turns the matches into causes, and `unrecognised` picks the error that fits none.
-`ranking` puts the root cause first, `waiting` names the rank that the others waited for, and `advice` words
-the fix. `incidents` adds what the nodes' histories have from that time.
+`job_logs` reads a job: `files` opens the logs, and `traces` the ranks' dumps. `search` finds the messages
+that `signatures` describes, and `recovery` drops those that the job got over. `inference` turns the matches
+into causes, and `unrecognised` picks the error that fits none. `ranking` puts the root cause first, `waiting`
+names the rank that the others waited for, and `advice` words the fix. `incidents` adds what the nodes'
+histories have from that time.
 """

@@ -101,7 +101,7 @@ def _workerlog(number: int | str, context: AdviceContext) -> str:
 
 def _log_to_read(context: AdviceContext) -> list[str]:
     if log := context.seen.detail("log", job.SILENT_EXIT):
-        return _past_the_victim(log, context) or [f"Read `{log}`."]
+        return _logs_besides_victim(log, context) or [f"Read `{log}`."]
     for each in context.seen.of(job.SILENT_EXIT):
         if rank := each.details.get("failed_rank"):
             if "code" in each.details:
@@ -112,8 +112,8 @@ def _log_to_read(context: AdviceContext) -> list[str]:
     return []
 
 
-def _past_the_victim(log: str, context: AdviceContext) -> list[str]:
-    """Points past the log that Paddle's launcher names: it names the lowest dead rank, not the first."""
+def _logs_besides_victim(log: str, context: AdviceContext) -> list[str]:
+    """Name other logs if Paddle's launcher names a victim's. It names the lowest dead rank, not the first."""
     victims = {each.file for each in context.seen.of(job.PEER_DIED)}
     if not any(PurePath(file).name == PurePath(log).name for file in victims):
         return []

@@ -91,10 +91,8 @@ class LogFile:
             with self._open() as file:
                 magic = file.peek(8)
                 self.written = os.fstat(file.fileno()).st_mtime or time.time()  # a pipe may have no time
-                opener = next(
-                    (each for start, each in _COMPRESSIONS.items() if magic.startswith(start)), None
-                )
-                if not opener:
+                openers = (each for start, each in _COMPRESSIONS.items() if magic.startswith(start))
+                if not (opener := next(openers, None)):
                     yield from iter(lambda: file.read(BLOCK), b"")
                     return
                 with opener(file) as stream:

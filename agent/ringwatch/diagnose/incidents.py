@@ -12,7 +12,7 @@ from ringwatch.diagnose.advice import peers_in
 from ringwatch.diagnose.excerpt import Stamp, stamp_in
 from ringwatch.diagnose.match import LogMatch
 from ringwatch.diagnose.ranking import LogFinding
-from ringwatch.diagnose.waiting import Trace
+from ringwatch.diagnose.waiting import RankTrace
 from ringwatch.model.catalogue import CATALOGUE, job
 from ringwatch.model.catalogue.fabric import SPINE_FAULT, UPLINK_FAULT
 from ringwatch.model.catalogue.network import IB_PORT_DOWN
@@ -65,7 +65,7 @@ class NodeHistory(NamedTuple):
     events: Sequence[Event]
 
 
-def hosts_in(matches: Sequence[LogMatch], traces: Iterable[Trace]) -> set[str]:
+def hosts_in(matches: Sequence[LogMatch], traces: Iterable[RankTrace]) -> set[str]:
     """Return every name and address that may be of one of the job's nodes."""
     hosts = {each.origin.host for each in matches} | {each.host for each in traces}
     hosts |= {each.details.get("node", "") for each in matches} | set(map(host_of, peers_in(matches)))
@@ -149,7 +149,7 @@ def _can_end_a_job(event: Event) -> bool:
 
 
 def _finding(node: str, event: Event, *, is_new: bool) -> LogFinding:
-    """A fault that the job had lived with for a while is only worth knowing."""
+    """Make an event's finding. A fault that began well before the job failed is only `info`."""
     when = f"{datetime.fromtimestamp(event.time, UTC):%Y-%m-%d %H:%M:%S} UTC"
     evidence = f"the history of {node}, {'at' if is_new else 'since'} {when}: {event.text}"
     severity = (event.severity or Severity.CRITICAL) if is_new else Severity.INFO
@@ -168,6 +168,6 @@ def joined(of_logs: Sequence[LogFinding], of_cluster: Sequence[LogFinding]) -> l
 
 
 def _is_symptom(finding: Finding) -> bool:
-    # An error of CUDA or NCCL that fits no cause is one too, but not the application's own exception.
+    # An unrecognised CUDA or NCCL error is a symptom too. The application's own exception is not.
     is_of_gpus = finding.cause == job.UNRECOGNISED_FAILURE.name and re.search("CUDA|NCCL", finding.evidence)
     return finding.cause in _SYMPTOMS or bool(is_of_gpus)

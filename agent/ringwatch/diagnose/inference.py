@@ -1,22 +1,16 @@
-"""Turns matches into symptoms.
-
-`outstanding` drops what the job recovered from. `symptoms_in` then gives each remaining match its cause,
-and adds the causes that no single line names.
-"""
+"""Turns matches into symptoms: gives each match its cause, and adds the causes that no single line names."""
 
 import itertools
-import math
 import re
 import signal
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import NamedTuple
 
-from ringwatch.diagnose.excerpt import REACH, rank_in_group
-from ringwatch.diagnose.launches import last_launch
+from ringwatch.diagnose.excerpt import rank_in_group
 from ringwatch.diagnose.match import LogMatch, LogMatches, Marker, Tier
+from ringwatch.diagnose.recovery import FEW_RETRIES, GOT_GOING, RECOVERIES, TRACEBACK_BYTES
 from ringwatch.diagnose.signatures.exits import signal_of
-from ringwatch.diagnose.signatures.markers import FINALIZER, FINISHED, LOSS
 from ringwatch.diagnose.signatures.ranks import NCCL_CLOSED, STORE_TIMEOUT, WATCHDOG
 from ringwatch.diagnose.signatures.tcp import CONNECT_TIMEOUT, PADDLE_STORE_RETRY
 from ringwatch.model.catalogue import job
@@ -41,31 +35,8 @@ _TIERS = {
 }
 
 NO_FAULTS = (job.JOB_TIME_LIMIT, job.JOB_PREEMPTED, job.JOB_EVICTED, job.JOB_CANCELLED)
-
-FEW_RETRIES = 2  # ranks never start at the same moment
-_RAISED = re.compile(r"\wError: (?:\[Errno \d+\] )?[\w ]{,30}\Z")
-# c10d tries each address of a name, and logs an error only when all have failed.
-_ONE_ADDRESS = re.compile(
-    r"\[W[^]]*\] \[c10d\] The client socket has failed to connect to \S+ \(errno: \d+ - \Z"
-)
-_LINK_TROUBLE = (job.IB_RETRY_EXCEEDED, job.IB_QP_SETUP_FAILED, job.COLLECTIVE_TIMEOUT, job.PEER_DIED)
-_OUTCOMES = (Marker.PROGRESS, Marker.EXCEPTION, Marker.VAGUE_ERROR, Marker.SEGFAULT)
-
-GOT_GOING = (Marker.RAN, Marker.CONNECTED, Marker.PROGRESS)
-_RECOVERIES = {
-    Marker.PROGRESS: (Marker.PROGRESS,),
-    Marker.RAN: GOT_GOING,
-    Marker.LAUNCHED: (*GOT_GOING, Marker.LAUNCHED, Marker.NCCL_STARTED, Marker.GPU_OPENED),
-    # A requeued job writes on in its log. Progress may only be the last of the run that was ended.
-    Marker.NCCL_STARTED: (Marker.NCCL_STARTED, Marker.CONNECTED, Marker.LAUNCHED),
-}
 _WITHOUT_A_NAME = (job.HOST_NOT_RESOLVED, job.PEER_UNREACHABLE, job.SILENT_EXIT, *NO_FAULTS)
-_OF_ASSEMBLY = (job.HOST_NOT_RESOLVED, job.RANK_NEVER_JOINED, job.LAUNCHER_SSH_FAILED)
-_OF_THE_HOST = (job.HOST_OUT_OF_MEMORY, job.DISK_FULL, job.OPEN_FILES_LIMIT)
 
-TRACEBACK_BYTES = 8192
-FRAME_BYTES = 320  # from a traceback's head to the end of its first frame
-BUFFERED_BYTES = 32_768  # more than a rank that has died leaves in its buffers
 STACK_BYTES = 16_384  # from a crash's banner to its frames, which Paddle prints first
 SYN_TIMEOUT = 60  # seconds; a refusal comes at once, and the kernel gives up after about 130
 LOOPBACK = re.compile(r"\(?\[?(?:127\.|localhost|::1\b)")
@@ -89,130 +60,9 @@ def symptom(cause: Cause, match: LogMatch, *support: LogMatch, tier: Tier | None
     return LogSymptom(cause, tier or _TIERS.get(cause, Tier.LOCAL), match, support, severity)
 
 
-def outstanding(matches: Sequence[LogMatch]) -> LogMatches:
-    """Drops earlier launches and attempts, retries that ended well, and ports that came back."""
-    seen = _last_attempts(last_launch(matches))
-    elsewhere = _overcome_in_other_files(seen)
-    return LogMatches(each for each in seen if each not in elsewhere and not _recovered(each, seen))
-
-
-def _overcome_in_other_files(seen: LogMatches) -> set[LogMatch]:
-    """Often only rank 0's standard output shows progress, and the retries and warnings are in other files."""
-    signs = [each for each in seen.of(Marker.PROGRESS) if each.signature in (LOSS, FINISHED)]
-    if not signs:
-        return set()
-    last = {each.file: each for each in signs}
-    latest = max(math.inf if each.origin.time is None else each.origin.time for each in last.values())
-    ended_well = any(each.signature is FINISHED for each in signs) and not seen.of(
-        job.SILENT_EXIT, Marker.TRACEBACK
-    )
-
-    def is_overcome(match: LogMatch) -> bool:
-        meaning, until = match.signature.meaning, match.signature.until
-        # A job that trains has assembled.
-        is_wait = meaning is Marker.NAME_RETRIED or (meaning in _OF_ASSEMBLY and until is not None)
-        return (
-            (is_wait or (ended_well and until in (Marker.RAN, Marker.PROGRESS)))
-            and not _RAISED.search(match.excerpt.before)
-            and (match.origin.time or 0) <= latest
-        )
-
-    return {each for each in seen if each.file not in last and is_overcome(each)}
-
-
-def _last_attempts(matches: Sequence[LogMatch]) -> LogMatches:
-    """Keeps each file's last attempt, or the one before it if the last has shown nothing yet."""
-    restarts: dict[str, int] = {}
-    starts: dict[str, int] = {}
-    for each in matches:
-        meaning = each.signature.meaning
-        if meaning is Marker.RESTART:
-            restarts[each.file] = each.offset
-        elif isinstance(meaning, Cause) or meaning in _OUTCOMES:
-            starts[each.file] = restarts.get(each.file, 0)
-    return LogMatches(each for each in matches if each.offset >= starts.get(each.file, 0))
-
-
-def _recovered(match: LogMatch, seen: LogMatches) -> bool:
-    if match.signature.meaning in (Marker.TRACEBACK, Marker.EXCEPTION):
-        return _is_ignored(match, seen)
-    if match.signature.meaning in _OF_THE_HOST and _ran_on_for_long(match, seen):
-        return True  # it hit a logger, a thread or a task that was tried again
-    if _RAISED.search(match.excerpt.before):
-        return False  # whatever follows is another rank's, or was buffered
-    if _ONE_ADDRESS.search(match.excerpt.before):
-        return bool(seen.after(match, Marker.CONNECTED, Marker.PROGRESS))
-    match match.signature.until:
-        case Marker.CONNECTED:
-            return _connected(match, seen)
-        case Marker.PORT_UP:
-            return _port_did_no_harm(match, seen)
-        case Marker() as recovery:
-            return bool(seen.after(match, *_RECOVERIES[recovery]))
-    return False
-
-
-def _ran_on_for_long(error: LogMatch, seen: LogMatches) -> bool:
-    """Whether progress comes long after this error, and after any traceback, with no exit between."""
-    later = seen.after(error, Marker.PROGRESS, Marker.TRACEBACK, job.SILENT_EXIT)
-    since = error.offset
-    for each in sorted(later, key=lambda each: each.offset):
-        if each.signature.meaning is job.SILENT_EXIT:
-            break
-        if each.signature.meaning is Marker.TRACEBACK:
-            since = each.offset
-        elif each.offset - since > BUFFERED_BYTES:
-            return True
-    return False
-
-
-def _is_ignored(part: LogMatch, seen: LogMatches) -> bool:
-    """Whether this belongs to the first traceback after Python's notice that it goes on."""
-    if part.signature.meaning is Marker.TRACEBACK and any(
-        each.signature is FINALIZER and each.follows(part)
-        for each in seen.near(part, FRAME_BYTES, Marker.IGNORED)
-    ):
-        return True
-    # Of a report that repeats many times, only the last is sure to be kept whole.
-    if part.is_sample and seen.after(part, part.signature.meaning):
-        return any(each.is_sample for each in seen.near(part, TRACEBACK_BYTES, Marker.IGNORED))
-    notices = seen.before(part, Marker.IGNORED)
-    if not notices or any(each.follows(notices[-1]) for each in seen.before(part, Marker.EXCEPTION)):
-        return False
-    # The notice's own exception may not have been kept, so its traceback must start by the notice.
-    reach = 0 if notices[-1].signature is FINALIZER else REACH
-    tracebacks = seen.after(notices[-1], Marker.TRACEBACK)
-    return not any(notices[-1].offset + reach < each.offset <= part.offset for each in tracebacks)
-
-
-def _connected(retry: LogMatch, seen: LogMatches) -> bool:
-    peer = retry.details.get("peer", "")
-    if any(each.details.get("peer", "") in peer or not peer for each in seen.after(retry, Marker.CONNECTED)):
-        return True
-    # Paddle does not always say that it got through. A process that opens its GPU has,
-    opened = seen.after(retry, Marker.GPU_OPENED)
-    if any(retry.origin.process in ("", each.origin.process) for each in opened):
-        return True
-    # and so has one that fails in Python.
-    retries = [
-        each
-        for each in seen.of(retry.signature.meaning, file=retry.file)
-        if each.signature is retry.signature
-    ]
-    went_on = len(retries) <= FEW_RETRIES and seen.after(retry, Marker.EXCEPTION, Marker.SEGFAULT)
-    return bool(went_on or seen.after(retry, Marker.PROGRESS))
-
-
-def _port_did_no_harm(event: LogMatch, seen: LogMatches) -> bool:
-    device = event.details.get("device")
-    is_back = any(each.details.get("device") == device for each in seen.after(event, Marker.PORT_UP))
-    trouble = (each for each in seen.of(*_LINK_TROUBLE) if not event.follows(each))
-    return bool(is_back or seen.after(event, Marker.PROGRESS)) and not any(trouble)
-
-
 def symptoms_in(seen: LogMatches) -> list[LogSymptom]:
     rules = (
-        _stated,
+        _named_causes,
         _crashes,
         _signals_in_setup,
         _different_collectives,
@@ -226,7 +76,7 @@ def symptoms_in(seen: LogMatches) -> list[LogSymptom]:
     return [each for rule in rules for each in rule(seen)]
 
 
-def _stated(seen: LogMatches) -> Iterator[LogSymptom]:
+def _named_causes(seen: LogMatches) -> Iterator[LogSymptom]:
     unanswered = _slow_retries(seen)
     for each in seen:
         signature = each.signature
@@ -264,7 +114,7 @@ def _unresolved_names(seen: LogMatches) -> Iterator[LogSymptom]:
         retries[each.file].append(each)
     for series in retries.values():
         later = {each.signature.meaning for each in seen.in_file(series[0].file) if each.follows(series[-1])}
-        went_on = not later.isdisjoint((*_RECOVERIES[Marker.LAUNCHED], Marker.EXCEPTION)) or any(
+        went_on = not later.isdisjoint((*RECOVERIES[Marker.LAUNCHED], Marker.EXCEPTION)) or any(
             isinstance(each, Cause) and each not in _WITHOUT_A_NAME for each in later
         )
         if not went_on and (len(series) > FEW_RETRIES or job.PEER_UNREACHABLE in later):
@@ -366,9 +216,8 @@ def _sockets(seen: LogMatches) -> Iterator[LogSymptom]:
         if chose_sockets:
             # Ranks that chose different networks cannot connect at all.
             failed = seen.of(Marker.VAGUE_ERROR, job.PEER_DIED, job.COLLECTIVE_TIMEOUT)
-            found = symptom(
-                SOCKET_FALLBACK, chose_sockets[0], rdma[0], tier=Tier.AMBIGUOUS if failed else None
-            )
+            tier = Tier.AMBIGUOUS if failed else None
+            found = symptom(SOCKET_FALLBACK, chose_sockets[0], rdma[0], tier=tier)
             yield found if failed else found._replace(severity=Severity.WARNING)
         return
     hosts = {each.origin.host for each in uses} - {""}

@@ -10,17 +10,17 @@ from ringwatch.diagnose.files import LogFile, UnreadableError, as_text, files_in
 from ringwatch.diagnose.match import LogMatch
 from ringwatch.diagnose.search import KEYWORDS, Search
 from ringwatch.diagnose.traces import read_traces, reader_for
-from ringwatch.diagnose.waiting import Trace
+from ringwatch.diagnose.waiting import RankTrace
 
 _ATTEMPT = re.compile(r"(.*/|)attempt_(\d+)/")  # torchrun's --log-dir
 
 
 class JobLogs(NamedTuple):
     matches: list[LogMatch]
-    traces: list[Trace]
+    traces: list[RankTrace]
     read: list[str]
     problems: dict[str, str]  # by file
-    written: float  # when the last of the files was
+    written: float  # the files' latest modification time
     is_whole: bool  # nothing was lost to a permission or to damage, so a failure cannot hide there
 
 

@@ -8,19 +8,13 @@ from msgspec.structs import asdict, replace
 
 from ringwatch.diagnose.advice import AdviceContext, fix_for
 from ringwatch.diagnose.excerpt import origin_of
-from ringwatch.diagnose.inference import (
-    GOT_GOING,
-    NO_FAULTS,
-    TRACEBACK_BYTES,
-    LogSymptom,
-    outstanding,
-    symptoms_in,
-)
+from ringwatch.diagnose.inference import NO_FAULTS, LogSymptom, symptoms_in
 from ringwatch.diagnose.match import LogMatch, LogMatches, Marker, Tier
+from ringwatch.diagnose.recovery import GOT_GOING, TRACEBACK_BYTES, outstanding
 from ringwatch.diagnose.search import Search, find_plainly
 from ringwatch.diagnose.signatures.exits import signal_of
 from ringwatch.diagnose.unrecognised import with_unrecognised
-from ringwatch.diagnose.waiting import Awaited, Trace, awaited
+from ringwatch.diagnose.waiting import Awaited, RankTrace, awaited
 from ringwatch.model.catalogue import job
 from ringwatch.model.catalogue.job import UNRECOGNISED_FAILURE
 from ringwatch.model.catalogue.ring import SOCKET_FALLBACK
@@ -94,7 +88,7 @@ class Diagnosis(NamedTuple):
 
 
 def diagnose(
-    matches: Sequence[LogMatch], traces: Sequence[Trace] = (), *, nccl_directory: str = ""
+    matches: Sequence[LogMatch], traces: Sequence[RankTrace] = (), *, nccl_directory: str = ""
 ) -> Diagnosis:
     seen = outstanding(matches)
     symptoms = ranked(symptoms_in(seen), seen)
@@ -103,18 +97,16 @@ def diagnose(
         by_cause.setdefault(each.cause, []).append(each)
     findings = [_finding(group, seen, nccl_directory) for group in by_cause.values()]
     if laggards := awaited(seen, traces):
-        findings = _naming(laggards, findings)
+        findings = _with_awaited_ranks(laggards, findings)
     signs = seen.of(*GOT_GOING)
-    failed = any(each.cause != SOCKET_FALLBACK.name for each in findings) or any(
-        each.tier is not Tier.SLOW for each in symptoms
-    )
-    return Diagnosis(
-        findings, signs[-1] if signs and not failed else None, symptoms[0].match if symptoms else None
-    )
+    only_sockets = all(each.cause == SOCKET_FALLBACK.name for each in findings)
+    is_only_slow = only_sockets and all(each.tier is Tier.SLOW for each in symptoms)
+    healthy = signs[-1] if signs and is_only_slow else None
+    return Diagnosis(findings, healthy, symptoms[0].match if symptoms else None)
 
 
-def _naming(laggards: Awaited, findings: list[LogFinding]) -> list[LogFinding]:
-    """Names the awaited ranks in the first finding about a wait, which a dump may have to add."""
+def _with_awaited_ranks(laggards: Awaited, findings: list[LogFinding]) -> list[LogFinding]:
+    """Name the awaited ranks in the first finding about a wait. Add that finding if only a dump shows it."""
     waits = {each.name for each in _OF_WAITING}
     if laggards.source:
         found = laggards.cause.found(

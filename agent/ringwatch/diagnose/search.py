@@ -68,7 +68,8 @@ class Search:
     def run(self, blocks: Iterable[bytes]) -> list[LogMatch]:
         for text, offset, start, end in _overlapping(blocks):
             counted = start
-            for (index, position, _), first, confirmed in sorted(self._select(text, start, end), key=_place):
+            selected = sorted(self._select(text, start, end), key=lambda each: each[0][1])  # by position
+            for (index, position, _), first, confirmed in selected:
                 self._line += text.count(b"\n", counted, position)
                 counted = position
                 match = LogMatch(
@@ -116,10 +117,6 @@ class Search:
         is_repeat = bool(rank) and said in self._said
         self._said.add(said)
         return is_repeat
-
-
-def _place(selected: tuple[Hit, bool, _Confirmed]) -> int:
-    return selected[0][1]
 
 
 def _overlapping(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, int, int, int]]:

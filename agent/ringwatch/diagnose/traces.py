@@ -5,7 +5,7 @@ import pickle
 import re
 import resource
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable
 from concurrent.futures import BrokenExecutor, ProcessPoolExecutor
 from multiprocessing import get_context
 from typing import Annotated, NoReturn
@@ -14,7 +14,7 @@ import msgspec
 from msgspec import Meta, Struct
 
 from ringwatch.diagnose.files import SAMPLE, UnreadableError
-from ringwatch.diagnose.waiting import Position, Trace
+from ringwatch.diagnose.waiting import Position, RankTrace
 
 MAX_BYTES = 128 << 20
 MAX_MEMORY, MAX_CPU_SECONDS = 2 << 30, 20  # for unpickling one dump
@@ -24,7 +24,7 @@ _JSON_DUMP = re.compile(rb'\s*\{\s*"(?:comm_lib_version|entries|nccl_comm_state|
 _JSON_REPORT = re.compile(rb'(?s)\s*\{\s*"nccl_version".{,400}"communicators_count"')
 _RANK_IN_NAME = re.compile(r"(\d{1,7})\D*\Z")
 
-Reader = Callable[[str, bytes], list[Trace]]
+Reader = Callable[[str, bytes], list[RankTrace]]
 
 
 def reader_for(start: bytes) -> Reader | None:
@@ -36,7 +36,7 @@ def reader_for(start: bytes) -> Reader | None:
     return _pickled_dump if _PICKLED_DUMP.match(start) else _json_dump if _JSON_DUMP.match(start) else None
 
 
-def read_traces(reader: Reader, file: str, blocks: Iterable[bytes]) -> list[Trace]:
+def read_traces(reader: Reader, file: str, blocks: Iterable[bytes]) -> list[RankTrace]:
     whole = bytearray()
     for block in blocks:
         whole += block
@@ -48,7 +48,7 @@ def read_traces(reader: Reader, file: str, blocks: Iterable[bytes]) -> list[Trac
         raise UnreadableError(f"is a damaged dump: {error}") from None
 
 
-class _Entry(Struct):
+class _DumpEntry(Struct):
     profiling_name: str = ""
     process_group: tuple[str, str] = ("0", "default_pg")  # its name and description
     collective_seq_id: int | None = None
@@ -62,7 +62,7 @@ class _Entry(Struct):
         return self.seq_id if self.collective_seq_id is None else self.collective_seq_id
 
 
-class _Group(Struct):
+class _ProcessGroup(Struct):
     ranks: str | list[Annotated[int, Meta(ge=0, lt=10**7)]] = "[]"
 
     @property
@@ -72,15 +72,15 @@ class _Group(Struct):
 
 
 class _Dump(Struct):
-    entries: list[_Entry] = []
-    pg_config: dict[str, _Group] = {}
+    entries: list[_DumpEntry] = []
+    pg_config: dict[str, _ProcessGroup] = {}
 
 
-def _json_dump(file: str, data: bytes) -> list[Trace]:
+def _json_dump(file: str, data: bytes) -> list[RankTrace]:
     return [_trace_of(file, msgspec.json.decode(data, type=_Dump))]
 
 
-def _pickled_dump(file: str, data: bytes) -> list[Trace]:
+def _pickled_dump(file: str, data: bytes) -> list[RankTrace]:
     """Unpickle in a child, since a few bytes of a pickle can ask for any amount of memory or time."""
     with ProcessPoolExecutor(1, get_context("fork"), _confine) as child:
         try:
@@ -90,23 +90,23 @@ def _pickled_dump(file: str, data: bytes) -> list[Trace]:
 
 
 def _confine() -> None:
-    for limit, most in (
+    for limit, cap in (
         (resource.RLIMIT_DATA, MAX_MEMORY),
         (resource.RLIMIT_CPU, MAX_CPU_SECONDS),
         (resource.RLIMIT_CORE, 0),
     ):
         hard = resource.getrlimit(limit)[1]
-        resource.setrlimit(limit, (most if hard == resource.RLIM_INFINITY else min(most, hard), hard))
+        resource.setrlimit(limit, (cap if hard == resource.RLIM_INFINITY else min(cap, hard), hard))
 
 
 class _PlainData(pickle.Unpickler):
-    """A pickle can call only what it has looked up here, so this one runs no code."""
+    """An unpickler that runs no code. A pickle can call only what `find_class` returns."""
 
     def find_class(self, module: str, name: str, /) -> NoReturn:
         raise UnreadableError(f"is a pickle that holds code ({module}.{name}), which a dump does not")
 
 
-def _unpickled(file: str, data: bytes) -> Trace:
+def _unpickled(file: str, data: bytes) -> RankTrace:
     try:
         loaded = _PlainData(io.BytesIO(data)).load()
     except UnreadableError:
@@ -116,7 +116,7 @@ def _unpickled(file: str, data: bytes) -> Trace:
     return _trace_of(file, msgspec.convert(loaded, _Dump))
 
 
-def _trace_of(file: str, dump: _Dump) -> Trace:
+def _trace_of(file: str, dump: _Dump) -> RankTrace:
     if not (number := _RANK_IN_NAME.search(re.sub(r"\.bz2\Z", "", file.rpartition("/")[2]))):
         raise UnreadableError("is a Flight Recorder dump whose name does not end in its rank")
     by_group = defaultdict(list)
@@ -126,7 +126,7 @@ def _trace_of(file: str, dump: _Dump) -> Trace:
     positions = [
         _position(dump, name, description, entries) for (name, description), entries in by_group.items()
     ]
-    return Trace(
+    return RankTrace(
         file=file,
         rank=int(number[1]),
         positions=tuple(positions),
@@ -135,14 +135,14 @@ def _trace_of(file: str, dump: _Dump) -> Trace:
     )
 
 
-def _position(dump: _Dump, name: str, description: str, entries: list[_Entry]) -> Position:
+def _position(dump: _Dump, name: str, description: str, entries: list[_DumpEntry]) -> Position:
     done = max((each.sequence for each in entries if each.state == "completed"), default=0)
     pending = [each for each in entries if each.sequence > done]
     # Gloo marks nothing as completed. Its calls block, so only the last can be under way.
     waits_in = (pending[-1:] if entries[-1].profiling_name.startswith("gloo") else pending)[:1]
     return Position(
         group=name,
-        members=None if description == "default_pg" else dump.pg_config.get(name, _Group()).members,
+        members=None if description == "default_pg" else dump.pg_config.get(name, _ProcessGroup()).members,
         last=entries[-1].sequence,
         waits_in=waits_in[0].sequence if waits_in else None,
         operation=waits_in[0].profiling_name.rpartition(":")[2] if waits_in else "",
@@ -162,16 +162,13 @@ class _Communicator(Struct):
     missing_ranks: list[_RasRank] = []
 
 
-class _Report(Struct):
+class _RasReport(Struct):
     communicators: list[_Communicator]
 
 
-def _ras_report(file: str, data: bytes) -> list[Trace]:
-    return list(_ras_traces(file, msgspec.json.decode(data, type=_Report)))
-
-
-def _ras_traces(file: str, report: _Report) -> Iterator[Trace]:
-    """Number the ranks as the largest communicator does, since each has numbers of its own."""
+def _ras_report(file: str, data: bytes) -> list[RankTrace]:
+    """Read a RAS report. Each communicator numbers its own ranks, so use the largest one's numbers."""
+    report = msgspec.json.decode(data, type=_RasReport)
     groups = sorted(([*each.ranks, *each.missing_ranks] for each in report.communicators), key=len)
     numbers = {(each.host, each.pid, each.nvml_dev): each.rank for group in groups for each in group}
     positions: dict[tuple[str, int, int], list[Position]] = {process: [] for process in numbers}
@@ -182,5 +179,7 @@ def _ras_traces(file: str, report: _Report) -> Iterator[Trace]:
                 last = sum(each.collective_counts.values())
                 position = Position(group=str(index), members=members, last=last, waits_in=last)
                 positions[each.host, each.pid, each.nvml_dev].append(position)
-    for process, rank in numbers.items():
-        yield Trace(file=file, rank=rank, host=process[0], positions=tuple(positions[process]))
+    return [
+        RankTrace(file=file, rank=rank, host=process[0], positions=tuple(positions[process]))
+        for process, rank in numbers.items()
+    ]

@@ -4,15 +4,16 @@ import math
 import signal
 from collections.abc import Iterable, Iterator, Sequence
 
-from ringwatch.diagnose.inference import GOT_GOING, LogSymptom, symptom
+from ringwatch.diagnose.inference import LogSymptom, symptom
 from ringwatch.diagnose.match import LogMatch, LogMatches, Marker, Tier
+from ringwatch.diagnose.recovery import GOT_GOING
 from ringwatch.diagnose.signatures.exits import first_signals, signal_of
 from ringwatch.model.catalogue import job
 from ringwatch.model.findings import Cause, Severity
 
 MESSAGE_BYTES = 160  # from an exception's name to the words that tell its cause
 LAST_WORDS_BYTES = 32_768  # from a rank's exception to its launcher's report
-# The most telling first.
+# The most informative first.
 _LAST_RESORTS = (
     Marker.KERNEL_FAULT,
     Marker.EXCEPTION,
@@ -119,7 +120,7 @@ def _not_overcome(seen: LogMatches, meanings: Iterable[Cause | Marker]) -> Itera
 
 
 def _earliest_first(matches: Iterable[LogMatch]) -> list[LogMatch]:
-    """Within a file the order of lines holds. Between files, the first timestamps decide."""
+    """Sort by the order of lines within a file, and by the first timestamps between files."""
     matches = list(matches)
     files = {file: number for number, file in enumerate(dict.fromkeys(each.file for each in matches))}
     matches.sort(key=lambda each: each.offset)

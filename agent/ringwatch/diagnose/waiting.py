@@ -34,7 +34,7 @@ class Position(Struct, frozen=True, kw_only=True):
     operation: str = ""
 
 
-class Trace(Struct, frozen=True, kw_only=True):
+class RankTrace(Struct, frozen=True, kw_only=True):
     """What a dump or a report says of one rank."""
 
     file: str
@@ -62,15 +62,15 @@ class Awaited(NamedTuple):
         return f"The others waited for {subject}: {self.why}."
 
 
-def awaited(seen: LogMatches, traces: Sequence[Trace]) -> Awaited | None:
+def awaited(seen: LogMatches, traces: Sequence[RankTrace]) -> Awaited | None:
     found = _by_traces(traces) or _by_ras(seen) or _by_statement(seen) or _by_last_collectives(seen)
     if found is None:
         return None
-    hosts = hosts_of_ranks(seen) | {each.rank: each.host for each in traces if each.host}
+    hosts = _hosts_of_ranks(seen) | {each.rank: each.host for each in traces if each.host}
     return found._replace(hosts={**hosts, **found.hosts})
 
 
-def hosts_of_ranks(seen: LogMatches) -> dict[int, str]:
+def _hosts_of_ranks(seen: LogMatches) -> dict[int, str]:
     """Return each rank's host, where the logs agree on one."""
     hosts = defaultdict(set)
     size = _world_size(seen)
@@ -100,7 +100,7 @@ class _Stuck(NamedTuple):
     awaited: Awaited
 
 
-def _by_traces(traces: Sequence[Trace]) -> Awaited | None:
+def _by_traces(traces: Sequence[RankTrace]) -> Awaited | None:
     by_rank = {each.rank: each for each in traces}
     groups: dict[tuple[str, tuple[int, ...] | None], dict[int, Position]] = defaultdict(dict)
     for trace in by_rank.values():
@@ -121,7 +121,7 @@ def _by_traces(traces: Sequence[Trace]) -> Awaited | None:
     return stuck[0].awaited._replace(source="") if stuck else None
 
 
-def _stuck_in(positions: Mapping[int, Position], traces: Mapping[int, Trace]) -> _Stuck | None:
+def _stuck_in(positions: Mapping[int, Position], traces: Mapping[int, RankTrace]) -> _Stuck | None:
     sequence = max((each.waits_in or 0 for each in positions.values()), default=0)
     waiting = {rank: each for rank, each in positions.items() if each.waits_in == sequence}
     if not sequence:
@@ -143,13 +143,13 @@ def _stuck_in(positions: Mapping[int, Position], traces: Mapping[int, Trace]) ->
         # With no majority, either side may be the wrong one.
         odd = [rank for rank, each in waiting.items() if each.operation != usual or most == fewer]
         return found(odd, f"in place of {what} came {other}", job.COLLECTIVE_MISMATCH)
-    behind = [
-        rank
-        for rank in members
-        if (
-            positions[rank].last < sequence if rank in positions else rank in traces and traces[rank].is_whole
-        )
-    ]
+
+    def is_behind(member: int) -> bool:
+        if member in positions:
+            return positions[member].last < sequence
+        return member in traces and traces[member].is_whole
+
+    behind = list(filter(is_behind, members))
     if behind:
         return found(behind, f"{others} started {what} without {_them(behind)}")
     silent = [rank for rank in members if rank not in traces]
@@ -223,13 +223,16 @@ def _by_last_collectives(seen: LogMatches) -> Awaited | None:
 
 
 def _group_of(position: LogMatch) -> str:
-    """Each rank numbers its own groups. Only a GUID, or the first ID, means the same on all of them."""
+    """Identify the process group. Each rank numbers its own, so only a GUID or ID 0 is the same on all."""
     number, guid = [("0", ""), *_GROUP.findall(position.excerpt.before)][-1]
     return guid or (number if number == "0" else f"{number} of rank {position.origin.rank}")
 
 
 def _by_timeouts(seen: LogMatches, busy: Collection[int]) -> Awaited | None:
-    """`busy` has the ranks that were in a collective, also if they were ended before it timed out."""
+    """Infer the ranks from who timed out.
+
+    `busy` has those that were in a collective, even if killed first.
+    """
     timeouts: dict[int, int] = {}
     has_subgroups = False
     for each in seen.of(job.COLLECTIVE_TIMEOUT):

@@ -79,7 +79,7 @@ def first_signals(exits: Iterable[LogMatch]) -> set[int | None]:
 
 
 def signal_of(details: Mapping[str, str]) -> int | None:
-    """Launchers give a signal by name, by number, as a negative status, or as a shell does."""
+    """Return an exit's signal. Launchers give a name, a number, a negative status, or 128 plus the number."""
     if name := details.get("signal"):
         return int(name) if name.isdecimal() else getattr(signal.Signals, name, None)
     code = int(details.get("code", 0))
