@@ -8,10 +8,12 @@ from types import SimpleNamespace
 import pytest
 from msgspec.structs import replace
 
+from ringwatch.collectors.ib_switches import InfinibandSwitches
 from ringwatch.collectors.mad_client import MadError, MadPort
 from ringwatch.fabric import udp
 from ringwatch.fabric.service import FabricPort, FabricService, ports_of
 from ringwatch.model.fabric import FabricFault, FabricScope, LeafStatus, Uplink, UplinkState
+from ringwatch.model.jobs import OwnTraffic
 from ringwatch.model.network import Interface
 from ringwatch.model.node import Location, Nic
 from ringwatch.model.protocol import Locate
@@ -29,7 +31,7 @@ SAVED = LeafStatus(
 )
 
 
-def service_with(remembered=(), **more):
+def service_with(remembered=(), infiniband=None):
     me = Member("me", "127.0.0.1", free_port())
     cluster = SimpleNamespace(me=me, members={"me": me, "other": Member("other", "127.0.0.1", free_port())})
     return FabricService(
@@ -40,7 +42,8 @@ def service_with(remembered=(), **more):
         wall=time.time,
         rng=random.Random(0),
         changed=lambda: None,
-        **more,
+        infiniband=infiniband or InfinibandSwitches(lambda: None),
+        own_traffic=OwnTraffic(),
     )
 
 

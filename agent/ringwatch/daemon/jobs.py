@@ -60,7 +60,7 @@ class JobParts:
             tasks.create_task(self._workloads.run())
 
     def publish(self, findings: Sequence[Finding]) -> tuple[JobStatus, ...]:
-        """Take in a snapshot's findings, and return its jobs."""
+        """Record a snapshot's findings, and return its jobs."""
         self._findings, self._published = findings, self.service.statuses()
         return tuple(each.without_pids() for each in self._published)
 

@@ -21,8 +21,8 @@ Counters = list[udp.Counter | None]  # None for a flow that cannot be counted
 class SharedLimits:
     """Limits that a node's responders share, so that many sweepers cannot use up its file descriptors."""
 
-    def __init__(self, traffic: OwnTraffic | None = None) -> None:
-        self._traffic = traffic or OwnTraffic()
+    def __init__(self, traffic: OwnTraffic) -> None:
+        self._traffic = traffic
         self.counted: set[tuple[str, int]] = set()  # each flow's sender and source port
         self.concurrency = asyncio.Semaphore(MAX_BUSY)
 

@@ -147,11 +147,11 @@ class FabricService:
         wall: Callable[[], float],
         rng: random.Random,
         changed: Callable[[], None],
-        infiniband: InfinibandSwitches | None = None,
-        own_traffic: OwnTraffic | None = None,
+        infiniband: InfinibandSwitches,
+        own_traffic: OwnTraffic,
     ) -> None:
         """`interval` returns the shortest ring interval."""
-        self._infiniband = infiniband or InfinibandSwitches(changed)
+        self._infiniband = infiniband
         self._peers, self._network = peers, network
         self._interval, self._wall, self._rng, self._changed = interval, wall, rng, changed
         self._directory = PortDirectory(peers, self, rng)

@@ -146,7 +146,6 @@ class PortRow(NamedTuple):
     kind: str = ABSENT  # InfiniBand, RoCE, bond, interface and so on
     link: str = ABSENT  # the port's own state, which is "up" even behind a dead switch
     rate: str = ABSENT
-    interface: str = ABSENT  # of an RDMA port
     cable: str = ABSENT  # the switch and port that it sees, or else those in the cabling file
     errors: tuple[str, ...] = ()  # the counters above zero, largest first: "symbol_error 12"
     model: str = ABSENT  # of the card
@@ -179,7 +178,6 @@ def _of_port(port: RdmaPort, snapshot: Snapshot) -> PortRow:
         kind=FABRICS.get(port.link_layer, "RDMA"),
         link={True: "up", False: down, None: ABSENT}[port.up],
         rate=units.link_rate(port.rate_bytes_per_second if port.up else None),
-        interface=port.netdev or ABSENT,
         firmware=port.firmware or ABSENT,
         errors=_errors(errors(port, every=False)),
     )

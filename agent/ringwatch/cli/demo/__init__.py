@@ -1,24 +1,32 @@
 """`ringwatch demo`: runs four real agents on this machine, cuts one's link, and repairs it."""
 
+import asyncio
 import contextlib
+import logging
 import math
 import os
 import random
 import secrets
 import signal
+import socket
 import sys
-from collections.abc import Callable
+import threading
+from collections.abc import Callable, Iterator
 
 import click
 
-from ringwatch.cli.demo import agents, page, screen
+from ringwatch.api.client import AgentClient, StatusClient, Transport
+from ringwatch.cli.demo import agents, screen
 from ringwatch.cli.demo.agents import DemoAgent
 from ringwatch.cli.demo.network import DemoNetwork, on_loopback, why_unavailable
 from ringwatch.cli.demo.screen import AgentError, Finished, Screen, Watch
 from ringwatch.cli.options import config_option, parsed
 from ringwatch.cli.output import ExitStatus
 from ringwatch.config import values
+from ringwatch.config.values import Address
+from ringwatch.fleet import poll
 from ringwatch.model.snapshot import State
+from ringwatch.server.cluster_page import ClusterPage
 
 EXAMPLES = """\b
 Examples:
@@ -30,6 +38,7 @@ FOR_LONGER = "For time to look around, add `--duration 10m` (to make: DURATION=1
 
 STEP_TIMEOUT = 60  # for each step, which takes a few seconds unless the machine is very busy
 MIN_PAUSE, MAX_PAUSE = 3, 20  # to read the screen, and to open the page
+PAGE_POLL_PAUSE = 0.5  # seconds; the whole demo takes only a few
 LOOPBACK_TIME = 12
 
 
@@ -69,10 +78,10 @@ def _run(duration: float | None, interrupted: Callable[[], bool]) -> None:
     """Set up the network, the agents and the screen, play the demo, and take them down however it ends."""
     why_no_fabric = why_unavailable()
     with contextlib.ExitStack() as stack:
-        listener, token = stack.enter_context(page.listening()), secrets.token_urlsafe()
+        listener, token = stack.enter_context(_page_listener()), secrets.token_urlsafe()
         fabric = None if why_no_fabric else DemoNetwork()
         started = stack.enter_context(agents.running(fabric.nodes if fabric else on_loopback(), token))
-        url = stack.enter_context(page.serving(listener, started[0].node.listen, token)) if listener else ""
+        url = stack.enter_context(_serving_page(listener, started[0].node.listen, token)) if listener else ""
         display = stack.enter_context(screen.opened())
         stack.enter_context(contextlib.suppress(Finished))
         display.say(
@@ -143,3 +152,42 @@ def _repair(watch: Watch, screen: Screen, fabric: DemoNetwork, victim: DemoAgent
         screen.say(f"Not every node passes yet, {STEP_TIMEOUT} s after the repair.", "bold red")
     else:
         screen.say(f"All four nodes pass again {seconds:.1f} s after the repair.")
+
+
+@contextlib.contextmanager
+def _page_listener() -> Iterator[socket.socket | None]:
+    """Bind the page's port, or yield None on a machine without loopback. No thread starts yet.
+
+    A socket stays in the namespace that it was made in. So the demo listens on the host's loopback before it
+    leaves the host's network, and then calls the agents from the switches' namespace.
+    """
+    with contextlib.ExitStack() as stack:
+        try:
+            listener = stack.enter_context(socket.create_server(("127.0.0.1", 0)))
+        except OSError:
+            listener = None
+        yield listener
+
+
+@contextlib.contextmanager
+def _serving_page(listener: socket.socket, agent: Address, token: str) -> Iterator[str]:
+    """Run what `ringwatch ui` runs, on a thread, and yield the page's URL."""
+    poll.log.setLevel(logging.ERROR)  # the agents are still starting, and the screen has the terminal
+    stop = threading.Event()
+
+    async def serve() -> None:
+        async with contextlib.aclosing(Transport(None, poll.MAX_REPLY_BYTES)) as transport:
+            signer = AgentClient(transport, lambda: [token.encode()])
+            poller = poll.Poller(agent, StatusClient(transport, lambda: ()), signer, pause=PAGE_POLL_PAUSE)
+            async with asyncio.TaskGroup() as tasks:
+                server = tasks.create_task(ClusterPage(poller).serve([listener]))
+                await asyncio.to_thread(stop.wait)
+                server.cancel()
+
+    thread = threading.Thread(target=lambda: asyncio.run(serve()))
+    thread.start()
+    try:
+        yield f"http://{Address(*listener.getsockname())}/"
+    finally:
+        stop.set()
+        thread.join()
