@@ -291,12 +291,12 @@ class Agent:
         self._probe_manager.local_ring.clear(finding.cause, finding.device)
 
     async def _assess(self) -> Fitness:
-        """Judges from fresh data whether this node can take a job, for `ringwatch probe`."""
+        """Judge from fresh data whether this node can take a job, for `ringwatch probe`."""
         await self._publish()
         return self._recorder.advised(await self._fitness.ask_now())
 
     async def _commit(self) -> None:
-        """Publishes and saves at once, so that the reply to a request can rely on its effect."""
+        """Publish and save at once, so that the reply to a request can rely on its effect."""
         self._rule_inputs = None
         await self._publish()
         await self._save()
@@ -344,7 +344,7 @@ class Agent:
             await asyncio.sleep(PUBLISH_PAUSE)
 
     async def _publish(self) -> None:
-        """Passes the readings to the rails and the rules, and the new snapshot to the server."""
+        """Pass the readings to the rails and the rules, and the new snapshot to the server."""
         if not self._holds.stop_readings:
             self._collector_manager.resume_gpus()
         readings = self._collector_manager.readings()

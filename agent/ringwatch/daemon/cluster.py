@@ -107,7 +107,7 @@ class ClusterParts:
         return self._owners.reading
 
     def all_owners(self) -> tuple[Owner, ...]:
-        """Returns the owners that the node shows, and those that only the scheduler knows."""
+        """Return the owners that the node shows, and those that only the scheduler knows."""
         return *self._owners_on_node(), *self._owners_only_in_answer()
 
     def _owners_on_node(self) -> tuple[Owner, ...]:

@@ -27,7 +27,7 @@ CANCEL_INTERVAL = 8  # seconds; longer than the last saves and the workers' ends
 
 
 def run(settings: Settings, tokens: Tokens, tls: Tls | None) -> None:
-    """Runs the agent until SIGTERM or SIGINT. Raises SettingsError if it cannot start."""
+    """Run the agent until SIGTERM or SIGINT. Raises SettingsError if it cannot start."""
     remote = [source.host for source in settings.peers if not is_loopback(source.host)]
     if remote and tokens.peer.value is None:
         raise SettingsError(
@@ -87,7 +87,7 @@ async def run_until(stop: asyncio.Event, jobs: Iterable[Coroutine[object, object
 
 
 async def keep_trimming() -> None:
-    """Returns free heap memory to the system.
+    """Return free heap memory to the system.
 
     asyncio allocates 256 KiB for each read and keeps a few bytes of it, which leaves holes in the heap.
     By itself, glibc releases only what is free at the heap's end.

@@ -61,7 +61,7 @@ def _listed(items: Iterable[object]) -> str:
 
 
 def peers_in(matches: Sequence[LogMatch]) -> list[str]:
-    """Returns the peers that the matches name, as host:port."""
+    """Return the peers that the matches name, as host:port."""
     lists = (
         re.sub(r"^\((.*), ?(\d+)\)$|^(.*)<(\d+)>$", r"\1\3:\2\4", each.details.get("peer", ""))
         for each in matches

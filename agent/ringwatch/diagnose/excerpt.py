@@ -43,7 +43,7 @@ def _plain(raw: bytes) -> str:
 
 
 def _unescaped(escape: re.Match[str]) -> str:
-    """Decodes one escape of JSON or of Python's `repr`."""
+    """Decode one escape of JSON or of Python's `repr`."""
     code = escape[1]
     return chr(int(code[1:], 16)) if code[0] == "u" else _ESCAPED.get(code, code)
 
@@ -113,7 +113,7 @@ class Origin(NamedTuple):
 
 
 def origin_of(prefixes: str) -> Origin:
-    """Reads the last prefix of each kind: it is the innermost, and this line's if line breaks were lost."""
+    """Read the last prefix of each kind: it is the innermost, and this line's if line breaks were lost."""
     hosts = (each for pattern in _HOSTS for each in reversed(pattern.findall(prefixes)))
     host = next((each for each in hosts if not _NOT_A_HOST.fullmatch(each)), "")
     stamp = stamp_in(prefixes)
@@ -126,7 +126,7 @@ def rank_in(prefixes: str) -> str:
 
 
 def rank_in_group(prefixes: str) -> str:
-    """Returns the number that PyTorch gives a rank within a process group."""
+    """Return the number that PyTorch gives a rank within a process group."""
     return _last(_RANK_IN_GROUP, prefixes)
 
 

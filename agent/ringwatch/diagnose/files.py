@@ -42,7 +42,7 @@ class UnreadableError(Exception):
 
 
 def files_in(path: str) -> list[str]:
-    """Lists a directory's files at any depth, `workerlog.2` before `workerlog.10`. A file lists itself."""
+    """List a directory's files at any depth, `workerlog.2` before `workerlog.10`. A file lists itself."""
     if path == STANDARD_INPUT or not stat.S_ISDIR(_mode(path)):
         return [path]
     # A directory that is not entered is listed too, so that reading it reports the reason.
@@ -59,7 +59,7 @@ def files_in(path: str) -> list[str]:
 
 
 def _mode(path: str | Path, *, follow: bool = True) -> int:
-    """Returns a path's mode. A path that cannot be examined counts as a file."""
+    """Return a path's mode. A path that cannot be examined counts as a file."""
     try:
         return Path(path).stat(follow_symlinks=follow).st_mode
     except OSError:
@@ -77,7 +77,7 @@ class LogFile:
         self.written = 0.0
 
     def content(self) -> tuple[bytes, Iterator[bytes]]:
-        """Returns the first block, and all blocks."""
+        """Return the first block, and all blocks."""
         raw = self._decompressed()
         # A log that was truncated under its writer starts with a hole.
         first = next((block for block in raw if block.strip(b"\0 \t\r\n")), b"")
@@ -119,7 +119,7 @@ class LogFile:
 
 
 def as_text(start: bytes, content: Iterator[bytes]) -> Iterator[bytes]:
-    """Yields a log as UTF-8."""
+    """Yield a log as UTF-8."""
     if kind := next((kind for magic, kind in _ARCHIVES.items() if re.match(magic, start)), None):
         raise UnreadableError(f"is {kind}; unpack it first")
     texts, _ = webencodings.iter_decode(content, webencodings.UTF8)

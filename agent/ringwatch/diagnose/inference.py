@@ -98,7 +98,7 @@ def _is_in_rendezvous(timeout: LogMatch, seen: LogMatches) -> bool:
 
 
 def _still_joining(seen: LogMatches) -> Iterator[LogSymptom]:
-    """Finds a log that ends while rank 0 waits for the rest. Lightning says nothing more for half an hour."""
+    """Find a log that ends while rank 0 waits for the rest. Lightning says nothing more for half an hour."""
     joining = seen.of(Marker.JOINING)
     ranks = {each.details["rank"] for each in joining}
     if "0" in ranks and len(ranks) < int(joining[0].details["size"]):
@@ -108,7 +108,7 @@ def _still_joining(seen: LogMatches) -> Iterator[LogSymptom]:
 
 
 def _unresolved_names(seen: LogMatches) -> Iterator[LogSymptom]:
-    """Finds the names that c10d or Python gave up on. A pod's name often resolves only after a while."""
+    """Find the names that c10d or Python gave up on. A pod's name often resolves only after a while."""
     retries = defaultdict(list)
     for each in seen.of(Marker.NAME_RETRIED):
         retries[each.file].append(each)
@@ -125,7 +125,7 @@ def _unresolved_names(seen: LogMatches) -> Iterator[LogSymptom]:
 
 
 def _refused_handles(seen: LogMatches) -> Iterator[LogSymptom]:
-    """Finds a GPU that may not import another node's memory, which only IMEX can allow."""
+    """Find a GPU that may not import another node's memory, which only IMEX can allow."""
     for sign in seen.of(Marker.USES_MNNVL)[:1]:
         for each in seen.of(Marker.HANDLE_REFUSED):
             if not seen.after(each, Marker.PROGRESS):
@@ -133,7 +133,7 @@ def _refused_handles(seen: LogMatches) -> Iterator[LogSymptom]:
 
 
 def _slow_retries(seen: LogMatches) -> set[str]:
-    """Returns the peers whose connections time out. Paddle logs a timeout as it does a refusal."""
+    """Return the peers whose connections time out. Paddle logs a timeout as it does a refusal."""
     times = defaultdict(list)
     for each in seen.of(job.BOOTSTRAP_REFUSED):
         if each.signature is PADDLE_STORE_RETRY and each.origin.time is not None:
@@ -165,7 +165,7 @@ def _crashes(seen: LogMatches) -> Iterator[LogSymptom]:
 
 
 def _signals_in_setup(seen: LogMatches) -> Iterator[LogSymptom]:
-    """Finds crashes that only the launcher reports: a rank without a signal handler prints nothing."""
+    """Find crashes that only the launcher reports: a rank without a signal handler prints nothing."""
     if seen.of(Marker.CONNECTED, Marker.PROGRESS, Marker.STACK):
         return
     for each in seen.of(job.SILENT_EXIT):
@@ -189,7 +189,7 @@ def _different_collectives(seen: LogMatches) -> Iterator[LogSymptom]:
 
 
 def _different_versions(seen: LogMatches) -> Iterator[LogSymptom]:
-    """Finds mixed NCCL versions. Before 2.23, NCCL did not check them, and failed with vague errors."""
+    """Find mixed NCCL versions. Before 2.23, NCCL did not check them, and failed with vague errors."""
     banners = {each.details["version"]: each for each in seen.of(Marker.NCCL_VERSION)}
     if len(banners) < 2:
         return

@@ -174,7 +174,7 @@ class LogMatches:
         return self._files.get(file, [])
 
     def of(self, *meanings: Cause | Marker, file: str | None = None) -> list[LogMatch]:
-        """Returns the matches with these meanings, in the order of the meanings."""
+        """Return the matches with these meanings, in the order of the meanings."""
         return [each for meaning in meanings for each in self._index.get((meaning, file), ())]
 
     def after(self, match: LogMatch, *meanings: Cause | Marker) -> list[LogMatch]:

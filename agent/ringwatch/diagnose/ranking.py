@@ -52,7 +52,7 @@ def ranked(symptoms: Sequence[LogSymptom], seen: LogMatches) -> list[LogSymptom]
 
 
 def _demoted(found: LogSymptom, seen: LogMatches) -> LogSymptom:
-    """Demotes an error that follows a timeout in the same process: the timeout's abort caused it."""
+    """Demote an error that follows a timeout in the same process: the timeout's abort caused it."""
     timeouts = seen.before(found.match, job.COLLECTIVE_TIMEOUT) if found.cause in _CAN_BE_FALLOUT else []
     if not timeouts:
         return found
@@ -125,7 +125,7 @@ def _with_awaited_ranks(laggards: Awaited, findings: list[LogFinding]) -> list[L
 
 
 def root_cause(text: str) -> Finding | None:
-    """Returns what ended the run that wrote a short log, such as a probe's."""
+    """Return what ended the run that wrote a short log, such as a probe's."""
     findings = diagnose(Search("log", find_plainly).run([text.encode(errors="replace")])).findings
     fatal = (each for each in findings if each.severity is Severity.CRITICAL)
     return next((each for each in fatal if each.cause != UNRECOGNISED_FAILURE.name), None)
@@ -149,7 +149,7 @@ def _finding(symptoms: Sequence[LogSymptom], seen: LogMatches, nccl_directory: s
 
 
 def _evidence(first: LogSymptom, matches: Sequence[LogMatch]) -> str:
-    """Quotes the first line, the lines that support it, and then others with another keyword or place."""
+    """Quote the first line, the lines that support it, and then others with another keyword or place."""
     distinct: dict[tuple[str, str, str], LogMatch] = {}
     for each in matches:
         distinct.setdefault((each.excerpt.keyword, each.file, each.origin.host), each)

@@ -39,7 +39,7 @@ _JOINING = ("Retry to connect to ", "Successfully connected to ", "init nccl con
 
 
 def outstanding(matches: Sequence[LogMatch]) -> LogMatches:
-    """Drops earlier launches and attempts, retries that ended well, and ports that came back."""
+    """Drop earlier launches and attempts, retries that ended well, and ports that came back."""
     seen = _last_attempts(_last_launch(matches))
     elsewhere = _overcome_in_other_files(seen)
     return LogMatches(each for each in seen if each not in elsewhere and not _recovered(each, seen))
@@ -69,7 +69,7 @@ def _overcome_in_other_files(seen: LogMatches) -> set[LogMatch]:
 
 
 def _last_attempts(matches: Sequence[LogMatch]) -> LogMatches:
-    """Keeps each file's last attempt, or the one before it if the last has shown nothing yet."""
+    """Keep each file's last attempt, or the one before it if the last has shown nothing yet."""
     restarts: dict[str, int] = {}
     starts: dict[str, int] = {}
     for each in matches:
@@ -167,7 +167,7 @@ def _last_launch(matches: Sequence[LogMatch]) -> list[LogMatch]:
 
 
 def _last_joins(matches: Sequence[LogMatch]) -> dict[str, LogMatch]:
-    """Finds where the last process in each worker's log began to join the job."""
+    """Find where the last process in each worker's log began to join the job."""
     joins: dict[str, LogMatch] = {}
     for each in filter(_is_join, matches):
         if each.file not in joins or joins[each.file].origin.process != each.origin.process:
@@ -176,7 +176,7 @@ def _last_joins(matches: Sequence[LogMatch]) -> dict[str, LogMatch]:
 
 
 def _starts(matches: Sequence[LogMatch], joins: dict[str, LogMatch]) -> dict[str, int]:
-    """Finds where each last launch starts: at its join, if an earlier process joined or raised there."""
+    """Find where each last launch starts: at its join, if an earlier process joined or raised there."""
     return {
         each.file: join.offset
         for each in matches

@@ -38,7 +38,7 @@ _Confirmed = tuple[Excerpt, dict[str, str]]
 
 
 def find_plainly(text: bytes) -> list[Hit]:
-    """Finds the keywords in a short text. The agent uses this, since the automaton takes much memory."""
+    """Find the keywords in a short text. The agent uses this, since the automaton takes much memory."""
     hits = []
     for index, keyword in enumerate(KEYWORDS):
         start = -1
@@ -80,7 +80,7 @@ class Search:
         return sorted(itertools.chain(self._first, *self._last.values()), key=lambda each: each.offset)
 
     def _select(self, text: bytes, start: int, end: int) -> Iterator[tuple[Hit, bool, _Confirmed]]:
-        """Yields the hits to keep, each with whether it is among its keyword's first."""
+        """Yield the hits to keep, each with whether it is among its keyword's first."""
         by_keyword = defaultdict(list)
         for hit in self._finder(text):
             by_keyword[hit[0]].append(hit)
@@ -120,7 +120,7 @@ class Search:
 
 
 def _overlapping(blocks: Iterable[bytes]) -> Iterator[tuple[bytes, int, int, int]]:
-    """Yields overlapping texts, each with its offset and the span to search. The rest is context."""
+    """Yield overlapping texts, each with its offset and the span to search. The rest is context."""
     text, offset, start = b"", 0, 0
     for block in blocks:
         text += block

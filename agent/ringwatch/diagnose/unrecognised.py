@@ -39,7 +39,7 @@ _OVERCOME_BY: dict[Cause | Marker, tuple[Marker, ...]] = {
 
 
 def with_unrecognised(symptoms: list[LogSymptom], seen: LogMatches) -> list[LogSymptom]:
-    """Adds the failure that fits no cause, unless a known one accounts for it."""
+    """Add the failure that fits no cause, unless a known one accounts for it."""
     # Once a rank has given a reason, the exit is not silent.
     others = [each for each in symptoms if each.cause is not job.SILENT_EXIT]
     known = [each for each in others if each.severity is Severity.CRITICAL]
@@ -76,7 +76,7 @@ def _unrecognised(quoted: Sequence[LogMatch], *, is_root: bool) -> LogSymptom:
 
 
 def _fatal_exceptions(seen: LogMatches) -> Iterator[LogMatch]:
-    """Yields the application's own exceptions that ended a rank."""
+    """Yield the application's own exceptions that ended a rank."""
     raised = [each for each in seen.of(Marker.EXCEPTION) if seen.before(each, Marker.TRACEBACK)]
     for exception in _earliest_first(raised + seen.of(Marker.KERNEL_FAULT)):
         exits = seen.after(exception, job.SILENT_EXIT)
@@ -89,7 +89,7 @@ def _fatal_exceptions(seen: LogMatches) -> Iterator[LogMatch]:
 
 
 def _reasons(seen: LogMatches) -> Iterator[LogMatch]:
-    """Yields the libraries' errors that their process did not get over. Other ranks may still connect."""
+    """Yield the libraries' errors that their process did not get over. Other ranks may still connect."""
     for reason in seen.of(Marker.REASON):
         connected = seen.after(reason, Marker.CONNECTED, Marker.RAN)
         if not seen.after(reason, Marker.PROGRESS) and not any(
@@ -99,7 +99,7 @@ def _reasons(seen: LogMatches) -> Iterator[LogMatch]:
 
 
 def _unexplained(errors: Iterable[LogMatch], known: Sequence[LogSymptom]) -> Iterator[LogMatch]:
-    """Leaves out an error that is a known symptom, or comes after one."""
+    """Leave out an error that is a known symptom, or comes after one."""
     firsts = {each.match.file: each.match for each in sorted(known, key=lambda each: -each.match.offset)}
     for error in errors:
         first = firsts.get(error.file)
@@ -108,7 +108,7 @@ def _unexplained(errors: Iterable[LogMatch], known: Sequence[LogSymptom]) -> Ite
 
 
 def _length(error: LogMatch, known: LogMatch) -> int:
-    """Returns how far an error's message may reach. Another rank's line is no part of it."""
+    """Return how far an error's message may reach. Another rank's line is no part of it."""
     ranks = {error.origin.rank, known.origin.rank} - {""}
     return 0 if len(ranks) > 1 else max(MESSAGE_BYTES, len(error.excerpt.after))
 

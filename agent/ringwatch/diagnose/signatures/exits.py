@@ -69,7 +69,7 @@ SIGNATURES = (
 
 
 def first_signals(exits: Iterable[LogMatch]) -> set[int | None]:
-    """Returns the signal of each file's first exit with a status. The launcher itself ends the later ones."""
+    """Return the signal of each file's first exit with a status. The launcher itself ends the later ones."""
     firsts: dict[str, int | None] = {}
     for each in exits:
         if each.details.keys() & {"code", "signal"}:
