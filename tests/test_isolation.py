@@ -6,6 +6,7 @@ import shutil
 import signal
 import sys
 import time
+from functools import partial
 from pathlib import Path
 
 import pytest
@@ -70,6 +71,17 @@ async def test_a_hang(start, script):
     worker = await start(script)
     with pytest.raises(WorkerTimeoutError, match=r"did not answer within 0\.05 s"):
         await worker.receive(int, 0.05)
+
+
+@pytest.mark.parametrize("script", ["read line; echo 1", "read line; sleep 2.2; echo 1"])
+@pytest.mark.parametrize("receive", [Worker.receive, partial(isolation.receive, starved_share=1)])
+async def test_a_pause_of_the_whole_agent_is_no_hang_and_no_crash(start, script, receive):
+    worker = await start(script)
+    reply = asyncio.create_task(receive(worker, int, 2))
+    await asyncio.sleep(0)
+    worker.send("go")
+    time.sleep(2.1)  # noqa: ASYNC251 - the pause
+    assert await reply == 1
 
 
 @pytest.mark.parametrize("line", ["NCCL WARN", "", r"\377\376", r'["\377"]', "[1]"])

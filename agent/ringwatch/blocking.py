@@ -1,17 +1,17 @@
-"""Runs calls that may stall for ever, such as a sysfs read that waits for firmware."""
+"""Deadlines, and threads for calls that may stall for ever, such as a sysfs read that waits for firmware."""
 
 import asyncio
 import contextlib
 import errno
-import math
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import Future
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 T = TypeVar("T")
 
-STEPS = 4
+STEPS = 4  # of a Deadline
 
 
 class NoThreadError(OSError):
@@ -23,30 +23,46 @@ def is_shortage(error: Exception) -> bool:
     return isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE)
 
 
-class _Call:
-    """Its time runs out in steps, so a pause of the whole agent costs one, and does not look like a hang."""
+async def wait_for_event(event: asyncio.Event, timeout: float) -> None:
+    """Return when the event is set, or else after `timeout`."""
+    with contextlib.suppress(TimeoutError):
+        async with asyncio.timeout(timeout):
+            await event.wait()
 
-    def __init__(self, timeout: float) -> None:
-        self._step, self._steps_left = timeout / STEPS, STEPS
-        self._loop = asyncio.get_running_loop()
-        self._deadline = math.inf
-        self.returned = asyncio.Event()
+
+class Deadline:
+    """A timeout that does not mistake a pause of the whole agent, as by SIGSTOP or a frozen VM, for a hang.
+
+    Whoever waits for it wakes once in each step. A longer gap was a pause, and counts as only one step.
+    """
+
+    def __init__(self, seconds: float) -> None:
+        self._step = seconds / STEPS
+        self._last_wake = time.monotonic()
+        self._due = self._last_wake + seconds
 
     @property
-    def is_overdue(self) -> bool:
-        return self._deadline <= self._loop.time()
+    def has_passed(self) -> bool:
+        return self._due <= time.monotonic()
 
-    async def wait_for(self, call: "_Call") -> None:
-        """Spend this call's time until `call` has returned, or raise TimeoutError."""
-        while not call.returned.is_set():
-            if not self._steps_left:
+    def discount_pause(self) -> None:
+        """Postpone the deadline by the time since the last call, less one step."""
+        now = time.monotonic()
+        self._due += max(now - self._last_wake - self._step, 0)
+        self._last_wake = now
+
+    async def wait(self, event: asyncio.Event) -> None:
+        """Wait until the event is set, or raise TimeoutError. Several tasks may wait under one deadline."""
+        while not event.is_set():
+            self.discount_pause()
+            if self.has_passed:
                 raise TimeoutError
-            self._deadline = self._loop.time() + self._steps_left * self._step
-            try:
-                async with asyncio.timeout(self._step):
-                    await call.returned.wait()
-            except TimeoutError:
-                self._steps_left -= 1
+            await wait_for_event(event, min(self._step, self._due - time.monotonic()))
+
+
+class _Call(NamedTuple):
+    deadline: Deadline
+    returned: asyncio.Event
 
 
 class ThreadRunner:
@@ -58,22 +74,24 @@ class ThreadRunner:
     def __init__(self) -> None:
         self._running: dict[str, _Call] = {}
 
-    async def run(self, key: str, function: Callable[[], T], timeout: float) -> T:
+    async def run(self, key: str, function: Callable[[], T], timeout: float | Deadline) -> T:
         """Return or raise what `function` does, or raise TimeoutError, or NoThreadError.
 
         Calls with the same key run one at a time. While one is past its deadline, the others fail at once.
         So a stuck device costs one thread and one timeout, however often it is read.
         """
-        call = _Call(timeout)
+        deadline = timeout if isinstance(timeout, Deadline) else Deadline(timeout)
         while earlier := self._running.get(key):
-            if earlier.is_overdue:
+            if earlier.deadline.has_passed:
                 raise TimeoutError(f"an earlier call for {key} is still stuck")
-            await call.wait_for(earlier)
-        outcome = self._start(key, call, function)
-        await call.wait_for(call)
+            await deadline.wait(earlier.returned)
+        outcome = self._start(key, function)
+        # Register the call only now: a thread that failed to start must not hold the key.
+        call = self._running[key] = _Call(deadline, asyncio.Event())
+        await deadline.wait(call.returned)
         return outcome.result()
 
-    def _start(self, key: str, call: _Call, function: Callable[[], T]) -> Future[T]:
+    def _start(self, key: str, function: Callable[[], T]) -> Future[T]:
         loop = asyncio.get_running_loop()
         outcome: Future[T] = Future()
 
@@ -89,7 +107,6 @@ class ThreadRunner:
             threading.Thread(target=work, name=key, daemon=True).start()
         except RuntimeError:
             raise NoThreadError(errno.EAGAIN, "the system allows no more threads", key) from None
-        self._running[key] = call  # Only now: a thread that failed to start must not hold the key.
         return outcome
 
     def _finish(self, key: str) -> None:

@@ -19,6 +19,8 @@ from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 
+from ringwatch.blocking import Deadline, wait_for_event
+
 Message = TypeVar("Message")
 
 WORKERS = Path(__file__).with_name("workers")
@@ -128,8 +130,7 @@ class Worker(asyncio.SubprocessProtocol):
 
     async def receive(self, kind: type[Message], timeout: float) -> Message:
         try:
-            async with asyncio.timeout(timeout):
-                line = await self._next_line()
+            line = await self._next_line(Deadline(timeout))
         except TimeoutError:
             if self._has_exited:
                 raise WorkerError(self._describe_exit()) from None
@@ -158,9 +159,7 @@ class Worker(asyncio.SubprocessProtocol):
 
     async def wait(self, timeout: float) -> None:
         """Return when the worker has ended, or else after `timeout`."""
-        with contextlib.suppress(TimeoutError):
-            async with asyncio.timeout(timeout):
-                await self._gone.wait()
+        await wait_for_event(self._gone, timeout)
 
     async def _end(self) -> None:
         for signal_number, grace in ((signal.SIGTERM, STOP_GRACE), (signal.SIGKILL, KILL_GRACE)):
@@ -177,7 +176,7 @@ class Worker(asyncio.SubprocessProtocol):
             return False
         return True
 
-    async def _next_line(self) -> bytes:
+    async def _next_line(self, deadline: Deadline) -> bytes:
         while self._unread_bytes <= MAX_UNREAD_BYTES:
             if self._lines:
                 line = self._lines.popleft()
@@ -186,7 +185,7 @@ class Worker(asyncio.SubprocessProtocol):
             if self._gone.is_set():
                 raise WorkerError(self._describe_exit())
             self._changed.clear()
-            await self._changed.wait()
+            await deadline.wait(self._changed)
         raise WorkerError("the worker floods its output")
 
     def _describe_exit(self) -> str:

@@ -1,6 +1,5 @@
 """The guard against reads that hang, and the time that a new link gets to come up."""
 
-import asyncio
 import contextlib
 import threading
 import time
@@ -8,6 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ringwatch.blocking import Deadline
 from ringwatch.collectors import base
 from ringwatch.collectors.base import MAX_BLOCKED, TRAINING_SECONDS, BlockedError, HungReadGuard, Training
 from tests.labs.support import until
@@ -25,7 +25,7 @@ class Card:
         self._pace = pace
 
     def read(self):
-        return self.guard.run(self._job, asyncio.get_running_loop().time() + 30)
+        return self.guard.run(self._job, Deadline(30))
 
     async def release(self, name):
         self.gates[name].set()

@@ -4,6 +4,7 @@ import os
 import shutil
 import subprocess
 import threading
+import time
 
 import pytest
 
@@ -229,6 +230,17 @@ async def test_a_stuck_device_costs_itself_and_few_threads_until_it_answers(tree
         release()
     await support.until(lambda: set(threading.enumerate()).isdisjoint(stuck), "the reads to return")
     assert devices(await collector.read()) == ["mlx5_0", "mlx5_1"]
+
+
+async def test_a_pause_of_the_whole_agent_stalls_no_device(tree, block):
+    release = block(tree.port("mlx5_0") / "counters/link_downed")
+    read = asyncio.create_task(RdmaCollector(tree.root, 2 * BRIEF).read())
+    await asyncio.wait([read], timeout=0.1)
+    time.sleep(2 * BRIEF)  # noqa: ASYNC251 - the pause
+    await asyncio.wait([read], timeout=0.05)  # the event loop wakes before the thread does
+    release()
+    reading = await read
+    assert (devices(reading), reading.stalled, reading.blocked) == (["mlx5_0", "mlx5_1"], (), {})
 
 
 async def test_a_device_that_is_renamed_in_the_middle_of_a_reading(tree, collector):

@@ -9,7 +9,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
-from ringwatch.blocking import ThreadRunner, is_shortage
+from ringwatch.blocking import STEPS, Deadline, ThreadRunner, is_shortage
 from ringwatch.model.snapshot import CollectorStatus
 
 log = logging.getLogger(__name__)
@@ -169,14 +169,13 @@ class HungReadGuard:
         self._name = name
         self._grace_period = grace_period
         self._threads = ThreadRunner()
-        self._pending: dict[str, float] = {}  # the calls under way, with their starts
+        self._pending: dict[str, Deadline] = {}  # the calls under way, with their grace periods
         self._current = 0  # the thread that has the job
 
     @property
     def blocked(self) -> tuple[str, ...]:
         """The calls that have outlasted the grace period, oldest first."""
-        latest = time.monotonic() - self._grace_period
-        return tuple(name for name, start in self._pending.copy().items() if start <= latest)
+        return tuple(name for name, grace in self._pending.copy().items() if grace.has_passed)
 
     def is_pending(self, name: str) -> bool:
         return name in self._pending
@@ -185,7 +184,7 @@ class HungReadGuard:
         """Make one of the job's calls that may block. Raises BlockedError if it is blocked already."""
         if name in self._pending:
             raise BlockedError(name)
-        self._pending[name] = time.monotonic()
+        self._pending[name] = Deadline(self._grace_period)
         try:
             return function(name)
         finally:
@@ -193,15 +192,17 @@ class HungReadGuard:
             if self._current != threading.get_ident():
                 raise _SupersededError
 
-    async def run(self, job: Callable[[], T], deadline: float) -> T:
-        """Run the job. Raises TimeoutError at `deadline`, in the loop's time, or if too many calls block."""
+    async def run(self, job: Callable[[], T], deadline: Deadline) -> T:
+        """Run the job. Raises TimeoutError at the deadline, or if too many calls block."""
         while len(avoided := self.blocked) < MAX_BLOCKED:
             key = " without ".join([self._name, *avoided])
-            timeout = deadline - asyncio.get_running_loop().time()
-            attempt = asyncio.create_task(self._threads.run(key, partial(self._take_over, job), timeout))
+            attempt = asyncio.create_task(self._threads.run(key, partial(self._take_over, job), deadline))
             try:
                 while set(self.blocked) <= set(avoided):
-                    await asyncio.wait([attempt], timeout=self._grace_period / 4)
+                    await asyncio.wait([attempt], timeout=self._grace_period / STEPS)
+                    for name, grace in self._pending.copy().items():
+                        if name not in avoided:
+                            grace.discount_pause()
                     if attempt.done():
                         return attempt.result()
             finally:

@@ -3,7 +3,6 @@
 It asks the kernel only for the links that it reports, one by one, however many pods there are.
 """
 
-import asyncio
 import contextlib
 import fnmatch
 import re
@@ -17,7 +16,7 @@ from msgspec.structs import replace
 from pyroute2.arp import ARPHRD_ETHER
 from pyroute2.netlink.rtnl.ifinfmsg import IFF_LOWER_UP, IFF_RUNNING, IFF_UP
 
-from ringwatch.blocking import ThreadRunner
+from ringwatch.blocking import Deadline, ThreadRunner
 from ringwatch.collectors.base import GRACE_SHARE, CollectorError, HungReadGuard
 from ringwatch.collectors.ethtool import read_qos, read_statistics
 from ringwatch.collectors.links import LinkSummary, LinkTable, get_link, summarize
@@ -207,8 +206,8 @@ class NetdevCollector:
         self._qos_due: dict[int, int] = {}  # by index: the readings until the next QoS request
 
     async def read(self) -> NetdevReading:
-        deadline = asyncio.get_running_loop().time() + self._timeout
-        interfaces, to_ask = await self._read_links()
+        deadline = Deadline(self._timeout)
+        interfaces, to_ask = await self._read_links(deadline)
         statistics: dict[int, dict[str, int]] = {}
         self._qos = {each.index: self._qos.get(each.index) for each in to_ask}
         self._rates = {each.index: self._rates.get(each.index) for each in to_ask if each.up}
@@ -235,11 +234,11 @@ class NetdevCollector:
             self._table.close()
             self._table = None
 
-    async def _read_links(self) -> tuple[list[Interface], list[Interface]]:
+    async def _read_links(self, deadline: Deadline) -> tuple[list[Interface], list[Interface]]:
         try:
             self._table = self._table or LinkTable()
             ask = partial(self._ask_kernel, self._table)
-            return await self._threads.run("read interfaces", ask, self._timeout)
+            return await self._threads.run("read interfaces", ask, deadline)
         except TimeoutError:
             raise CollectorError(
                 f"the kernel did not list its interfaces within {self._timeout:g} s"

@@ -3,13 +3,12 @@
 import asyncio
 import logging
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from fnmatch import fnmatchcase
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
 
-from ringwatch.blocking import NoThreadError, ThreadRunner
+from ringwatch.blocking import Deadline, NoThreadError, ThreadRunner
 from ringwatch.collectors.base import GRACE_SHARE, CollectorError
 from ringwatch.collectors.ethtool import read_reporters
 from ringwatch.collectors.rdma_device import DeviceReader
@@ -19,8 +18,6 @@ from ringwatch.config.nccl import JobTraffic
 from ringwatch.model.network import HealthReporter, RdmaPort, RdmaReading, WhyUnread
 
 log = logging.getLogger(__name__)
-
-T = TypeVar("T")
 
 STAGGER_SHARE = 0.25  # Reads start within this share of the timeout, so the last has the rest.
 
@@ -48,9 +45,11 @@ class RdmaCollector:
         self._has_missed_counters = False
 
     async def read(self) -> RdmaReading:
-        deadline = asyncio.get_running_loop().time() + self._timeout
+        deadline = Deadline(self._timeout)
         try:
-            self._readers, skipped = await self._on_thread("list RDMA devices", self._list_devices, deadline)
+            self._readers, skipped = await self._threads.run(
+                "list RDMA devices", self._list_devices, deadline
+            )
         except TimeoutError:
             raise CollectorError(f"{self._folder} could not be listed within {self._timeout:g} s") from None
         except OSError as error:
@@ -132,7 +131,7 @@ class RdmaCollector:
         )
 
     async def _read_in_turn(
-        self, readers: list[DeviceReader], deadline: float
+        self, readers: list[DeviceReader], deadline: Deadline
     ) -> list[list[RdmaPort] | None]:
         """Start each read when the previous one is done or slow. All at once would contend for the GIL."""
         reads = []
@@ -147,12 +146,12 @@ class RdmaCollector:
             raise
         return [read.result() for read in reads]
 
-    async def _read_device(self, reader: DeviceReader, deadline: float) -> list[RdmaPort] | None:
+    async def _read_device(self, reader: DeviceReader, deadline: Deadline) -> list[RdmaPort] | None:
         """Return the device's ports, or None if it did not answer in time."""
         try:
             for function in self._functions_of_card(reader):
                 if function.vpd is None:
-                    await self._on_thread(f"read the VPD of {function.name}", function.read_vpd, deadline)
+                    await self._threads.run(f"read the VPD of {function.name}", function.read_vpd, deadline)
             if self._is_management(reader):
                 return []
             return await reader.read(deadline)
@@ -167,6 +166,3 @@ class RdmaCollector:
     def _is_management(self, reader: DeviceReader) -> bool:
         # Only some functions of the card carry the mark.
         return any(function.vpd and function.vpd.management for function in self._functions_of_card(reader))
-
-    async def _on_thread(self, key: str, function: Callable[[], T], deadline: float) -> T:
-        return await self._threads.run(key, function, deadline - asyncio.get_running_loop().time())

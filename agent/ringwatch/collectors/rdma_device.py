@@ -10,6 +10,7 @@ from ipaddress import IPv6Address, ip_address
 from pathlib import Path
 from typing import NamedTuple
 
+from ringwatch.blocking import Deadline
 from ringwatch.collectors.base import HungReadGuard, Training, raise_if_shortage
 from ringwatch.collectors.links import ipv4_addresses
 from ringwatch.collectors.rdma_layout import REPRESENTOR, Uplinks, Vpd, parse_vpd
@@ -196,7 +197,7 @@ class DeviceReader:
     def blocked_files(self) -> tuple[str, ...]:
         return tuple(path.removeprefix(f"{self._folder}/") for path in self._guard.blocked)
 
-    async def read(self, deadline: float) -> list[RdmaPort]:
+    async def read(self, deadline: Deadline) -> list[RdmaPort]:
         """Read all cabled ports. Raises TimeoutError if the device as a whole does not answer."""
         return await self._guard.run(self._read_ports, deadline)
 
