@@ -15,10 +15,9 @@ from benchmarks.simulator.scoring import Referee
 from ringwatch.model.faults import LaneState
 from ringwatch.model.protocol import FLOW_LABELS, SMALLEST_RING
 from ringwatch.model.rings import Lane, Ring
-from ringwatch.rings.blame import fellows
+from ringwatch.rings.blame import fellows, flaky
 from ringwatch.rings.blame.check import check
 from ringwatch.rings.blame.judge import judge
-from ringwatch.rings.blame.verdicts import stands_out
 from ringwatch.rings.blame.witnesses import NEIGHBOURS, WITNESS_PAIRS, Peers, Topology, is_sound
 from ringwatch.rings.lane import LaneRecord
 from ringwatch.rings.peers import ASKED_AT_ONCE, MAX_ASKED
@@ -149,7 +148,7 @@ class _Run:
         if sum(is_sound(self._profile(name)) for name in self._topology.neighbours(me)) < NEIGHBOURS / 2:
             asked += self._topology.mates(me)
         peers = Peers(me, self._topology, {name: self._profile(name) for name in asked})
-        is_lossy = not peers.has_mates and stands_out(fault_state.saved, peers)
+        is_lossy = not peers.has_mates and flaky.is_suspect(fault_state.saved, peers)
         case = fault_state.begin_check(peers, time, self._fellows("lossy", me, 0, time) if is_lossy else None)
         conclusion, time = self._drive(check(case), me, time)
         if fellows.needs_fellows(case, conclusion, time, self._timing.interval):

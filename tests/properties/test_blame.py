@@ -7,7 +7,7 @@ from benchmarks.simulator.defects import LEAF_SIZE, leaf_of
 from ringwatch.model.backends import NCCL, RDMA
 from ringwatch.model.faults import Scope
 from ringwatch.model.rings import Result
-from ringwatch.rings.blame.verdicts import CONFIRMATIONS, RETESTS
+from ringwatch.rings.blame.hysteresis import CONFIRMATIONS, RETESTS
 from tests.rings.support import Suspect
 
 backends = st.sampled_from([RDMA, NCCL])

@@ -47,8 +47,8 @@ class Fault(Struct, frozen=True, kw_only=True):
         return self.scope is Scope.NODE and not self.never_worked
 
 
-class Verdict(Struct, kw_only=True, omit_defaults=True):
-    """The progress of one fault towards being raised or cleared. rings/blame/verdicts.py updates it."""
+class FaultProgress(Struct, kw_only=True, omit_defaults=True):
+    """The counts of checks that raise or clear one fault. rings/blame/hysteresis.py updates them."""
 
     fault: Fault | None = None
     pending: Fault | None = None  # what the last `failures` checks in a row have found
@@ -58,6 +58,21 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
     cleared_at: float | None = None
     unlisted: int = 0  # checks in a row in which a path's other end was not a member
 
+    @property
+    def latest(self) -> Fault | None:
+        """What the last failed check has found, whether or not that is raised yet."""
+        return self.pending or self.fault
+
+    @property
+    def is_open(self) -> bool:
+        return self.latest is not None
+
+    def has_proven(self, scope: Scope) -> bool:
+        """Whether a fault of this scope is pending or raised, on a link that is known to have worked."""
+        return any(
+            each and each.scope is scope and not each.never_worked for each in (self.fault, self.pending)
+        )
+
 
 class LaneState(Struct, kw_only=True):
     """What a lane keeps across restarts and reboots."""
@@ -65,10 +80,10 @@ class LaneState(Struct, kw_only=True):
     lane: Lane
     has_passed: bool = False
     reached: list[str] = []  # members that a hop has passed with, the latest last
-    own: Verdict = field(default_factory=Verdict)
-    flaky: Verdict = field(default_factory=Verdict)
+    own: FaultProgress = field(default_factory=FaultProgress)
+    flaky: FaultProgress = field(default_factory=FaultProgress)
     slow: dict[Direction, Fault] = {}  # the port carries less than its peers; rings/speed/ keeps it
-    paths: dict[str, Verdict] = {}  # by member
+    paths: dict[str, FaultProgress] = {}  # by member
     flow_labels: dict[str, int] = {}  # the one that last failed with each member
     rings: int = 0  # scheduled rings that were not skipped
     losses: list[tuple[int, str]] = []  # the ring's number and the peer of each recent failed hop

@@ -27,9 +27,9 @@ from ringwatch.model.rings import (
 )
 from ringwatch.model.snapshot import LaneStatus, ProbeRecord, State
 from ringwatch.model.text import first_few
+from ringwatch.rings.blame.flaky import loss_rate
 from ringwatch.rings.blame.judge import bandwidth
 from ringwatch.rings.blame.state import FaultState, finding_of
-from ringwatch.rings.blame.verdicts import loss_rate
 from ringwatch.rings.blame.witnesses import note_reached
 from ringwatch.rings.interfaces import Prober
 from ringwatch.rings.speed.rule import PortSpeed

@@ -12,11 +12,10 @@ from collections.abc import Callable, Iterable, Sequence
 from ringwatch.model.faults import Leaf, Scope
 from ringwatch.model.protocol import PeerError, Trouble
 from ringwatch.model.rings import Lane, LaneProfile, Member, Obstacle, Profile, Ring, SkipReason
-from ringwatch.rings.blame import fellows
+from ringwatch.rings.blame import fellows, flaky
 from ringwatch.rings.blame.case import Case
 from ringwatch.rings.blame.check import Conclusion, NoFault, Steps, check, with_cheaper_lane
 from ringwatch.rings.blame.judge import Trial
-from ringwatch.rings.blame.verdicts import stands_out
 from ringwatch.rings.blame.witnesses import NEIGHBOURS, WITNESS_PAIRS, Peers, is_sound
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.lane import LaneRecord, Lanes
@@ -270,7 +269,7 @@ class RetestScheduler:
     async def _check(self, record: LaneRecord) -> Conclusion:
         peers = await self._retester.ask_around(record.lane, record.fault_state.recent_partners)
         lossy = None
-        if not peers.has_mates and stands_out(record.fault_state.saved, peers):
+        if not peers.has_mates and flaky.is_suspect(record.fault_state.saved, peers):
             lossy, _ = await self._retester.find_fellows(record, LOSSY)
         self._checking[record].clear()
         case = record.fault_state.begin_check(peers, self._lanes.wall(), lossy)

@@ -7,7 +7,7 @@ import pytest
 from benchmarks.simulator.defects import bad_ports, broken_route, cut_leaf, dead_rail, either, mute_port
 from ringwatch.model.backends import NCCL, RDMA
 from ringwatch.model.rings import LaneProfile, Obstacle, Result, SkipReason
-from ringwatch.rings.blame import verdicts
+from ringwatch.rings.blame import hysteresis
 from ringwatch.rings.blame.check import NoFault
 from ringwatch.rings.blame.witnesses import Topology
 from tests.rings.support import Suspect
@@ -182,7 +182,7 @@ class TestPath:
     def test_outlasts_a_gap_in_discovery_but_not_the_peers_removal(self):
         suspect = checked(9, BROKEN_PAIR, times=3)
         suspect.topology, suspect.answers = Topology({"0": ""}), {}
-        suspect.check(verdicts.UNLISTED_CHECKS - 1)
+        suspect.check(hysteresis.UNLISTED_CHECKS - 1)
         assert suspect.faults == [("path", "down")]
         suspect.check()
         assert suspect.faults == []

@@ -3,87 +3,88 @@
 import pytest
 
 from benchmarks.simulator.defects import bad_ports, cut_leaf, mute_port
-from ringwatch.model.faults import Fault, Kind, Scope, Verdict
+from ringwatch.model.faults import Fault, FaultProgress, Kind, Scope
 from ringwatch.model.rings import LaneProfile, Obstacle, Ring, SkipReason
-from ringwatch.rings.blame import verdicts
+from ringwatch.rings.blame import flaky, hysteresis
 from tests.rings.support import INTERVAL, Suspect
 
 
 def fail_checks(verdict, scope, times=1, now=0, kind=Kind.DOWN):
     for _ in range(times):
-        verdicts.record_failure(verdict, Fault(scope=scope, kind=kind, evidence=""), now, INTERVAL)
+        hysteresis.record_failure(verdict, Fault(scope=scope, kind=kind, evidence=""), now, INTERVAL)
     return verdict
 
 
 def passes_to_clear(verdict, now=0):
     for count in range(1, 1000):
-        verdicts.record_pass(verdict, now)
+        hysteresis.record_pass(verdict, now)
         if verdict.fault is None:
             return count
     return None
 
 
 def test_node_is_raised_at_once_and_clears_after_two_retests():
-    verdict = fail_checks(Verdict(), Scope.NODE)
+    verdict = fail_checks(FaultProgress(), Scope.NODE)
     assert verdict.fault
     assert passes_to_clear(verdict) == 2
 
 
 @pytest.mark.parametrize("scope", [Scope.DOMAIN, Scope.PATH, Scope.UNRESOLVED])
 def test_other_scopes_take_three_rounds(scope):
-    assert fail_checks(Verdict(), scope, times=2).fault is None
-    assert fail_checks(Verdict(), scope, times=3).fault.scope is scope
+    assert fail_checks(FaultProgress(), scope, times=2).fault is None
+    assert fail_checks(FaultProgress(), scope, times=3).fault.scope is scope
 
 
 @pytest.mark.parametrize(
     "interrupt",
     [
-        verdicts.record_inconclusive,
-        lambda each: verdicts.record_pass(each, 0),
+        hysteresis.record_inconclusive,
+        lambda each: hysteresis.record_pass(each, 0),
         lambda each: fail_checks(each, Scope.UNRESOLVED),
     ],
     ids=["mixed", "clean", "another scope"],
 )
 def test_the_three_rounds_must_be_running(interrupt):
-    verdict = fail_checks(Verdict(), Scope.DOMAIN, times=2)
+    verdict = fail_checks(FaultProgress(), Scope.DOMAIN, times=2)
     interrupt(verdict)
     assert fail_checks(verdict, Scope.DOMAIN, times=2).fault is None
 
 
 def test_the_two_retests_must_be_running():
-    verdict = fail_checks(Verdict(), Scope.NODE)
-    verdicts.record_pass(verdict, 0)
-    verdicts.record_inconclusive(verdict)
+    verdict = fail_checks(FaultProgress(), Scope.NODE)
+    hysteresis.record_pass(verdict, 0)
+    hysteresis.record_inconclusive(verdict)
     assert passes_to_clear(verdict) == 2
 
 
 def test_flaky_clears_after_thirty():
-    assert passes_to_clear(fail_checks(Verdict(), Scope.NODE, kind=Kind.FLAKY)) == 30
+    assert passes_to_clear(fail_checks(FaultProgress(), Scope.NODE, kind=Kind.FLAKY)) == 30
 
 
 def test_each_relapse_doubles_the_retests_up_to_a_limit():
-    verdict = Verdict()
+    verdict = FaultProgress()
     assert [passes_to_clear(fail_checks(verdict, Scope.NODE)) for _ in range(6)] == [2, 4, 8, 16, 32, 32]
 
 
 def test_a_fault_that_stayed_away_for_long_starts_afresh():
-    verdict = Verdict(relapses=3, cleared_at=0)
-    assert passes_to_clear(fail_checks(verdict, Scope.NODE, now=verdicts.RELAPSE_ROUNDS * INTERVAL)) == 2
+    verdict = FaultProgress(relapses=3, cleared_at=0)
+    assert passes_to_clear(fail_checks(verdict, Scope.NODE, now=hysteresis.RELAPSE_ROUNDS * INTERVAL)) == 2
 
 
 def test_losing_the_witnesses_leaves_a_node_fault_as_it_is():
     assert (
-        fail_checks(fail_checks(Verdict(), Scope.NODE), Scope.UNRESOLVED, times=5).fault.scope is Scope.NODE
+        fail_checks(fail_checks(FaultProgress(), Scope.NODE), Scope.UNRESOLVED, times=5).fault.scope
+        is Scope.NODE
     )
 
 
 def test_a_node_fault_gives_way_to_its_leafs_at_once():
-    assert fail_checks(fail_checks(Verdict(), Scope.NODE), Scope.DOMAIN).fault.scope is Scope.DOMAIN
+    assert fail_checks(fail_checks(FaultProgress(), Scope.NODE), Scope.DOMAIN).fault.scope is Scope.DOMAIN
 
 
 @pytest.mark.parametrize("leaf_checks", [1, 3])
 def test_the_last_port_to_come_back_with_its_leaf_has_three_checks_time(leaf_checks):
-    verdict = fail_checks(fail_checks(Verdict(), Scope.DOMAIN, times=leaf_checks), Scope.NODE, times=2)
+    verdict = fail_checks(fail_checks(FaultProgress(), Scope.DOMAIN, times=leaf_checks), Scope.NODE, times=2)
     assert not (verdict.fault and verdict.fault.is_own)
     assert fail_checks(verdict, Scope.NODE).fault.is_own
 
@@ -101,7 +102,7 @@ def test_losses_that_all_cross_the_uplinks_are_not_the_ports():
 
 
 def test_a_fault_keeps_the_time_at_which_it_was_raised():
-    assert fail_checks(fail_checks(Verdict(), Scope.NODE, now=5), Scope.NODE, now=20).fault.since == 5
+    assert fail_checks(fail_checks(FaultProgress(), Scope.NODE, now=5), Scope.NODE, now=20).fault.since == 5
 
 
 def among(size, neighbours_rate=0.0):
@@ -181,7 +182,7 @@ def test_an_unresolved_flaky_goes_once_the_peers_faults_explain_it(lost_with, ne
 def test_old_losses_leave_the_window():
     suspect = among(20)
     lose(suspect, range(1, 16))
-    pass_rings(suspect, verdicts.WINDOW)
+    pass_rings(suspect, flaky.WINDOW)
     assert lose(suspect, range(1, 16)) == []
 
 
@@ -200,7 +201,7 @@ def test_the_last_to_clear_after_a_spine_repair_is_not_blamed():
         lose(suspect, range(1, 18))
         pass_rings(suspect, clean_rings)
     last.answers = dict.fromkeys(
-        last.answers, LaneProfile(loss_rate=verdicts.loss_rate(first.fault_state.saved, 20))
+        last.answers, LaneProfile(loss_rate=flaky.loss_rate(first.fault_state.saved, 20))
     )
     assert (first.faults, lose(last, [18])) == ([], [("unresolved", "flaky")])
 

@@ -1,6 +1,6 @@
 import pytest
 
-from ringwatch.model.faults import Fault, Kind, LaneState, Scope, Verdict
+from ringwatch.model.faults import Fault, FaultProgress, Kind, LaneState, Scope
 from ringwatch.model.rings import Lane, LaneProfile
 from ringwatch.rings.blame.witnesses import FAR, Peers, Topology, is_proven, witness_pairs
 
@@ -67,6 +67,6 @@ def test_one_member_makes_no_pair():
 def test_proof_from_a_check_holds_for_the_next_which_has_other_witnesses(never_worked):
     pending = Fault(scope=Scope.DOMAIN, kind=Kind.DOWN, evidence="", never_worked=never_worked)
     lane = Lane(backend="tcp", rail="rail0", device="eth1")
-    saved = LaneState(lane=lane, has_passed=True, reached=["b"], own=Verdict(pending=pending))
+    saved = LaneState(lane=lane, has_passed=True, reached=["b"], own=FaultProgress(pending=pending))
     peers = Peers("a", Topology(dict.fromkeys("abcdef", "")), dict.fromkeys("bcdef", LaneProfile()))
     assert is_proven(Scope.DOMAIN, Kind.DOWN, ["c", "d"], saved, peers) is not never_worked

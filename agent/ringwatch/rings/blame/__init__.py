@@ -8,5 +8,5 @@ pass with each other, and with the mates on its own leaf. The conclusion has one
 - `path`: it fails with one partner only, while both pass with a witness.
 - `unresolved`: no pair of witnesses passes, or its mates are silent or busy.
 
-`verdicts` then raises and clears the fault, and counts the lost hops of a flaky port.
+`hysteresis` then raises and clears the fault. `flaky` counts the lost hops of a port that passes its checks.
 """

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field, replace
 from ringwatch.model.backends import BackendSpec
 from ringwatch.model.faults import Fault, Kind, LaneState, Scope
 from ringwatch.model.rings import LaneProfile, SkipReason
-from ringwatch.rings.blame.verdicts import open_paths
+from ringwatch.rings.blame.hysteresis import open_paths
 from ringwatch.rings.blame.witnesses import (
     REACHED_ASKED,
     Pair,
@@ -135,7 +135,7 @@ def recent_partners(saved: LaneState, suspicion: Suspicion) -> list[str]:
 
 
 def _last_witnesses(saved: LaneState) -> Sequence[str]:
-    fault = saved.own.pending or saved.own.fault
+    fault = saved.own.latest
     return fault.witnesses if fault else ()
 
 
@@ -144,5 +144,5 @@ def _partners(saved: LaneState, suspicion: Suspicion) -> list[str]:
 
 
 def _was_slow(saved: LaneState) -> bool:
-    faults = (each.pending or each.fault for each in (saved.own, *saved.paths.values()))
+    faults = (each.latest for each in (saved.own, *saved.paths.values()))
     return any(fault and fault.kind is Kind.SLOW for fault in faults)

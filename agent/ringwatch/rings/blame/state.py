@@ -8,25 +8,15 @@ from dataclasses import replace
 
 from ringwatch.model.backends import BackendSpec
 from ringwatch.model.catalogue import ring as causes
-from ringwatch.model.faults import Fault, Kind, LaneState, Leaf, Scope, Verdict
+from ringwatch.model.faults import Fault, FaultProgress, Kind, LaneState, Leaf, Scope
 from ringwatch.model.findings import Finding
 from ringwatch.model.rings import Hop, Lane, LaneProfile, Result, Ring, SkipReason
 from ringwatch.model.text import counted
-from ringwatch.rings.blame import verdicts
+from ringwatch.rings.blame import flaky, hysteresis
 from ringwatch.rings.blame.case import UNSURE_CHECKS, Case, Suspicion, case_of, recent_partners
 from ringwatch.rings.blame.check import Conclusion, NoFault
-from ringwatch.rings.blame.judge import Outcome, TrialResult
+from ringwatch.rings.blame.judge import Outcome, TrialResult, directions_always_failed
 from ringwatch.rings.blame.outage import Outage
-from ringwatch.rings.blame.verdicts import (
-    InsideLosses,
-    drop_latest_run,
-    drop_those_with,
-    forget_old_paths,
-    is_mine_to_export,
-    judge_losses,
-    note_losses,
-    open_paths,
-)
 from ringwatch.rings.blame.witnesses import Peers, is_proven
 
 CAUSES_BY_SCOPE = {
@@ -120,6 +110,17 @@ def _trial_sentences(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield sentence
 
 
+def _is_reporting_end(outcomes: Sequence[Outcome], me: str) -> bool:
+    """Whether this end reports a broken path.
+
+    Both ends find it. The sender reports it, or the lower name if both directions fail.
+    """
+    mine = [each for each in outcomes if each.trial.one == me]
+    partner, ring = mine[0].trial.other, mine[0].ring
+    outward, inward = directions_always_failed(mine)
+    return outward and (not inward or (ring.node(me), me) < (ring.node(partner), partner))
+
+
 class FaultState:
     """Decides when one lane needs a check, and which faults it has.
 
@@ -137,7 +138,7 @@ class FaultState:
         self.outage = Outage(interval)
         self._silence_under_check: float | None = None  # by its start
         self._check_began = 0.0
-        self._inside = InsideLosses()
+        self._inside = flaky.InsideLosses()
         self._leaf: Leaf | None = None  # by the latest check that had a result; None if one is awaited
 
     @property
@@ -195,7 +196,7 @@ class FaultState:
     @property
     def is_open(self) -> bool:
         """Whether a fault is pending or raised. Either takes one check in each round."""
-        return verdicts.is_open(self.saved.own) or bool(open_paths(self.saved))
+        return self.saved.own.is_open or bool(hysteresis.open_paths(self.saved))
 
     @property
     def wants_check(self) -> bool:
@@ -205,9 +206,7 @@ class FaultState:
     def leaf(self) -> Leaf:
         """What the checks say of the leaf, for the node's fitness."""
         own = self.saved.own
-        if any(
-            each and each.scope is Scope.DOMAIN and not each.never_worked for each in (own.fault, own.pending)
-        ):
+        if own.has_proven(Scope.DOMAIN):
             return Leaf.FAILED
         if own.pending and own.pending.scope is Scope.NODE and not own.fault:
             return Leaf.DOUBTED  # its leaf has only just come back
@@ -223,14 +222,14 @@ class FaultState:
             return leaf
         if saved.own.fault and saved.own.fault.is_own:
             return Leaf.WORKS
-        if verdicts.is_lossy(saved):
+        if flaky.is_lossy(saved):
             return Leaf.DOUBTED
         passes = all(self.outage.passed_in_ring) and not saved.lane.obstacle and not self.wants_check
         return Leaf.WORKS if passes else Leaf.UNKNOWN
 
     def is_troubled(self, now: float) -> bool:
         """Whether the lane seems to carry nothing beyond its leaf, whether or not a check has said why."""
-        fault = self.saved.own.pending or self.saved.own.fault
+        fault = self.saved.own.latest
         return (fault is not None and fault.kind is Kind.DOWN) or self.outage.has_signs(now)
 
     @property
@@ -243,7 +242,7 @@ class FaultState:
         A failed hop makes the lane a suspect, and only a check can raise a fault.
         """
         if faulted := [name for name, why in ring.left_out.items() if why.reason is SkipReason.FAULTED]:
-            drop_those_with(self.saved, faulted)
+            flaky.drop_losses_with(self.saved, faulted)
         if (result := ring.result_of(me)) is Result.SKIPPED:
             return
         self.outage.note_ring(ring, me, now, fails_as_one=self._spec.fails_as_one)
@@ -258,8 +257,8 @@ class FaultState:
                 self._remember_label(peer, ring.flow_label)
                 if hop.result in (Result.DOWN, Result.CORRUPT):
                     lost_with.append(peer)
-        if not verdicts.is_open(self.saved.own):
-            note_losses(self.saved, lost_with, now, clean=result is Result.OK)
+        if not self.saved.own.is_open:
+            flaky.note_losses(self.saved, lost_with, now, clean=result is Result.OK)
 
     def note_port(self, now: float, *, is_down: bool) -> None:
         self.outage.note_port(now, is_down=is_down)
@@ -285,7 +284,7 @@ class FaultState:
         self._check_began = now
         silent, outage.is_silence_unchecked = outage.is_silence_unchecked, False
         candidates = (
-            peers.mates if peers.has_mates else verdicts.lose_alike(self.saved, peers) | dict(lossy or {})
+            peers.mates if peers.has_mates else flaky.equally_lossy(self.saved, peers) | dict(lossy or {})
         )
         free = [name for name, lane in candidates.items() if not lane.obstacle and not lane.faulted]
         return replace(
@@ -295,7 +294,7 @@ class FaultState:
             and not (case.timed or case.port_down or self.quarantined),
             dark_for=outage.dark_for(now),
             passed_in_ring=outage.passed_in_ring,
-            insiders=self._inside.choose(free) if verdicts.stands_out(self.saved, peers) else (),
+            insiders=self._inside.choose(free) if flaky.is_suspect(self.saved, peers) else (),
         )
 
     def conclude(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
@@ -315,11 +314,11 @@ class FaultState:
         )
         self._apply(saved.own, Conclusion(NoFault.CLEAN) if is_rejoined else conclusion, peers, now)
         if self.quarantined:
-            drop_latest_run(saved)
+            flaky.drop_latest_run(saved)
         if not unsure:
             self._conclude_paths(conclusion, peers, now)
-        forget_old_paths(saved, peers.topology, now, self._interval)
-        judge_losses(saved, peers, self._inside, now, self._interval)
+        hysteresis.forget_old_paths(saved, peers.topology, now, self._interval)
+        flaky.judge_losses(saved, peers, self._inside, now, self._interval)
         if not self.wants_check:
             saved.flow_labels = {}
 
@@ -332,13 +331,13 @@ class FaultState:
         """Drop the faults that `is_over` picks, with their history, as after a repair."""
         saved = self.saved
 
-        def is_dropped(verdict: Verdict) -> bool:
-            return verdict.fault is not None and is_over(verdict.fault)
+        def is_dropped(progress: FaultProgress) -> bool:
+            return progress.fault is not None and is_over(progress.fault)
 
         if is_dropped(saved.own):
-            saved.own = Verdict()
+            saved.own = FaultProgress()
         if is_dropped(saved.flaky):
-            saved.flaky, saved.forgiven = Verdict(), saved.rings
+            saved.flaky, saved.forgiven = FaultProgress(), saved.rings
         saved.slow = {direction: fault for direction, fault in saved.slow.items() if not is_over(fault)}
         saved.paths = {name: path for name, path in saved.paths.items() if not is_dropped(path)}
 
@@ -358,25 +357,25 @@ class FaultState:
         return peer in ring.faulted
 
     def _conclude_paths(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
-        for partner, verdict in self.saved.paths.items():
+        for partner, progress in self.saved.paths.items():
             if partner not in conclusion.paths:
-                verdicts.record_inconclusive(verdict)
+                hysteresis.record_inconclusive(progress)
         for partner, path in conclusion.paths.items():
-            theirs = path.verdict is Scope.PATH and not is_mine_to_export(path.outcomes, peers.me)
-            verdict = self.saved.paths.setdefault(partner, Verdict())
-            self._apply(verdict, Conclusion(NoFault.CLEAN) if theirs else path, peers, now)
+            theirs = path.verdict is Scope.PATH and not _is_reporting_end(path.outcomes, peers.me)
+            progress = self.saved.paths.setdefault(partner, FaultProgress())
+            self._apply(progress, Conclusion(NoFault.CLEAN) if theirs else path, peers, now)
 
-    def _apply(self, verdict: Verdict, conclusion: Conclusion, peers: Peers, now: float) -> None:
+    def _apply(self, progress: FaultProgress, conclusion: Conclusion, peers: Peers, now: float) -> None:
         if isinstance(conclusion.verdict, Scope):
             fault = fault_of(conclusion.verdict, conclusion, self.saved, peers)
-            verdicts.record_failure(verdict, fault, now, self._interval)
+            hysteresis.record_failure(progress, fault, now, self._interval)
             for each in conclusion.outcomes:
                 if each.trial.one == peers.me and each.failed_hops:
                     self._remember_label(each.trial.other, each.ring.flow_label)
         elif conclusion.verdict is NoFault.CLEAN:
-            verdicts.record_pass(verdict, now)
+            hysteresis.record_pass(progress, now)
         elif conclusion.verdict is NoFault.MIXED:
-            verdicts.record_inconclusive(verdict)
+            hysteresis.record_inconclusive(progress)
 
     def _remember_label(self, peer: str, flow_label: int) -> None:
         labels = {name: label for name, label in self.saved.flow_labels.items() if name != peer}

@@ -180,7 +180,7 @@ def note_reached(saved: LaneState, ring: Ring, me: str) -> None:
 
 def is_apart(saved: LaneState) -> bool:
     """Whether the lane's last checks failed with members that it has never reached."""
-    fault = saved.own.pending or saved.own.fault
+    fault = saved.own.latest
     return fault is not None and fault.never_worked
 
 
@@ -218,10 +218,7 @@ def is_proven(scope: Scope, kind: Kind, failed_with: Collection[str], saved: Lan
     """Whether there is proof that the lane should work with the members that it has just failed with."""
     lane = saved.lane
     # Each check picks its own witnesses, so the proof may have come in an earlier one.
-    was_proven = any(
-        each and each.scope is scope and not each.never_worked
-        for each in (saved.own.fault, saved.own.pending)
-    )
+    was_proven = saved.own.has_proven(scope)
     if scope is Scope.UNRESOLVED and not saved.has_passed:
         return False
     return (

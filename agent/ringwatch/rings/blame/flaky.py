@@ -1,114 +1,26 @@
-"""When a fault is raised and cleared: the lane's own, those of paths to single members, and `flaky`."""
+"""Finds a flaky port by counting its failed hops (losses). It fails too seldom for a check to catch it."""
 
 import statistics
 from collections import Counter, deque
-from collections.abc import Collection, Container, Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 
-from msgspec.structs import replace
-
-from ringwatch.model.faults import Fault, Kind, LaneState, Scope, Verdict
+from ringwatch.model.faults import Fault, FaultProgress, Kind, LaneState, Scope
 from ringwatch.model.rings import LaneProfile
-from ringwatch.rings.blame.judge import Outcome, TrialResult, directions_always_failed
+from ringwatch.rings.blame.hysteresis import record_failure, record_inconclusive, record_pass
+from ringwatch.rings.blame.judge import Outcome, TrialResult
 from ringwatch.rings.blame.witnesses import NEIGHBOURS, Peers, is_wide
 
-CONFIRMATIONS = 3  # failed checks in a row that raise a fault; most `node` faults need only one
-RETESTS = 2  # clean checks in a row that clear a fault; each relapse doubles it
-CALM_RINGS = 30  # to clear `flaky`
-MAX_RELAPSES = 4
-RELAPSE_ROUNDS = 240  # a fault that returns later than this is no relapse
-
-# A restarting agent may be out of the list for a moment, and its own list may be empty at first.
-UNLISTED_CHECKS = 20
-
-
-def is_open(verdict: Verdict) -> bool:
-    return verdict.fault is not None or verdict.pending is not None
-
-
-def cleared_lately(verdict: Verdict, now: float, interval: float) -> bool:
-    return verdict.cleared_at is not None and now - verdict.cleared_at < RELAPSE_ROUNDS * interval
-
-
-def record_failure(verdict: Verdict, fault: Fault, now: float, interval: float) -> None:
-    verdict.passes = 0
-    # A leaf's ports do not all come back at once, and the last of them is not to blame.
-    after_leaf = any(
-        each and each.scope is Scope.DOMAIN and not each.never_worked
-        for each in (verdict.fault, verdict.pending)
-    )
-    is_held_back = verdict.pending is not None and verdict.pending.scope is Scope.NODE
-    same_scope = verdict.pending is not None and verdict.pending.scope is fault.scope
-    verdict.pending, verdict.failures = fault, verdict.failures + 1 if same_scope else 1
-    current = verdict.fault
-    is_located = current and current.scope is not Scope.UNRESOLVED and not current.never_worked
-    if is_located and fault.scope is Scope.UNRESOLVED:
-        return  # a lack of witnesses does not undo what earlier ones showed
-    was_node = current is not None and current.scope is Scope.NODE
-    if fault.scope is Scope.NODE:
-        at_once = was_node or not (after_leaf or is_held_back)
-    else:  # a node is cleared of blame as soon as its leaf's other nodes follow
-        at_once = was_node and fault.scope is Scope.DOMAIN and not fault.never_worked
-    if not at_once and fault.kind is not Kind.FLAKY and verdict.failures < CONFIRMATIONS:
-        return
-    if current is None:
-        back_soon = cleared_lately(verdict, now, interval)
-        verdict.relapses = min(verdict.relapses + 1, MAX_RELAPSES) if back_soon else 0
-    verdict.fault = replace(fault, since=current.since if current else now)
-
-
-def record_inconclusive(verdict: Verdict) -> None:
-    """Record a check that neither failed nor passed cleanly. Both counts start again."""
-    verdict.pending, verdict.failures, verdict.passes = None, 0, 0
-    if verdict.fault:  # one of its witnesses may be the broken one by now
-        verdict.fault = replace(verdict.fault, witnesses=())
-
-
-def record_pass(verdict: Verdict, now: float) -> None:
-    verdict.pending, verdict.failures = None, 0
-    if verdict.fault is None:
-        return
-    verdict.passes += 1
-    needed = CALM_RINGS if verdict.fault.kind is Kind.FLAKY else RETESTS
-    if verdict.passes >= needed << verdict.relapses:
-        verdict.fault, verdict.passes, verdict.cleared_at = None, 0, now
-
-
-def open_paths(saved: LaneState) -> list[str]:
-    return [name for name, path in saved.paths.items() if is_open(path)]
-
-
-def is_mine_to_export(outcomes: Sequence[Outcome], me: str) -> bool:
-    """Whether this end reports a broken path.
-
-    Both ends find it. The sender reports it, or the lower name if both directions fail.
-    """
-    mine = [each for each in outcomes if each.trial.one == me]
-    partner, ring = mine[0].trial.other, mine[0].ring
-    outward, inward = directions_always_failed(mine)
-    return outward and (not inward or (ring.node(me), me) < (ring.node(partner), partner))
-
-
-def forget_old_paths(saved: LaneState, members: Container[str], now: float, interval: float) -> None:
-    """Drop the paths that are settled, and those to members that have left and cannot be retested."""
-    for name, path in list(saved.paths.items()):
-        path.unlisted = 0 if name in members else path.unlisted + 1
-        settled = not (is_open(path) or cleared_lately(path, now, interval))
-        if settled or path.unlisted >= UNLISTED_CHECKS:
-            del saved.paths[name]
-
-
-# A flaky port fails too seldom for a check to catch it, so its failed hops (losses) are counted instead.
 WINDOW = 120  # rings
 LOSSES = 16  # in the window, to raise `flaky`
 WORSE_THAN_NEIGHBOURS = 5  # times their median, to blame this node
 LOSSY_RINGS, LOSSY_LOSSES = 8, 3  # so many losses in so few rings cast doubt on a GPU backend's verdicts
 
-INSIDE_TRIALS = 64  # with its leaf's nodes, to show that its losses are beyond the leaf
-INSIDE_SHARE = 1 / 3  # of its loss rate in rings, that those trials must show to blame this node
+INSIDE_TRIALS = 64  # so many trials with mates show that the losses happen beyond the leaf
+INSIDE_SHARE = 1 / 3  # this node is blamed if those trials lose at least this share of what its rings lose
 
 
 class InsideLosses:
-    """A lossy lane's trials with nodes of its own leaf. A bad port loses those too, and a bad uplink none.
+    """Counts a lossy lane's trials with its mates. A bad port loses those too, and a bad uplink loses none.
 
     Where the leaf is unknown, the other lossy nodes stand in for its mates. A `FaultState` owns it.
     """
@@ -161,7 +73,7 @@ def drop_latest_run(saved: LaneState) -> None:
     saved.losses = [loss for loss in saved.losses if loss[0] < start]
 
 
-def drop_those_with(saved: LaneState, faulted: Collection[str]) -> None:
+def drop_losses_with(saved: LaneState, faulted: Collection[str]) -> None:
     """Drop the losses with these peers, which date from before the peers found their own faults.
 
     An unresolved `flaky` that they explain goes with them, so that a cut leaf is one alert.
@@ -169,7 +81,7 @@ def drop_those_with(saved: LaneState, faulted: Collection[str]) -> None:
     kept = [loss for loss in saved.losses if loss[1] not in faulted]
     is_unresolved = saved.flaky.fault and saved.flaky.fault.scope is Scope.UNRESOLVED
     if is_unresolved and len(kept) < min(len(saved.losses), LOSSES / 2):
-        saved.flaky = Verdict()
+        saved.flaky = FaultProgress()
     saved.losses = kept
 
 
@@ -180,21 +92,21 @@ def loss_rate(saved: LaneState, cluster_size: int) -> float | None:
 
 
 def is_lossy(saved: LaneState) -> bool:
-    """Whether it loses hops now and then, and nothing shows that its own port is the cause."""
+    """Whether the lane loses hops now and then, and nothing shows that its own port is the cause."""
     if saved.flaky.fault:
         return saved.flaky.fault.scope is not Scope.NODE
     return len({peer for ring, peer in saved.losses if ring > saved.rings - LOSSY_RINGS}) >= LOSSY_LOSSES
 
 
-def stands_out(saved: LaneState, peers: Peers) -> bool:
-    """Whether its losses are on their way to a `flaky` fault of its own."""
+def is_suspect(saved: LaneState, peers: Peers) -> bool:
+    """Whether the lane has reached half of both thresholds that would blame its own port for `flaky`."""
     lost, rates = _unforgiven_losses(saved, peers), _neighbours_rates(peers)
     if lost < LOSSES / 2 or not rates or (saved.flaky.fault and saved.flaky.fault.scope is Scope.NODE):
         return False
     return lost >= WORSE_THAN_NEIGHBOURS / 2 * statistics.median(rates) * min(saved.rings, WINDOW)
 
 
-def lose_alike(saved: LaneState, peers: Peers) -> dict[str, LaneProfile]:
+def equally_lossy(saved: LaneState, peers: Peers) -> dict[str, LaneProfile]:
     """Return the members that answered and lose at least half as many hops as this lane."""
     own = loss_rate(saved, len(peers.topology))
     return {name: lane for name, lane in peers.free.items() if own and 2 * (lane.loss_rate or 0) >= own}
