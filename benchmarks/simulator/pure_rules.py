@@ -15,7 +15,7 @@ from benchmarks.simulator.scoring import Referee
 from ringwatch.model.faults import LaneState
 from ringwatch.model.protocol import FLOW_LABELS, SMALLEST_RING
 from ringwatch.model.rings import Lane, Ring
-from ringwatch.rings.blame import fellows, flaky
+from ringwatch.rings.blame import failing_peers, flaky
 from ringwatch.rings.blame.check import check
 from ringwatch.rings.blame.judge import judge
 from ringwatch.rings.blame.witnesses import NEIGHBOURS, WITNESS_PAIRS, Peers, Topology, is_sound
@@ -45,7 +45,7 @@ class _Run:
         self._records = {name: self._record(busy=node in scenario.busy) for name, node in self._nodes.items()}
         self._onset, self._drops = onset, scenario.drops
         self._pings = Pings(layout.nodes, self._fabric, self._rng) if layout.heartbeats else None
-        self._board = fellows.TroubleBoard()
+        self._board = failing_peers.FailureReports()
         self._profiles = {}
         self._start = self._time = 0
         self._probes = 0
@@ -149,15 +149,17 @@ class _Run:
             asked += self._topology.mates(me)
         peers = Peers(me, self._topology, {name: self._profile(name) for name in asked})
         is_lossy = not peers.has_mates and flaky.is_suspect(fault_state.saved, peers)
-        case = fault_state.begin_check(peers, time, self._fellows("lossy", me, 0, time) if is_lossy else None)
+        case = fault_state.begin_check(
+            peers, time, self._failing_peers("lossy", me, 0, time) if is_lossy else None
+        )
         conclusion, time = self._drive(check(case), me, time)
-        if fellows.needs_fellows(case, conclusion, time, self._timing.interval):
-            found = self._fellows("down", me, fault_state.outage.age(time), time)
-            steps = fellows.with_fellows(case, conclusion, found, self._profile(me).dark_for)
+        if failing_peers.could_be_the_leaf(case, conclusion, time, self._timing.interval):
+            found = self._failing_peers("down", me, fault_state.outage.age(time), time)
+            steps = failing_peers.check_with_peers(case, conclusion, found, self._profile(me).dark_for)
             conclusion, time = self._drive(steps, me, time)
         return conclusion, peers, time
 
-    def _fellows(self, topic, me, age, time):
+    def _failing_peers(self, topic, me, age, time):
         return {name: self._profile(name) for name in self._board.report(topic, me, age, time)}
 
     def _drive(self, steps, me, time):

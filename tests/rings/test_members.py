@@ -7,7 +7,7 @@ import pytest
 from benchmarks.simulator import mates
 from benchmarks.simulator.scenario import Layout
 from ringwatch.model.node import NodeConfig, Switch
-from ringwatch.model.protocol import Hello, Introduce, Trouble
+from ringwatch.model.protocol import Hello, Introduce, ReportFailure
 from ringwatch.rings import members
 from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of
 
@@ -88,6 +88,6 @@ async def test_a_caller_that_is_no_member_learns_nothing_and_is_not_passed_on():
         await asyncio.sleep(1)
         me, mate, *_ = site.agents
         assert (await me.service.answer(Introduce("stranger", mate.service.profile()))).mates == {}
-        await me.service.answer(Trouble("stranger", "down rail0", 0))
-        assert await me.service.answer(Trouble(mate.me.name, "down rail0", 0)) == []
+        await me.service.answer(ReportFailure("stranger", "down rail0", 0))
+        assert await me.service.answer(ReportFailure(mate.me.name, "down rail0", 0)) == []
         assert all_know_their_mates(site)

@@ -20,8 +20,8 @@ Heartbeats and the sweep of a leaf's uplinks send these (see fabric/):
 
 Agents find the nodes that share their leaf, or their failure, through members that a hash picks:
 
-    Introduce -> Introduction   see rings/members.py
-    Trouble   -> member names   see rings/blame/fellows.py
+    Introduce     -> Introduction   see rings/members.py
+    ReportFailure -> member names   see rings/blame/failing_peers.py
 
 The nodes of a running job share one verdict through these (see jobs/registry.py):
 
@@ -146,7 +146,7 @@ class Introduction(Struct, frozen=True):
     mates: dict[str, Location] = {}  # the caller's, each with the leaves that the two share
 
 
-class Trouble(Struct, frozen=True, tag="trouble"):
+class ReportFailure(Struct, frozen=True, tag="trouble"):
     """Tells a member that a rail of the caller's fails. The reply lists other members that have said so."""
 
     member: str  # the caller
@@ -304,7 +304,7 @@ JobRequest = Join | Gather
 FabricRequest = Locate | Trace | Exchange | Collect
 RingRequest = Hello | Invite | Prepare | Run | Finish
 TaskRequest = Begin | Poll | Dismiss
-Request = RingRequest | Introduce | Trouble | TaskRequest
+Request = RingRequest | Introduce | ReportFailure | TaskRequest
 PeerRequest = Request | FabricRequest | JobRequest
 Reply = TypeVar("Reply")
 

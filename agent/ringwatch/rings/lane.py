@@ -41,13 +41,13 @@ NOT_PROBED = Obstacle(SkipReason.NO_PARTNER, "no ring has reached this lane late
 GONE = Obstacle(SkipReason.NO_DEVICE, "the rail has gone")
 RAILS_SHOWN = 8
 
-# A trouble is a skip that this node's own worker caused.
-TROUBLE_CAUSES = {
+# The skips that this node's own worker causes, each with the cause of its finding.
+WORKER_ERRORS = {
     SkipReason.WORKER_FAILED: causes.PROBE_WORKER_FAILED,
     SkipReason.SOCKET_FALLBACK: causes.SOCKET_FALLBACK,
 }
-LASTING_TROUBLES = 2  # a single one can be a port that dropped, or a pause, just as the worker started
-TROUBLE_ROUNDS = 3  # troubles are forgotten after this many rounds in which the lane cannot be probed
+LASTING_ERRORS = 2  # a single one can be a port that dropped, or a pause, just as the worker started
+ERROR_ROUNDS = 3  # the errors are forgotten after this many rounds in which the lane cannot be probed
 
 # A restarted agent may take a while to see its GPUs, and a lane's faults must stay up meanwhile.
 # A lane that is missing for longer loses its faults, but keeps the list of members that it has reached.
@@ -69,20 +69,20 @@ class ProbeCounters:
         self.last_success: float | None = None
         self.last_skip: Obstacle | None = None  # since `latest`
         self.was_blocked = False  # whether that skip was for the lane's own obstacle
-        self._troubles: deque[Obstacle] = deque(maxlen=LASTING_TROUBLES)
-        self._skips_since_trouble = 0
+        self._worker_errors: deque[Obstacle] = deque(maxlen=LASTING_ERRORS)
+        self._skips_since_error = 0
 
     @property
-    def trouble(self) -> Obstacle | None:
-        """The latest trouble, or None if a worker has run properly since."""
-        return self._troubles[-1] if self._troubles else None
+    def worker_error(self) -> Obstacle | None:
+        """The latest error of this lane's worker, or None if a worker has run properly since."""
+        return self._worker_errors[-1] if self._worker_errors else None
 
     @property
-    def lasting_trouble(self) -> Obstacle | None:
-        return self.trouble if len(self._troubles) == LASTING_TROUBLES else None
+    def lasting_worker_error(self) -> Obstacle | None:
+        return self.worker_error if len(self._worker_errors) == LASTING_ERRORS else None
 
-    def forget_troubles(self) -> None:
-        self._troubles.clear()
+    def forget_worker_errors(self) -> None:
+        self._worker_errors.clear()
 
     def add_probe(self, lane: Lane, probe: ProbeRecord, me: str) -> None:
         ring, hops = probe.ring, probe.ring.hops_of(me)
@@ -91,7 +91,7 @@ class ProbeCounters:
         if probe.result.failed and probe.report and probe.report.log_tail:
             self.last_logged_failure = probe
         if hops and me not in ring.left_out:
-            self._troubles.clear()
+            self._worker_errors.clear()
         if probe.result is Result.SKIPPED:
             self.add_skip(lane, why_skipped(ring, me))
             return
@@ -109,14 +109,14 @@ class ProbeCounters:
         if self.last_skip is None or self.last_skip.reason is not obstacle.reason:
             log.info("%s: skipped (%s): %s", lane, obstacle.reason, obstacle.detail)
         self.last_skip, self.was_blocked = obstacle, lane.obstacle is not None
-        if obstacle.reason in TROUBLE_CAUSES:
-            self._troubles.append(obstacle)
-            self._skips_since_trouble = 0
+        if obstacle.reason in WORKER_ERRORS:
+            self._worker_errors.append(obstacle)
+            self._skips_since_error = 0
         elif lane.obstacle:
-            # While a job has the node, no probe runs to clear the troubles, perhaps for weeks.
-            self._skips_since_trouble += 1
-            if self._skips_since_trouble >= TROUBLE_ROUNDS:
-                self._troubles.clear()
+            # While a job has the node, no probe runs to clear the errors, perhaps for weeks.
+            self._skips_since_error += 1
+            if self._skips_since_error >= ERROR_ROUNDS:
+                self._worker_errors.clear()
 
 
 def why_skipped(ring: Ring, me: str) -> Obstacle:
@@ -223,7 +223,7 @@ class LaneRecord:
     def profile(self, cluster_size: int, shown: Lane | None = None) -> LaneProfile:
         """Describe the lane to peers. `shown` is the lane as it is under an admission override."""
         lane, fault_state = shown or self.lane, self.fault_state
-        obstacle, now = lane.obstacle or self._counters.lasting_trouble, self._wall()
+        obstacle, now = lane.obstacle or self._counters.lasting_worker_error, self._wall()
         return LaneProfile(
             fabric=lane.fabric,
             obstacle=obstacle.reason if obstacle else None,
@@ -245,9 +245,9 @@ class LaneRecord:
         """Return the lane's findings, except `rail_never_passed`, which `never_passed` gives per node."""
         lane, fault_state = self.lane, self.fault_state
         found = [finding_of(fault, lane) for fault in fault_state.faults]
-        if trouble := self._counters.lasting_trouble:
-            cause = TROUBLE_CAUSES[trouble.reason]
-            found.append(cause.found(f"{lane}: {trouble.detail}", lane.device, port=lane.port))
+        if error := self._counters.lasting_worker_error:
+            cause = WORKER_ERRORS[error.reason]
+            found.append(cause.found(f"{lane}: {error.detail}", lane.device, port=lane.port))
         # A port that never had a GID is unused, or is given its addresses inside pods.
         if lane.obstacle and lane.obstacle.reason is SkipReason.NO_GID and fault_state.saved.has_passed:
             evidence = f"{lane}: {lane.obstacle.detail}"
@@ -259,15 +259,15 @@ class LaneRecord:
 
         A link that is still broken fails its next ring.
         """
-        lane, fault_state, trouble = self.lane, self.fault_state, self._counters.trouble
+        lane, fault_state, error = self.lane, self.fault_state, self._counters.worker_error
 
         def cause_of(fault: Fault) -> str:
             is_set_up = fault is fault_state.never_passed
             return causes.RAIL_NEVER_PASSED.name if is_set_up else finding_of(fault, lane).cause
 
         fault_state.forget(lambda fault: cause_of(fault) == cause)
-        if trouble and TROUBLE_CAUSES[trouble.reason].name == cause:
-            self._counters.forget_troubles()
+        if error and WORKER_ERRORS[error.reason].name == cause:
+            self._counters.forget_worker_errors()
         if cause == causes.ROCE_GID_LOST.name:
             fault_state.saved.has_passed, fault_state.saved.reached = False, []
 
@@ -305,7 +305,7 @@ class LaneRecord:
             return State.UNKNOWN, Obstacle(SkipReason.NEVER_PASSED, fault_state.never_passed.evidence)
         if self.lane.is_down:
             return State.SUSPECT, None
-        if obstacle := self.lane.obstacle or self._counters.trouble:
+        if obstacle := self.lane.obstacle or self._counters.worker_error:
             return State.UNKNOWN, obstacle
         if fault_state.wants_check:
             return State.SUSPECT, None

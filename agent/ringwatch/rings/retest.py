@@ -10,9 +10,9 @@ import logging
 from collections.abc import Callable, Iterable, Sequence
 
 from ringwatch.model.faults import Leaf, Scope
-from ringwatch.model.protocol import PeerError, Trouble
+from ringwatch.model.protocol import PeerError, ReportFailure
 from ringwatch.model.rings import Lane, LaneProfile, Member, Obstacle, Profile, Ring, SkipReason
-from ringwatch.rings.blame import fellows, flaky
+from ringwatch.rings.blame import failing_peers, flaky
 from ringwatch.rings.blame.case import Case
 from ringwatch.rings.blame.check import Conclusion, NoFault, Steps, check, with_cheaper_lane
 from ringwatch.rings.blame.judge import Trial
@@ -27,8 +27,8 @@ log = logging.getLogger(__name__)
 GATHER_SECONDS = 0.01
 # How long to keep trying a busy member, in probe deadlines. Giving up wastes the check's earlier trials.
 BUSY_DEADLINES = 4
-TROUBLE_KEEPERS = 3
-DOWN, LOSSY = "down", "lossy"  # the kinds of trouble that members report
+FAILURE_KEEPERS = 3
+DOWN, LOSSY = "down", "lossy"  # the kinds of failure that members report
 
 # In intervals, from the start of one check to the start of the next.
 PAUSE_WHEN_OPEN = 1
@@ -110,12 +110,12 @@ class Retester:
         """
         peers = await self._ask(lane, recent_partners)
         if lane.is_down and not peers.domain_dark and self._may_share_leaf(lane, peers):
-            await asyncio.sleep(fellows.TOGETHER_SECONDS)
+            await asyncio.sleep(failing_peers.TOGETHER_SECONDS)
             return await self._ask(lane, recent_partners)
         return peers
 
     def _may_share_leaf(self, lane: Lane, peers: Peers) -> bool:
-        is_large = len(peers.topology) >= fellows.SMALLEST_CLUSTER
+        is_large = len(peers.topology) >= failing_peers.SMALLEST_CLUSTER
         return peers.has_mates or is_large or bool(_block_of(self._profile(), lane.rail))
 
     async def _ask(self, lane: Lane, recent_partners: Iterable[str]) -> Peers:
@@ -139,7 +139,7 @@ class Retester:
         lane, table, loop = record.lane, self._finder.peer_table, asyncio.get_running_loop()
         age = record.fault_state.outage.age(self._lanes.wall()) if kind == DOWN else 0
         # Lanes of all backends report together, since only the cheapest may have noticed.
-        request = Trouble(self._cluster.me.name, f"{kind} {lane.rail}", age)
+        request = ReportFailure(self._cluster.me.name, f"{kind} {lane.rail}", age)
         since = loop.time() - 4 * self._lanes.timing.interval
         self._silent_keepers = {name: time for name, time in self._silent_keepers.items() if time > since}
 
@@ -151,27 +151,20 @@ class Retester:
                 return []
 
         keepers = (each for each in table.keepers(request.topic) if each.name not in self._silent_keepers)
-        answers = await asyncio.gather(*map(tell, list(itertools.islice(keepers, TROUBLE_KEEPERS))))
+        answers = await asyncio.gather(*map(tell, list(itertools.islice(keepers, FAILURE_KEEPERS))))
         names = dict.fromkeys(name for rank in itertools.zip_longest(*answers) for name in rank if name)
-        return [name for name in names if name != self._cluster.me.name][: fellows.FELLOWS]
+        return [name for name in names if name != self._cluster.me.name][: failing_peers.MAX_PEERS]
 
-    async def find_fellows(self, record: LaneRecord, kind: str) -> tuple[dict[str, LaneProfile], list[str]]:
-        """Return the lanes of the fellows that may share its leaf, and the fellows in its address block."""
-        lane, table, query = record.lane, self._finder.peer_table, PartnerQuery(self._finder)
+    async def find_failing_peers(
+        self, record: LaneRecord, kind: str
+    ) -> tuple[dict[str, LaneProfile], list[str]]:
+        """Return the lanes of failing peers that may share the leaf, and the peers in its address block."""
+        lane, query, me = record.lane, PartnerQuery(self._finder), self._cluster.me.name
         lanes = await query.lanes_of(await self.report(record, kind), lane)
-        topology, block = table.topology(lane.rail), _block_of(self._profile(), lane.rail)
-        return (
-            {
-                name: each
-                for name, each in lanes.items()
-                if not topology.are_apart(self._cluster.me.name, name)
-            },
-            [
-                name
-                for name, each in query.profiles().items()
-                if block and _block_of(each, lane.rail) == block
-            ],
-        )
+        topology, block = self._finder.peer_table.topology(lane.rail), _block_of(self._profile(), lane.rail)
+        near = {name: each for name, each in lanes.items() if not topology.are_apart(me, name)}
+        blocks = {name: _block_of(each, lane.rail) for name, each in query.profiles().items()}
+        return near, [name for name, theirs in blocks.items() if block and theirs == block]
 
     async def check(self, case: Case, record: LaneRecord) -> tuple[Conclusion, list[Ring]]:
         """Run the check's trials. Return its conclusion, and the trials that this node was in."""
@@ -180,11 +173,12 @@ class Retester:
         conclusion = await self._run(check(case), record, own)
         if (leaf := lanes.leaf_by_cheaper_lanes(record.lane.rail)) is not Leaf.UNKNOWN:
             return with_cheaper_lane(conclusion, leaf), own
-        if fellows.needs_fellows(case, conclusion, lanes.wall(), lanes.timing.interval):
+        if failing_peers.could_be_the_leaf(case, conclusion, lanes.wall(), lanes.timing.interval):
             outage.note_sign(lanes.wall())
             outage.is_unreported = False
-            found, same_block = await self.find_fellows(record, DOWN)
-            steps = fellows.with_fellows(case, conclusion, found, outage.dark_for(lanes.wall()), same_block)
+            found, same_block = await self.find_failing_peers(record, DOWN)
+            dark_for = outage.dark_for(lanes.wall())
+            steps = failing_peers.check_with_peers(case, conclusion, found, dark_for, same_block)
             conclusion = await self._run(steps, record, own)
         return conclusion, own
 
@@ -206,7 +200,7 @@ class Retester:
 
 def _block_of(profile: Profile, rail: str) -> str:
     config = (profile.config.rails or {}).get(rail)
-    return fellows.address_block(config.subnet) if config else ""
+    return failing_peers.address_block(config.subnet) if config else ""
 
 
 class RetestScheduler:
@@ -270,7 +264,7 @@ class RetestScheduler:
         peers = await self._retester.ask_around(record.lane, record.fault_state.recent_partners)
         lossy = None
         if not peers.has_mates and flaky.is_suspect(record.fault_state.saved, peers):
-            lossy, _ = await self._retester.find_fellows(record, LOSSY)
+            lossy, _ = await self._retester.find_failing_peers(record, LOSSY)
         self._checking[record].clear()
         case = record.fault_state.begin_check(peers, self._lanes.wall(), lossy)
         conclusion, _ = await self._retester.check(case, record)

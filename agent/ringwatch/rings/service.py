@@ -23,14 +23,14 @@ from ringwatch.model.protocol import (
     PeerError,
     ProbeRequest,
     Reply,
+    ReportFailure,
     Request,
     TaskRequest,
     TaskStatus,
-    Trouble,
 )
 from ringwatch.model.rings import AdmissionOverride, Member, Profile
 from ringwatch.model.snapshot import LaneStatus
-from ringwatch.rings.blame.fellows import TroubleBoard
+from ringwatch.rings.blame.failing_peers import FailureReports
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.interfaces import Cluster, Health, PeerClient, Prober
 from ringwatch.rings.lane import LaneRecord, Lanes, never_passed
@@ -88,7 +88,7 @@ class RingService:
         self._lanes = {prober.spec.name: Lanes(prober, remembered, wall) for prober in probers}
         self._rng = rng
         self._peer_table = PeerTable(self._cluster, self, self.profile)
-        self._troubles = TroubleBoard()
+        self._failure_reports = FailureReports()
         self._has_moved = asyncio.Event()
         self._peer_sample = PeerConfigSample(node, cluster, wall, peers_lag)
         self._refusals = Refusals(self._all_groups)
@@ -145,11 +145,11 @@ class RingService:
             return await self._tasks.answer(request)
         if isinstance(request, Introduce):
             return self._peer_table.answer(request)
-        if isinstance(request, Trouble):
+        if isinstance(request, ReportFailure):
             if request.member not in self._cluster.members:
                 return []
             now = asyncio.get_running_loop().time()
-            return self._troubles.report(request.topic, request.member, request.age, now)
+            return self._failure_reports.report(request.topic, request.member, request.age, now)
         if isinstance(request, Finish):
             for ring in request.outcomes.values():
                 self._learn_names(ring.nodes)

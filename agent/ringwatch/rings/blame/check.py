@@ -358,7 +358,7 @@ class Check:
         return Conclusion(Scope.UNRESOLVED, outcomes, pair, leaf=Leaf.DOUBTED)
 
     def _alone(self, pair: Pair, so_far: list[Outcome], nearby: list[Outcome]) -> Steps[Conclusion]:
-        """Conclude for a lane that knows no mate, and passes with no neighbour. fellows.py goes on."""
+        """Conclude for a lane that knows no mate, and passes with no neighbour. See failing_peers.py."""
         outcomes = so_far + nearby
         if self._case.port_down:
             return Conclusion(Scope.NODE, outcomes, pair)
@@ -411,11 +411,11 @@ class Check:
                 return Conclusion(NoFault.MIXED)
         return Conclusion(Scope.PATH, [first, theirs, *failures[1:]])
 
-    def try_fellows(self, found: Conclusion, fellows: Sequence[str]) -> Steps[Conclusion]:
-        """Go on from a `node` conclusion. A fellow that passes with this node shares its leaf."""
+    def try_failing_peers(self, found: Conclusion, peers: Sequence[str]) -> Steps[Conclusion]:
+        """Test a `node` conclusion further. A failing peer that passes with this node shares its leaf."""
         pair, failures = (found.witnesses[0], found.witnesses[1]), []
-        for start in range(0, len(fellows), BATCH):
-            outcomes = yield from self._try(self._with_each(fellows[start : start + BATCH]))
+        for start in range(0, len(peers), BATCH):
+            outcomes = yield from self._try(self._with_each(peers[start : start + BATCH]))
             if passing := next((each for each in outcomes if each.answer is TrialResult.PASSED), None):
                 with_pair = [each for each in found.outcomes if each.trial.other in pair]
                 conclusion = yield from self._cut_off_with(passing, pair, with_pair)

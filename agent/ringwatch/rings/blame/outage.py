@@ -14,7 +14,7 @@ class Outage:
     """The early signs of one lane's failure. Its `FaultState` owns it, and peers see them in the profile."""
 
     def __init__(self, interval: float) -> None:
-        self.is_unreported = False  # fellows cannot find it yet
+        self.is_unreported = False  # the keepers have yet to hear of it; see failing_peers.py
         self.silent_since: float | None = None  # None also once a check has disproved the silence
         self.is_silence_unchecked = False
         self.passed_in_ring = (False, False)
