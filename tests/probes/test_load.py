@@ -3,7 +3,7 @@ from msgspec.structs import replace
 
 from ringwatch.model.network import Interface
 from ringwatch.model.node import Nic
-from ringwatch.probes.load import PortLoad
+from ringwatch.probes.backends.base import PortLoad
 from ringwatch.topology.rails import Rail
 
 RATE, OWN_BYTES, SECONDS = 1e9, 2 << 20, 0.05

@@ -12,7 +12,8 @@ from benchmarks.simulator.rates import BOTH_WAYS, GIGABIT, Rates, TimedFabric
 from benchmarks.simulator.scenario import Layout
 from ringwatch.model.protocol import ProbeRequest
 from ringwatch.model.rings import Direction, End, Report, Train
-from ringwatch.rings.speed.trains import Grade, grade, train_between, usual_rate
+from ringwatch.rings.blame.judge import train_between
+from ringwatch.rings.speed.rule import Grade, grade, usual_rate
 from tests.rings.support import INTERVAL, clear, on_virtual_clock, site_of, status_of
 
 TEN_MINUTES = 40  # rounds

@@ -54,7 +54,8 @@ class WorkerProber:
         }
         self._lanes = self._list_lanes(None)
         if self.spec.has_trains:
-            self._backend.follow_load(self._rails.values())
+            for rail in self._rails.values():
+                self._backend.loads[rail.nic.slot].update(rail, node.readings.interfaces)
 
     def lanes(self, override: AdmissionOverride | None = None) -> dict[str, Lane]:
         lanes = self._list_lanes(override) if override else self._lanes

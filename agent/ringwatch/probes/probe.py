@@ -199,7 +199,7 @@ class WorkerProbe:
     def _was_undisturbed(self, rail: Rail, raw: LaneReport) -> bool:
         if raw.sent.train is None or raw.may_slow_trains:
             return False
-        load = self._backend.load_of(rail)
+        load = self._backend.loads[rail.nic.slot]
         return load.was_light(raw.sent.train.rate, raw.port_bytes, raw.own_bytes, raw.elapsed)
 
     def _was_starved(self, raw: LaneReport) -> bool:

@@ -1,13 +1,14 @@
-"""The `Backend` base class, and the checks of ports, interfaces and memlock that backends share."""
+"""The `Backend` base class, and what backends share: checks of ports, memlock and a port's other traffic."""
 
 import functools
 import re
 import resource
+import time
 from abc import ABC, abstractmethod
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 from msgspec import Struct
 
@@ -15,12 +16,11 @@ from ringwatch.config.settings import Settings
 from ringwatch.isolation import Worker
 from ringwatch.model.backends import MIB, BackendSpec
 from ringwatch.model.findings import Finding
-from ringwatch.model.network import BYTES_PER_WORD
+from ringwatch.model.network import BYTES_PER_WORD, Interface, receive_bytes, transmit_bytes
 from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, Report, SkipReason
 from ringwatch.model.snapshot import Readings
 from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.backends.library import LibraryCheck
-from ringwatch.probes.load import PortLoad
 from ringwatch.topology.rails import Rail, probe_gid
 
 ENOUGH = 64 * MIB  # of lockable memory, for RDMA
@@ -57,7 +57,7 @@ class Backend(ABC):
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
         self.node = NodeView()
-        self._loads: defaultdict[str, PortLoad] = defaultdict(PortLoad)  # by card
+        self.loads: defaultdict[str, PortLoad] = defaultdict(PortLoad)  # by the NIC's slot
 
     @classmethod
     def create(cls, settings: Settings, admission: GpuAdmission, changed: Callable[[], None]) -> Self:
@@ -71,13 +71,6 @@ class Backend(ABC):
 
     def update(self, node: NodeView) -> None:
         self.node = node
-
-    def follow_load(self, rails: Iterable[Rail]) -> None:
-        for rail in rails:
-            self.load_of(rail).update(rail, self.node.readings.interfaces)
-
-    def load_of(self, rail: Rail) -> PortLoad:
-        return self._loads[rail.nic.slot]
 
     @abstractmethod
     def suits(self, rail: Rail) -> bool:
@@ -234,3 +227,62 @@ def _absent(rail: Rail, what: str) -> Obstacle:
     if not rail.readable:
         return Obstacle(SkipReason.NO_READINGS, f"the collector that would show {what} is failing")
     return Obstacle(SkipReason.NO_DEVICE, f"this node does not have {what} now; it may be dead, or in a pod")
+
+
+HEADERS_SHARE = 0.15  # of a probe's payload, with the acknowledgements and at a small MTU
+LIGHT_SHARE = 0.03  # of a train's rate; other traffic below that cannot make it look slow
+SHORTEST_PERIOD = 5  # seconds; some cards update their counters only every second or two
+
+
+class _Count(NamedTuple):
+    time: float
+    total: int
+
+
+class PortLoad:
+    """Decides whether other traffic on a port could have slowed a train. A backend keeps one for each rail."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._readings: object = None
+        self._last: _Count | None = None
+        self._bytes_per_second: float | None = None
+        self._counts_the_wire = False
+
+    def update(self, rail: Rail, interfaces: Sequence[Interface]) -> None:
+        if (readings := (rail.port, rail.interface)) == self._readings and self._bytes_per_second is not None:
+            return
+        self._readings, now = readings, self._clock()
+        address = rail.nic.pci_address
+        cards = [each.ethtool for each in interfaces if address and each.pci_address == address]
+        on_wire = sum(each.get(f"{way}_bytes_phy", 0) for each in cards for way in ("rx", "tx"))
+        self._counts_the_wire = on_wire > 0
+        count = _Count(now, on_wire or _own_bytes(rail))
+        if self._last is None or count.total < self._last.total:
+            self._last, self._bytes_per_second = count, None
+        elif now - self._last.time >= SHORTEST_PERIOD:
+            self._bytes_per_second = (count.total - self._last.total) / (now - self._last.time)
+            self._last = count
+
+    def was_light(self, rate: float, port_bytes: int | None, own_bytes: int, seconds: float) -> bool:
+        """Whether little else crossed the port during a probe that took `seconds` and reached `rate`.
+
+        The counters that the worker reads leave out virtual functions, and may lag. So the load between
+        the last readings counts too, where it shows more.
+        """
+        if port_bytes is None:
+            return False
+        light = LIGHT_SHARE * rate
+        is_light_lately = self._bytes_per_second is not None and self._bytes_per_second <= light
+        if port_bytes < own_bytes:
+            return is_light_lately
+        others = port_bytes - own_bytes * (1 + HEADERS_SHARE)
+        return others <= light * seconds and (is_light_lately or not self._counts_the_wire)
+
+
+def _own_bytes(rail: Rail) -> int:
+    """Return the bytes that this host's interface and RDMA port have carried."""
+    port, interface = rail.port, rail.interface
+    counts = [receive_bytes(port), transmit_bytes(port)] if port else []
+    counts += [interface.receive_bytes, interface.transmit_bytes] if interface else []
+    return sum(filter(None, counts))

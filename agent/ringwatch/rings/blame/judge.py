@@ -8,8 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ringwatch.model.backends import BackendSpec
-from ringwatch.model.rings import End, Hop, Report, Result, Ring, SkipReason
-from ringwatch.rings.speed.trains import train_between
+from ringwatch.model.rings import End, Hop, Report, Result, Ring, SkipReason, Train
 
 SLOW_FACTOR = 5  # a 25G card among 100G ones is not slow
 
@@ -94,6 +93,19 @@ def _hop(sender: str, receiver: str, reports: Mapping[str, Report]) -> Hop:
         least_seconds=seconds - sent.cpu_wait - received.cpu_wait if seconds and quiet else None,
         latency=received.latency or sent.latency,
         train=train_between(reports[sender], reports[receiver]),
+    )
+
+
+def train_between(sender: Report, receiver: Report) -> Train | None:
+    """Return a hop's train, with what both ends know of their ports."""
+    if (train := sender.sent.train) is None:
+        return None
+    link_rate = min(filter(None, [sender.link_rate, receiver.link_rate]), default=None)
+    return replace(
+        train,
+        rate=min(train.rate, link_rate or train.rate),  # more can only come from a late stamp
+        link_rate=link_rate,
+        undisturbed=sender.undisturbed and receiver.undisturbed,
     )
 
 

@@ -9,8 +9,7 @@ from ringwatch.model.rings import LaneProfile, Profile, Ring
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.lane import LaneRecord, Lanes
 from ringwatch.rings.peers import MAX_ASKED, PartnerFinder
-from ringwatch.rings.speed.rule import is_the_host
-from ringwatch.rings.speed.trains import SLOW_SHARE, Grade
+from ringwatch.rings.speed.rule import SLOW_SHARE, Grade, is_the_host
 
 log = logging.getLogger(__name__)
 

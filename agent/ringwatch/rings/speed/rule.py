@@ -6,14 +6,16 @@ Scheduled rings only raise a suspicion, since their hops cross uplinks. Trials i
 import math
 import statistics
 from collections import deque
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import dataclass, field
+from enum import Enum, auto
 
 from ringwatch.model.faults import Fault, Kind, LaneState, Scope
 from ringwatch.model.rings import Direction, Hop, LaneProfile, Report, Ring, Train
 from ringwatch.model.text import first_few
-from ringwatch.rings.speed.trains import SLOW_SHARE, Grade, grade, scaled, usual_rate
 
+SLOW_SHARE = 0.85  # of its peers' rate
+ENOUGH_TRAINS = 6  # of the peers, to know their rate
 PEERS_TRAINS = 32
 OWN_TRAINS = 5
 NAMES_SHOWN = 4
@@ -24,6 +26,44 @@ SUSPECT_AT = 8  # in scheduled rings
 CONFIRMED_AT = 10  # in trials
 FAST_WEIGHT = 4
 CLEARED_AT = 8  # fast trains, less the slow ones
+
+
+class Grade(Enum):
+    FAST = auto()
+    SLOW = auto()
+    UNSURE = auto()  # it was slow, but a job, a host or the partner's card explains that
+
+
+def scaled(train: Train, link_rate: float | None) -> float:
+    """Return the least that the train would have reached between ports of this rate.
+
+    A slower card reaches as large a share of its rate as a faster one. A faster card need not reach more.
+    """
+    if train.link_rate and link_rate:
+        return train.rate * min(link_rate / train.link_rate, 1)
+    return train.rate
+
+
+def usual_rate(trains: Collection[Train], link_rate: float | None) -> float | None:
+    """Return what a port of this rate should reach, going by others' trains, or None if they are too few."""
+    # A port that reports no rate may be a slower one by design.
+    known = [each for each in trains if link_rate or not each.link_rate]
+    alike = [each for each in known if (each.link_rate or 0) >= (link_rate or 0)]
+    chosen = alike if len(alike) >= ENOUGH_TRAINS else known
+    if len(chosen) < ENOUGH_TRAINS:
+        return None
+    # The upper quartile, since congestion and slow uplinks may hold back most hops.
+    return sorted(scaled(each, link_rate) for each in chosen)[(len(chosen) - 1) * 3 // 4]
+
+
+def grade(train: Train, usual: float, link_rate: float | None) -> Grade:
+    """Grade a train of a port with this rate. Whatever slowed it, a fast train proves the port."""
+    if train.rate >= SLOW_SHARE * usual:
+        return Grade.FAST
+    if link_rate and train.link_rate:
+        usual *= min(train.link_rate / link_rate, 1)  # the partner's card may be the slower one
+    is_the_link = train.link_bound and train.undisturbed and train.rate < SLOW_SHARE * usual
+    return Grade.SLOW if is_the_link else Grade.UNSURE
 
 
 @dataclass
