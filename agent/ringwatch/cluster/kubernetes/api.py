@@ -1,9 +1,11 @@
 """Calls the API server as the pod's ServiceAccount. A client library would cost up to 44 MB for this."""
 
+import contextlib
 import functools
 import os
 import ssl
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from http import HTTPStatus
 from pathlib import Path
 from typing import TypeVar
 
@@ -29,6 +31,16 @@ class ApiError(CollectorError):
     def __init__(self, message: str, status: int | None = None) -> None:
         super().__init__(message)
         self.status = status
+
+
+@contextlib.contextmanager
+def ignoring(*statuses: HTTPStatus) -> Iterator[None]:
+    """Suppress an ApiError that has one of these statuses."""
+    try:
+        yield
+    except ApiError as error:
+        if error.status not in statuses:
+            raise
 
 
 class _Failure(msgspec.Struct):

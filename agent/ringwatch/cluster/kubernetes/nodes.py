@@ -7,7 +7,7 @@ from http import HTTPStatus
 
 from msgspec import Struct, field
 
-from ringwatch.cluster.kubernetes.api import ApiError, KubernetesApi
+from ringwatch.cluster.kubernetes.api import KubernetesApi, ignoring
 from ringwatch.cluster.kubernetes.discovery import NODES
 from ringwatch.config.values import Service
 from ringwatch.model.findings import Finding
@@ -113,11 +113,8 @@ async def list_nodes(api: KubernetesApi, manager: str | None) -> list[NodeObject
 
 async def remove_conditions(api: KubernetesApi, name: str, types: Iterable[str]) -> None:
     patch = {"status": {"conditions": [{"type": each, "$patch": "delete"} for each in types]}}
-    try:
+    with ignoring(HTTPStatus.NOT_FOUND):
         await api.patch(f"{NODES}/{name}/status", patch)
-    except ApiError as error:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise
 
 
 async def file_event(api: KubernetesApi, node: NodeObject, finding: Finding) -> None:
@@ -135,8 +132,5 @@ async def file_event(api: KubernetesApi, node: NodeObject, finding: Finding) -> 
         "lastTimestamp": now,
         "count": 1,
     }
-    try:
+    with ignoring(HTTPStatus.CONFLICT):
         await api.create(EVENTS, event)
-    except ApiError as error:
-        if error.status != HTTPStatus.CONFLICT:
-            raise

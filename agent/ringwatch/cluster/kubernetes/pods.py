@@ -11,7 +11,7 @@ from http import HTTPStatus
 
 from msgspec import Struct, field
 
-from ringwatch.cluster.kubernetes.api import FROM_CACHE, ApiError, KubernetesApi, Metadata
+from ringwatch.cluster.kubernetes.api import FROM_CACHE, ApiError, KubernetesApi, Metadata, ignoring
 from ringwatch.model.node import Owner, SchedulerAnswer
 
 # The names of resources and DRA drivers, such as nvidia.com/gpu, volcano.sh/vgpu-number and gpu.nvidia.com.
@@ -115,20 +115,17 @@ async def gpu_pods(api: KubernetesApi, node_name: str | None) -> SchedulerAnswer
     pods = (await api.get("/api/v1/pods", _PodList, query)).items or []
     if not pods and not node_name:  # the agent's own pod is missing, so the guess was wrong
         raise ApiError(f"no pod is on a node called {node}; set node_name from spec.nodeName")
-    owners, finished = [], set()
+    owners, finished, workloads = [], set(), {}
     for pod in pods:
         owner = Owner(namespace=pod.metadata.namespace, pod=pod.metadata.name)
+        if workload := _workload_of(pod.metadata):
+            workloads[owner.name] = workload
         if pod.status.phase in FINISHED:
             finished.add(owner.name)
         elif containers := list(_containers_with_gpus(pod)):
             owners += [Owner(namespace=owner.namespace, pod=owner.pod, container=each) for each in containers]
         elif await _claims_a_gpu(api, pod):
             owners.append(owner)
-    workloads = {
-        Owner(namespace=pod.metadata.namespace, pod=pod.metadata.name).name: workload
-        for pod in pods
-        if (workload := _workload_of(pod.metadata))
-    }
     return SchedulerAnswer(tuple(owners), frozenset(finished), workloads=workloads)
 
 
@@ -166,11 +163,8 @@ async def _claims_a_gpu(api: KubernetesApi, pod: _Pod) -> bool:
 
 
 async def _status_of_claim(api: KubernetesApi, namespace: str, name: str) -> _ClaimStatus:
-    try:
+    with ignoring(HTTPStatus.NOT_FOUND):
         version = (await api.get(DRA, _Group)).preferred_version.version
         path = f"{DRA}/{version}/namespaces/{namespace}/resourceclaims/{name}"
         return (await api.get(path, _Claim, FROM_CACHE)).status
-    except ApiError as error:
-        if error.status != HTTPStatus.NOT_FOUND:
-            raise
     return _ClaimStatus()

@@ -5,7 +5,7 @@ from http import HTTPStatus
 
 from msgspec import Struct, field
 
-from ringwatch.cluster.kubernetes.api import ApiError, KubernetesApi
+from ringwatch.cluster.kubernetes.api import KubernetesApi, ignoring
 from ringwatch.cluster.kubernetes.discovery import NODES
 from ringwatch.cluster.kubernetes.nodes import NodeObject, read_node
 from ringwatch.config.values import Service
@@ -44,12 +44,8 @@ async def change(api: KubernetesApi, name: str, old: str | None, new: str | None
         ours = [] if new is None else [{"key": KEY, "value": new, "effect": EFFECT}]
         unchanged = {"resourceVersion": node.metadata.resource_version}
         patch = {"metadata": unchanged, "spec": {"taints": [*others, *ours]}}
-        try:
+        with ignoring(HTTPStatus.CONFLICT):
             await api.patch(f"{NODES}/{name}", patch, {"fieldManager": manager})
-        except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
-        else:
             return True
     return False
 
@@ -99,20 +95,14 @@ class Slots:
             # Kubernetes then deletes the Lease together with the Node.
             "ownerReferences": [{"apiVersion": "v1", "kind": "Node", "name": name, "uid": uid}],
         }
-        try:
+        with ignoring(HTTPStatus.CONFLICT):
             await self._api.create(self._path, {"metadata": metadata, "spec": {"holderIdentity": name}})
-        except ApiError as error:
-            if error.status != HTTPStatus.CONFLICT:
-                raise
-            return False
-        return True
+            return True
+        return False
 
     async def free(self, number: int) -> bool:
         """Delete the Lease that `holders` last saw, and no later one of the same name."""
         metadata = self._listed[number].metadata
-        try:
+        with ignoring(HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
             await self._api.delete(f"{self._path}/{metadata.name}", metadata.uid)
-        except ApiError as error:
-            if error.status not in (HTTPStatus.NOT_FOUND, HTTPStatus.CONFLICT):
-                raise
         return True
