@@ -14,6 +14,7 @@ from typing import Generic, NamedTuple, TypeVar
 
 from ringwatch.blocking import ThreadRunner
 from ringwatch.config.settings import Settings, SettingsError
+from ringwatch.config.sources import read_file
 
 log = logging.getLogger(__name__)
 
@@ -55,11 +56,7 @@ class ReloadedFile(Generic[T]):
 
 
 def read_secret(what: str, file: Path, max_bytes: int) -> bytes:
-    try:
-        with file.open("rb") as stream:
-            content = stream.read(max_bytes + 1)
-    except OSError as error:
-        raise SettingsError(f"cannot read the {what} file {file}: {error.strerror}") from None
+    content = read_file(what, file, max_bytes)
     stripped = content.removeprefix(b"\xef\xbb\xbf").strip()  # editors add a byte order mark and a newline
     if not stripped or len(content) > max_bytes:
         raise SettingsError(f"the {what} file {file} must hold between 1 and {max_bytes} bytes")

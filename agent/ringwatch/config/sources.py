@@ -72,7 +72,7 @@ def _shortened(words: str) -> str:
 
 
 def _from_file(file: Path | None, only: Collection[str] | None = None) -> Iterator[_Entry]:
-    for key, raw, line in _read_file(file) if file else ():
+    for key, raw, line in _read_yaml(file) if file else ():
         if only is not None and key not in only:
             continue
         if key not in OPTIONS:
@@ -103,16 +103,24 @@ def _from_flags(flags: Mapping[str, str | None]) -> Iterator[_Entry]:
             yield _Entry(key, raw, flag(key))
 
 
+def read_file(what: str, file: Path, max_bytes: int) -> bytes:
+    """Read a file that the operator has named. If it is too large, the result exceeds `max_bytes`."""
+    try:
+        with file.open("rb") as stream:
+            return stream.read(max_bytes + 1)
+    except OSError as error:
+        raise SettingsError(f"cannot read the {what} file {file}: {error.strerror}") from None
+
+
 class _ShapeError(Exception):
     def __init__(self, node: yaml.Node, problem: str) -> None:
         super().__init__(f"line {node.start_mark.line + 1}: {problem}")
 
 
-def _read_file(file: Path) -> list[tuple[str, Raw | None, int]]:
-    """Returns each top-level key with its value (None if it has none) and its line."""
+def _read_yaml(file: Path) -> list[tuple[str, Raw | None, int]]:
+    """Return each top-level key with its value (None if it has none) and its line."""
     try:
-        with file.open("rb") as stream:
-            content = stream.read(MAX_BYTES + 1)
+        content = read_file("settings", file, MAX_BYTES)
         if len(content) > MAX_BYTES:
             raise SettingsError(f"{file}: larger than {MAX_BYTES >> 20} MiB, so not a settings file")
         text, _ = webencodings.decode(content, webencodings.UTF8)
@@ -121,8 +129,6 @@ def _read_file(file: Path) -> list[tuple[str, Raw | None, int]]:
         if root is None or root.tag == NULL:
             return []
         return [(key, _value(key, node), line) for key, node, line in _pairs(root)]
-    except OSError as error:
-        raise SettingsError(f"cannot read the settings file {file}: {error.strerror}") from None
     except _ShapeError as error:
         raise SettingsError(f"{file}, {error}") from None
     except yaml.MarkedYAMLError as error:

@@ -15,6 +15,7 @@ import webencodings
 from msgspec.structs import replace
 
 from ringwatch.config.settings import SettingsError
+from ringwatch.config.sources import read_file
 from ringwatch.config.values import nearest
 from ringwatch.model.findings import Finding
 from ringwatch.model.health import Cable, DeviceIdentity
@@ -44,11 +45,7 @@ def read_cabling(file: Path | None, node: str) -> tuple[Cable, ...]:
     """
     if file is None:
         return ()
-    try:
-        with file.open("rb") as opened:
-            content = opened.read(MAX_BYTES + 1)
-    except OSError as error:
-        raise SettingsError(f"cannot read the cabling file {file}: {error.strerror}") from None
+    content = read_file("cabling", file, MAX_BYTES)
     if len(content) > MAX_BYTES:
         raise SettingsError(f"the cabling file {file} is larger than {MAX_BYTES >> 20} MiB")
     text, _ = webencodings.decode(content, webencodings.UTF8)
@@ -60,10 +57,8 @@ def read_cabling(file: Path | None, node: str) -> tuple[Cable, ...]:
 
 def _is_node(written: str, node: str) -> bool:
     """Whether a row is for this node. A short name matches a full one, but two full names must be equal."""
-    names = written, node.lower()
-    return (
-        not written or written == names[1] or any(a == b.partition(".")[0] for a, b in (names, names[::-1]))
-    )
+    own = node.lower()
+    return written in ("", own, own.partition(".")[0]) or written.partition(".")[0] == own
 
 
 def _cables(text: str) -> Iterator[tuple[str, Cable]]:
