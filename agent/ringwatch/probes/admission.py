@@ -28,6 +28,13 @@ MIN_STEP = 1  # seconds; a smaller step of the wall clock may just be the time b
 UNDER_LOAD = Obstacle(SkipReason.BUSY, "`ringwatch accept` is loading the node")
 
 
+def stuck_obstacle(pids: Sequence[int]) -> Obstacle | None:
+    """Return the obstacle for workers that have outlived SIGKILL. No other may start in their place."""
+    if not pids:
+        return None
+    return Obstacle(SkipReason.WORKER_STUCK, f"process {pids[0]} has been killed, and is still there")
+
+
 class Holds:
     """The operator's holds, which keep the agent off the GPUs and NICs until they expire.
 
@@ -151,9 +158,7 @@ class Allocations:
     miss some allocations. The scheduler misses none, and is asked once before each probe.
     """
 
-    def __init__(
-        self, read: ReadOwners, now: Callable[[], float], scheduler: SchedulerView | None = None
-    ) -> None:
+    def __init__(self, read: ReadOwners, now: Callable[[], float], scheduler: SchedulerView | None) -> None:
         self._read = read
         self._now = now
         self._scheduler = scheduler

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 from ringwatch.collectors.pci import is_in_a_pod
 from ringwatch.config.settings import Settings
 from ringwatch.isolation import Worker
+from ringwatch.model.backends import NCCL
 from ringwatch.model.catalogue import ring as causes
 from ringwatch.model.findings import Finding
 from ringwatch.model.gpu import GpuUse
@@ -17,10 +18,11 @@ from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, SkipReason
 from ringwatch.model.snapshot import RailStatus, Readings
 from ringwatch.model.state import LocalRingState
 from ringwatch.model.text import rail_and_device
-from ringwatch.probes.admission import GpuAdmission, Holds, ReadOwners, SchedulerView
+from ringwatch.probes.admission import GpuAdmission, Holds, ReadOwners, SchedulerView, stuck_obstacle
 from ringwatch.probes.backends import BACKEND_CLASSES
 from ringwatch.probes.backends.base import Backend, NodeView
-from ringwatch.probes.local_ring.schedule import LocalRingSchedule, agents_runner
+from ringwatch.probes.local_ring.schedule import LocalRingSchedule, trial_variables
+from ringwatch.probes.local_ring.trial import LocalTrialRunner
 from ringwatch.probes.probe import WorkerProbe
 from ringwatch.probes.stress.rail import RailLoad
 from ringwatch.probes.stress.runner import ON_REQUEST, LoadRunner
@@ -59,12 +61,8 @@ class WorkerProber:
 
     def lanes(self, override: AdmissionOverride | None = None) -> dict[str, Lane]:
         lanes = self._list_lanes(override) if override else self._lanes
-        obstacle = self._holds.obstacle(on_gpus=self.spec.on_gpus)
-        if stuck := self.unkillable_workers():
-            obstacle = Obstacle(
-                SkipReason.WORKER_STUCK, f"process {stuck[0]} has been killed, and is still there"
-            )
-        if obstacle:
+        stuck = stuck_obstacle(self.unkillable_workers())
+        if obstacle := stuck or self._holds.obstacle(on_gpus=self.spec.on_gpus):
             return {rail: replace(lane, obstacle=obstacle) for rail, lane in lanes.items()}
         return lanes
 
@@ -142,9 +140,9 @@ class ProbeManager:
         admission = GpuAdmission(read_gpu_use, read_owners, settings.gpu_idle_time, scheduler=scheduler)
         self._admission = admission
         self.allocations = admission.allocations
-        self.local_ring = LocalRingSchedule(
-            settings, admission, holds, local_ring, changed, runner=agents_runner(settings, admission)
-        )
+        timeout = settings.timing(NCCL).timeout
+        runner = LocalTrialRunner(settings.python, trial_variables(settings), timeout, admission)
+        self.local_ring = LocalRingSchedule(settings, admission, holds, local_ring, changed, runner=runner)
         self.loads = LoadRunner(admission, holds, self._stop_probes, changed)
         self._backends = [each.create(settings, admission, changed) for each in BACKEND_CLASSES]
         self._libraries = [backend.library for backend in self._backends if backend.library]

@@ -205,9 +205,8 @@ async def test_a_long_search_never_costs_a_rail_two_rounds_running():
     assert all(map(any, itertools.pairwise(rounds)))
 
 
-def test_a_site_that_insists_on_ib_keeps_it(monkeypatch):
-    monkeypatch.setattr(schedule, "LocalTrialRunner", lambda _python, variables, *_: variables)
-    variables = schedule.agents_runner(Settings(nccl_env={"NCCL_NET": "IB"}), admission=None)
+def test_a_site_that_insists_on_ib_keeps_it():
+    variables = schedule.trial_variables(Settings(nccl_env={"NCCL_NET": "IB"}))
     assert variables["NCCL_NET"] == "IB"
     assert "NCCL_IB_DISABLE" not in variables
 

@@ -36,15 +36,10 @@ NO_NETWORK = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
 NOT_YET = Obstacle(SkipReason.BUSY, "it has not come to a verdict lately")
 
 
-def agents_variables(settings: Settings) -> dict[str, str]:
+def trial_variables(settings: Settings) -> dict[str, str]:
     """Return the environment of the agent's trials, whose NCCL stays off the network."""
     no_network = {} if "NCCL_NET" in settings.nccl_env else NO_NETWORK  # half of it would leave NCCL none
     return {**DEFAULTS, **no_network, **settings.nccl_env}
-
-
-def agents_runner(settings: Settings, admission: GpuAdmission) -> LocalTrialRunner:
-    variables = agents_variables(settings)
-    return LocalTrialRunner(settings.python, variables, settings.timing(NCCL).timeout, admission)
 
 
 class LocalRingSchedule:

@@ -14,7 +14,7 @@ from ringwatch import isolation
 from ringwatch.isolation import Worker, WorkerError, WorkerStarvedError, WorkerTimeoutError, receive
 from ringwatch.model.backends import STARVED_SHARE
 from ringwatch.model.rings import AdmissionOverride, Obstacle, SkipReason
-from ringwatch.probes.admission import GpuAdmission
+from ringwatch.probes.admission import GpuAdmission, stuck_obstacle
 from ringwatch.probes.backends.nccl import UNSET, parse_log
 
 # All else stays as the job has it: P2P, shared memory, NVLS and the topology are what is under test.
@@ -146,11 +146,8 @@ class LocalTrialRunner:
 
         The caller holds the GPU lock. The worker is stopped even if this is cancelled.
         """
-        if stuck := self.unkillable_workers():
-            return Obstacle(
-                SkipReason.WORKER_STUCK, f"process {stuck[0]} has been killed, and is still there"
-            )
-        if obstacle := await self._admission.confirm_idle(self._override):
+        stuck = stuck_obstacle(self.unkillable_workers())
+        if obstacle := stuck or await self._admission.confirm_idle(self._override):
             return obstacle
         pinned = {**self._variables, **self._pinned, "CUDA_VISIBLE_DEVICES": ",".join(uuids)}
         try:

@@ -10,7 +10,7 @@ from ringwatch.model.backends import NCCL
 from ringwatch.model.gpu import Gpu
 from ringwatch.model.rings import Obstacle, SkipReason
 from ringwatch.probes.local_ring.run import LocalRingOutcome, examine
-from ringwatch.probes.local_ring.schedule import agents_variables
+from ringwatch.probes.local_ring.schedule import trial_variables
 from ringwatch.probes.local_ring.trial import PINNED, Failure, LoadFigures, LocalTrialRunner, Phase, Progress
 from ringwatch.probes.stress.runner import ON_REQUEST, LoadRunner
 
@@ -31,7 +31,7 @@ class GpuLoad(LocalTrialRunner):
 
     def __init__(self, settings: Settings, runner: LoadRunner, seconds: float) -> None:
         super().__init__(
-            settings.python, agents_variables(settings), settings.timing(NCCL).timeout, runner.admission
+            settings.python, trial_variables(settings), settings.timing(NCCL).timeout, runner.admission
         )
         self._argv = isolation.command("gpu_load", python=settings.python, site_packages=True)
         self._pinned = {name: value for name, value in PINNED.items() if name not in AS_FOR_JOBS}

@@ -7,7 +7,7 @@ from typing import TypeVar
 from ringwatch.isolation import Worker
 from ringwatch.model.rings import AdmissionOverride, Obstacle, SkipReason
 from ringwatch.model.snapshot import Readings
-from ringwatch.probes.admission import UNDER_LOAD, GpuAdmission, Holds
+from ringwatch.probes.admission import UNDER_LOAD, GpuAdmission, Holds, stuck_obstacle
 
 T = TypeVar("T")
 
@@ -44,10 +44,8 @@ class LoadRunner:
 
     def obstacle(self) -> Obstacle | None:
         """Return why no load may start, by the latest readings. Another load is no lasting obstacle."""
-        if stuck := self.unkillable_workers():
-            return Obstacle(
-                SkipReason.WORKER_STUCK, f"process {stuck[0]} has been killed, and is still there"
-            )
+        if stuck := stuck_obstacle(self.unkillable_workers()):
+            return stuck
         if self._holds.active():
             return self._holds.obstacle()
         if self.has_gpus:
