@@ -271,7 +271,7 @@ class Profile(Struct, frozen=True, kw_only=True):
     group: str | None = ""  # None until its label has been read
     failing: dict[str, bool] = {}  # by rail, and under "" for any device; empty if it does not know
     critical: tuple[str, ...] = ()  # the causes of its critical findings
-    runs_tasks: bool = field(default=False, name="runs_errands")  # always sent as true, and never read
+    runs_tasks: bool = field(default=True, name="runs_errands")  # only older agents read it
 
     @property
     def place(self) -> Location:

@@ -27,6 +27,8 @@ from ringwatch.model.rings import (
 from ringwatch.rings.blame.judge import judge
 from ringwatch.rings.interfaces import Cluster, PeerClient
 
+# How long to keep trying a busy member, in probe deadlines. Giving up wastes a check's earlier trials.
+BUSY_DEADLINES = 4
 LATE_SHARE = 0.5  # of a deadline; a member that starts later than this makes its partners miss theirs
 
 
@@ -59,11 +61,22 @@ class Coordinator:
         """Split the rails into batches that can each share a worker."""
         return [[rail] for rail in rails] if self.spec.one_lane_per_worker else [rails]
 
-    async def run_trial(
-        self, pair: Sequence[Member], flow_labels: Mapping[str, int | None]
-    ) -> dict[str, Ring]:
+    async def run_trial(self, pair: Sequence[str], flow_labels: Mapping[str, int | None]) -> dict[str, Ring]:
         """Run a check's ring of two on each rail. A flow label of None picks a fresh one."""
-        return await _RingSession(self, pair, flow_labels, trial=True).run()
+        members = self.cluster.members
+        if gone := [name for name in pair if name not in members]:
+            left_out = dict.fromkeys(gone, Obstacle(SkipReason.SILENT, "it has left the cluster"))
+            return dict.fromkeys(flow_labels, Ring(left_out=left_out))
+        return await _RingSession(self, [members[name] for name in pair], flow_labels, trial=True).run()
+
+    @property
+    def busy_timeout(self) -> float:
+        """For how many seconds a caller should try again with a member that is busy."""
+        return BUSY_DEADLINES * (self.timing.offer + self.timing.run)
+
+    async def back_off(self) -> None:
+        """Pause at random, so that two nodes that invite each other do not decline each other for ever."""
+        await asyncio.sleep(self.rng.uniform(0.05, 0.5) * self.timing.control)
 
 
 class _RailRing:

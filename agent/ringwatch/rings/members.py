@@ -136,7 +136,8 @@ def _shared_part(own: Location, other: Location) -> Location | None:
     )
 
 
-def _put_last(store: dict[str, T], name: str, value: T, most: int) -> None:
+def put_last(store: dict[str, T], name: str, value: T, most: int) -> None:
+    """Store the value as the newest, and drop the oldest if there are more than `most`."""
     store.pop(name, None)
     store[name] = value
     if len(store) > most:
@@ -243,7 +244,7 @@ class PeerTable:
                 self._next_introduction[caller] = self._round + MATE_REFRESH
                 self._unanswered.pop(caller, None)
             else:
-                _put_last(self._kept, caller, place, MAX_KEPT)
+                put_last(self._kept, caller, place, MAX_KEPT)
             for name, theirs in (*self._kept.items(), *self._mates.items()):
                 if name != caller and (shared := _shared_part(place, theirs)):
                     found[name] = shared
@@ -313,7 +314,7 @@ class PeerTable:
         if len(self._mates) < MAX_MATES and _shared_part(self._place, place):
             self._mates[name], self._mates_by_rail = place, {}
         else:
-            _put_last(self._recent, name, place, MAX_RECENT)
+            put_last(self._recent, name, place, MAX_RECENT)
 
     def _members(self) -> Mapping[str, Member]:
         """Return the members, after following any change in them or in this agent's place."""

@@ -17,7 +17,7 @@ from ringwatch.model.rings import Lane, LaneProfile, Profile, SkipReason
 from ringwatch.model.text import first_few
 from ringwatch.rings.blame.witnesses import NEIGHBOURS
 from ringwatch.rings.interfaces import Cluster, PeerClient
-from ringwatch.rings.members import PeerTable
+from ringwatch.rings.members import PeerTable, put_last
 
 MAX_ASKED = 64  # with nine nodes in ten busy, this finds two idle ones 99 times in 100
 ASKED_AT_ONCE = 8
@@ -149,7 +149,7 @@ class PeerConfigSample:
     Partners are chosen at random, so they are a fair sample of the cluster.
     """
 
-    def __init__(self, own_node: str, cluster: Cluster, wall: Callable[[], float], lag: float = 0) -> None:
+    def __init__(self, own_node: str, cluster: Cluster, wall: Callable[[], float], lag: float) -> None:
         """`lag` is how many seconds a peer can take to notice a change on its own node."""
         self._own_node = own_node
         self._cluster = cluster
@@ -164,9 +164,8 @@ class PeerConfigSample:
         if profile.node != self._own_node and self._cluster.place.is_in(profile.group):
             lanes = (each for backend in profile.lanes.values() for each in backend.items())
             cut_off = frozenset(rail for rail, lane in lanes if lane.stranded and not lane.unused)
-            self._met[profile.node] = _Met(self._wall(), profile.group, profile.config, cut_off)
-            if len(self._met) > MAX_SAMPLE:
-                del self._met[next(iter(self._met))]
+            met = _Met(self._wall(), profile.group, profile.config, cut_off)
+            put_last(self._met, profile.node, met, MAX_SAMPLE)
 
     def note_own(self, config: NodeConfig) -> None:
         values = _values(config)

@@ -11,7 +11,7 @@ from collections.abc import Callable, Iterable, Sequence
 
 from ringwatch.model.faults import Leaf, Scope
 from ringwatch.model.protocol import PeerError, ReportFailure
-from ringwatch.model.rings import Lane, LaneProfile, Member, Obstacle, Profile, Ring, SkipReason
+from ringwatch.model.rings import Lane, LaneProfile, Member, Profile, Ring, SkipReason
 from ringwatch.rings.blame import failing_peers, flaky
 from ringwatch.rings.blame.case import Case
 from ringwatch.rings.blame.check import Conclusion, NoFault, Steps, check, with_cheaper_lane
@@ -25,8 +25,6 @@ log = logging.getLogger(__name__)
 
 # A dead switch or node makes suspects on many rails at once. Trials that start this close share a worker.
 GATHER_SECONDS = 0.01
-# How long to keep trying a busy member, in probe deadlines. Giving up wastes the check's earlier trials.
-BUSY_DEADLINES = 4
 FAILURE_KEEPERS = 3
 DOWN, LOSSY = "down", "lossy"  # the kinds of failure that members report
 
@@ -49,21 +47,19 @@ class TrialRunner:
 
     def __init__(self, coordinator: Coordinator) -> None:
         self._coordinator = coordinator
-        self._timing = coordinator.timing
         # Half of the workers stay free for the checks of others, which may be waiting for this node.
         self._slots = asyncio.Semaphore(max(coordinator.spec.max_workers // 2, 1))
         self._forming: dict[tuple[str, str], _Batch] = {}
 
     async def run(self, trial: Trial, rail: str) -> Ring:
         loop = asyncio.get_running_loop()
-        give_up = loop.time() + BUSY_DEADLINES * (self._timing.offer + self._timing.run)
+        give_up = loop.time() + self._coordinator.busy_timeout
         while True:
             ring = await self._run_once(trial, rail)
             reasons = {obstacle.reason for obstacle in ring.left_out.values()}
             if reasons != {SkipReason.BUSY} or loop.time() > give_up:
                 return ring
-            # A random pause keeps two suspects that want each other from declining each other for ever.
-            await asyncio.sleep(self._coordinator.rng.uniform(0.05, 0.5) * self._timing.control)
+            await self._coordinator.back_off()
 
     async def _run_once(self, trial: Trial, rail: str) -> Ring:
         pair = (trial.one, trial.other)
@@ -78,18 +74,11 @@ class TrialRunner:
             async with self._slots:
                 if self._forming.get(pair) is batch:
                     del self._forming[pair]
-                batch.outcomes.set_result(await self._ring(pair, batch))
+                batch.outcomes.set_result(await self._coordinator.run_trial(pair, batch.flow_labels))
         finally:
             if not batch.outcomes.done():
                 batch.outcomes.set_result(dict.fromkeys(batch.flow_labels, Ring()))
         return batch.outcomes.result()[rail]
-
-    async def _ring(self, pair: tuple[str, str], batch: _Batch) -> dict[str, Ring]:
-        members = self._coordinator.cluster.members
-        if gone := [name for name in pair if name not in members]:
-            left_out = dict.fromkeys(gone, Obstacle(SkipReason.SILENT, "it has left the cluster"))
-            return dict.fromkeys(batch.flow_labels, Ring(left_out=left_out))
-        return await self._coordinator.run_trial([members[name] for name in pair], batch.flow_labels)
 
 
 class Retester:

@@ -82,12 +82,13 @@ class RingService:
         """`peers_lag` is how many seconds a peer can take to notice a change on its own node."""
         self._node = node
         self._all_groups = cluster
-        self._cluster = cluster = Group(cluster)
+        self.cluster = cluster = Group(cluster)
         self._network = network
+        self._wall = wall
         self._changed = changed
         self._lanes = {prober.spec.name: Lanes(prober, remembered, wall) for prober in probers}
         self._rng = rng
-        self._peer_table = PeerTable(self._cluster, self, self.profile)
+        self._peer_table = PeerTable(self.cluster, self, self.profile)
         self._failure_reports = FailureReports()
         self._has_moved = asyncio.Event()
         self._peer_sample = PeerConfigSample(node, cluster, wall, peers_lag)
@@ -146,7 +147,7 @@ class RingService:
         if isinstance(request, Introduce):
             return self._peer_table.answer(request)
         if isinstance(request, ReportFailure):
-            if request.member not in self._cluster.members:
+            if request.member not in self.cluster.members:
                 return []
             now = asyncio.get_running_loop().time()
             return self._failure_reports.report(request.topic, request.member, request.age, now)
@@ -157,7 +158,7 @@ class RingService:
 
     def preflight(self, request: ProbeRequest) -> PreflightRun:
         if request.soak_seconds and not request.nodes:
-            request = replace(request, nodes=(self._cluster.me.name,))
+            request = replace(request, nodes=(self.cluster.me.name,))
         return PreflightRun(request, self._all_groups.members, self._nodes, self._task_client)
 
     def serve_acceptance(self, run: Callable[[AcceptanceTask], Awaitable[TaskStatus]]) -> None:
@@ -188,7 +189,7 @@ class RingService:
         if config != self.config:
             self._peer_sample.note_own(config)
         before = self.place
-        self.config, self._cluster.leaves, self._cluster.switches = config, dict(leaves), dict(switches or {})
+        self.config, self.cluster.leaves, self.cluster.switches = config, dict(leaves), dict(switches or {})
         if self.place != before:
             self._has_moved.set()
         self.lanes_changed()
@@ -203,7 +204,7 @@ class RingService:
 
     async def call(self, member: Member, request: Request, reply: type[Reply], timeout: float) -> Reply:
         """Call a member, and learn from its reply. A call to this agent itself skips the network."""
-        if member.name == self._cluster.me.name:
+        if member.name == self.cluster.me.name:
             return cast(Reply, await self.answer(request))
         try:
             answer = await self._network.call(member, request, reply, timeout)
@@ -211,16 +212,15 @@ class RingService:
             self._refusals.note(member.name, error)
             raise
         self._refusals.note(member.name, None)
-        if isinstance(
-            profile := answer.profile if isinstance(answer, Answer | Introduction) else answer, Profile
-        ):
+        profile = answer.profile if isinstance(answer, Answer | Introduction) else answer
+        if isinstance(profile, Profile):
             self._learn_names({member.name: profile.node})
             self._peer_table.learn(member.name, profile)
             self._peer_sample.meet(profile)
         return answer
 
     def profile(self, override: AdmissionOverride | None = None) -> Profile:
-        size, place, lanes = len(self._cluster.members), self.place, {}
+        size, place, lanes = len(self.cluster.members), self.place, {}
         for backend, each in self._lanes.items():
             shown = each.shown(override) if override else {}
             lanes[backend] = {
@@ -236,7 +236,6 @@ class RingService:
             group=place.group,
             failing=self.failing,
             critical=self.critical,
-            runs_tasks=True,
         )
 
     def leaf_mates(self, rail: str) -> list[str]:
@@ -259,8 +258,9 @@ class RingService:
         """Note that all heartbeats on the rail have stopped, which starts its check, or that one is back."""
         records = sorted((record for record in self._records() if record.lane.rail == rail), key=self._cost)
         for record in records:
-            now = self._lanes[record.lane.backend].wall()
-            if record.fault_state.note_silence(now, is_silent=is_silent, checks=record is records[0]):
+            if record.fault_state.note_silence(
+                self._wall(), is_silent=is_silent, checks=record is records[0]
+            ):
                 for retests in self._retests:
                     retests.hurry(record)
         self.lanes_changed()
@@ -269,7 +269,7 @@ class RingService:
         """Note that most heartbeats on the rail have stopped, so that a silent mate can find this node."""
         for record in self._records():
             if record.lane.rail == rail:
-                record.fault_state.outage.note_sign(self._lanes[record.lane.backend].wall())
+                record.fault_state.outage.note_sign(self._wall())
         self.lanes_changed()
 
     async def ask_neighbours(self, rail: str) -> list[Profile | None]:
@@ -279,12 +279,11 @@ class RingService:
         table = self._peer_table
         if self.place.domain(rail) and not table.leaf_mates(rail) and table.unsearched():
             return []  # the real neighbours may be among the members that have never answered
-        names = table.topology(rail).neighbours(self._cluster.me.name)
-        return await asyncio.gather(*(self._peer_table.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
+        return await self.ask(table.topology(rail).neighbours(self.cluster.me.name))
 
     async def ask_sample(self, size: int = SAMPLE) -> list[Profile | None]:
         """Fetch the profiles of random members of this agent's group."""
-        others = [name for name in self._cluster.members if name != self._cluster.me.name]
+        others = [name for name in self.cluster.members if name != self.cluster.me.name]
         return await self.ask(self._rng.sample(others, min(size, len(others))))
 
     async def ask(self, names: Iterable[str]) -> list[Profile | None]:
@@ -292,16 +291,12 @@ class RingService:
         return await asyncio.gather(*(self._peer_table.ask(name, NEIGHBOUR_TIMEOUT) for name in names))
 
     @property
-    def cluster(self) -> Group:
-        return self._cluster
-
-    @property
     def place(self) -> Location:
-        return self._cluster.place
+        return self.cluster.place
 
     @property
     def members(self) -> int:
-        return len(self._cluster.members)
+        return len(self.cluster.members)
 
     def node_names(self) -> dict[str, str]:
         """Return the node names of the members that this agent has met, by member."""
@@ -367,8 +362,7 @@ class RingService:
         while True:
             await asyncio.sleep(self._shortest_interval)
             if refusers := self._refusals.refusers():
-                asks = (self._peer_table.ask(name, NEIGHBOUR_TIMEOUT) for name in refusers[:ASKED_AT_ONCE])
-                await asyncio.gather(self.ask_sample(ASKED_AT_ONCE), *asks)
+                await asyncio.gather(self.ask_sample(ASKED_AT_ONCE), self.ask(refusers[:ASKED_AT_ONCE]))
                 self._changed()
 
     def _learn_names(self, nodes: Mapping[str, str]) -> None:

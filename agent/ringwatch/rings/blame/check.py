@@ -152,12 +152,9 @@ class Check:
         pairs = self._case.unreached_pairs
         for pair in pairs:
             # A pass with another such member may show that this node is on the larger fabric.
-            others = (
-                [name for each in pairs for name in each if name not in pair][:1]
-                if self._side_by_side
-                else []
-            )
-            outcomes = (yield from self._try(self._with_each([*pair, *others])))[: len(pair)]
+            others = [name for each in pairs for name in each if name not in pair]
+            names = [*pair, *others[:1]] if self._side_by_side else pair
+            outcomes = (yield from self._try(self._with_each(names)))[: len(pair)]
             # One hop that arrives shows that they share a fabric, and that the port is at most flaky.
             if _has_good_hop(outcomes):
                 return None
@@ -299,12 +296,11 @@ class Check:
     def _outsiders(self, pair: Pair, mate: str) -> list[str]:
         """Return a few more members from beyond the leaf, from other leaves than the witnesses' first."""
         topology, names = self._case.topology, self._case.outsiders
-        others = (name for name in names if name not in (*pair, mate))
-        return sorted(others, key=lambda name: any(topology.share_leaf(name, each) for each in pair))[
-            :NEIGHBOURS
-        ]
+        others = [name for name in names if name not in (*pair, mate)]
+        others.sort(key=lambda name: any(topology.share_leaf(name, each) for each in pair))
+        return others[:NEIGHBOURS]
 
-    def _keeps_failing(self, failures: list[Outcome], pair: Pair, batches: int = 0) -> Steps[NoFault | None]:
+    def _keeps_failing(self, failures: list[Outcome], pair: Pair, batches: int) -> Steps[NoFault | None]:
         """Try the witnesses some more, to rule out a bad uplink. Return None if all trials fail alike."""
         if self._case.port_down or self._case.timed or not self._side_by_side or not _are_down(failures):
             return None

@@ -147,11 +147,9 @@ class FaultState:
         own = None if self.never_passed else saved.own.fault
         # A located, constant fault says more than a count of failures.
         first = own if own and own.scope is not Scope.UNRESOLVED else saved.flaky.fault or own
-        slow = (
-            None
-            if first and first.is_own and first.kind is Kind.SLOW
-            else next(iter(saved.slow.values()), None)
-        )
+        slow = next(iter(saved.slow.values()), None)
+        if first and first.is_own and first.kind is Kind.SLOW:
+            slow = None  # one `slow` fault is enough
         return [fault for fault in (first, slow, *(path.fault for path in saved.paths.values())) if fault]
 
     @property
@@ -346,9 +344,9 @@ class FaultState:
         if conclusion.verdict in (NoFault.CLEAN, NoFault.MIXED):
             self.outage.note_pass(self._check_began, now)
         has_ended = self._silence_under_check not in (None, self.outage.silent_since)
-        return (
-            Conclusion(NoFault.UNSURE) if has_ended and isinstance(conclusion.verdict, Scope) else conclusion
-        )
+        if has_ended and isinstance(conclusion.verdict, Scope):
+            return Conclusion(NoFault.UNSURE)
+        return conclusion
 
     def _is_explained(self, ring: Ring, me: str, peer: str) -> bool:
         """Whether a known fault explains a failed hop. If all hops fail together, any other member's does."""

@@ -217,8 +217,6 @@ def unreached_members(saved: LaneState, peers: Peers) -> list[str]:
 def is_proven(scope: Scope, kind: Kind, failed_with: Collection[str], saved: LaneState, peers: Peers) -> bool:
     """Whether there is proof that the lane should work with the members that it has just failed with."""
     lane = saved.lane
-    # Each check picks its own witnesses, so the proof may have come in an earlier one.
-    was_proven = saved.own.has_proven(scope)
     if scope is Scope.UNRESOLVED and not saved.has_passed:
         return False
     return (
@@ -227,7 +225,7 @@ def is_proven(scope: Scope, kind: Kind, failed_with: Collection[str], saved: Lan
         or lane.expected
         or lane.is_down  # it has been up
         or any(name in saved.reached for name in failed_with)
-        or (was_proven and saved.has_passed)
+        or (saved.own.has_proven(scope) and saved.has_passed)  # an earlier check had other witnesses
         or _works_on_its_leaf(scope, peers)
         or _has_worked_widely(saved, peers)
     )

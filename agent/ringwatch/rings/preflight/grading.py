@@ -21,7 +21,7 @@ from ringwatch.rings.blame.witnesses import Peers
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.lane import GONE, LaneRecord, Lanes, OwnRing, why_skipped
 from ringwatch.rings.peers import PartnerFinder
-from ringwatch.rings.retest import BUSY_DEADLINES, Retester
+from ringwatch.rings.retest import Retester
 from ringwatch.rings.scheduler import NOBODY_FREE
 
 PARTNERS = 2  # the hop between the two shows how long a healthy one takes
@@ -71,8 +71,8 @@ class PartnerSearch:
         return best
 
     async def _keep_trying(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> RingsByRail:
-        loop, timing = asyncio.get_running_loop(), self.lanes.timing
-        give_up = loop.time() + BUSY_DEADLINES * (timing.offer + timing.run)
+        loop = asyncio.get_running_loop()
+        give_up = loop.time() + self.coordinator.busy_timeout
         met: RingsByRail = {}
         failed_tries = 0
         while True:
@@ -83,7 +83,7 @@ class PartnerSearch:
             failed_tries += not was_busy or loop.time() > give_up
             if len(met) == len(rails) or failed_tries == TRIES:
                 return tried | met
-            await asyncio.sleep(self.coordinator.rng.uniform(0.05, 0.5) * timing.control)
+            await self.coordinator.back_off()
 
     def _settled(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> RingsByRail:
         """Return the lanes that need no ring: those that are blocked, or that another request has just

@@ -113,21 +113,14 @@ class SpeedChecker:
         asks = (self.finder.peer_table.ask(name, self.finder.timeout) for name in names)
         free = {}
         for name, profile in zip(names, await asyncio.gather(*asks), strict=True):
-            theirs = profile.lane(lane.backend, lane.rail) if profile else None
-            if (
-                profile
-                and theirs
-                and theirs.fabric == lane.fabric
-                and not (theirs.obstacle or theirs.faulted)
-            ):
+            if not profile or not (theirs := profile.lane(lane.backend, lane.rail)):
+                continue
+            if theirs.fabric == lane.fabric and not (theirs.obstacle or theirs.faulted):
                 free[name] = profile, theirs
         return free
 
     async def _trial(self, one: str, other: str, rail: str) -> Ring:
-        members = self.coordinator.cluster.members
-        if one not in members or other not in members:
-            return Ring()
-        return (await self.coordinator.run_trial([members[one], members[other]], {rail: None}))[rail]
+        return (await self.coordinator.run_trial([one, other], {rail: None}))[rail]
 
     @property
     def _me(self) -> str:
