@@ -1,7 +1,6 @@
 """What collectors share: their interface, the loop that runs each, and a guard against reads that hang."""
 
 import asyncio
-import contextlib
 import logging
 import threading
 import time
@@ -9,7 +8,7 @@ from collections.abc import Callable
 from functools import partial
 from typing import Generic, Protocol, TypeVar
 
-from ringwatch.blocking import STEPS, Deadline, ThreadRunner, is_shortage
+from ringwatch.blocking import STEPS, Deadline, ThreadRunner, is_shortage, wait_for_event
 from ringwatch.model.snapshot import CollectorStatus
 
 log = logging.getLogger(__name__)
@@ -110,9 +109,7 @@ class CollectorLoop(Generic[Reading]):
                     await self._collect()
                 self.tried.set()
                 await asyncio.sleep(MIN_PAUSE)
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(self._until_next_beat()):
-                        await self._wanted.wait()
+                await wait_for_event(self._wanted, self._until_next_beat())
         finally:
             await self._collector.close()
 

@@ -1,12 +1,12 @@
 """Learns each InfiniBand port's switch with Gets that go one hop, and never asks the subnet manager."""
 
 import asyncio
-import contextlib
 import logging
 import time
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
+from ringwatch.blocking import wait_for_event
 from ringwatch.collectors import mad
 from ringwatch.collectors.mad_client import LINGER, Get, MadError, MadPort, MadWorker
 from ringwatch.model.network import RdmaPort
@@ -77,9 +77,7 @@ class InfinibandSwitches:
                         await self._ask(link)
                 await self._worker.stop_if_idle()
                 pause = min([LINGER, *(link.due - time.monotonic() for link in self._links.values())])
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(pause):
-                        await self._is_due.wait()
+                await wait_for_event(self._is_due, pause)
         finally:
             await self._worker.stop()
 

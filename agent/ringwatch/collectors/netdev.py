@@ -23,10 +23,17 @@ from ringwatch.collectors.links import LinkSummary, LinkTable, get_link, summari
 from ringwatch.collectors.netlink import Message, text
 from ringwatch.collectors.rdma_layout import REPRESENTOR
 from ringwatch.collectors.sysfs import is_virtual_function, pci_address
-from ringwatch.model.network import ALLOWED, BYTES_PER_GIGABIT, BondState, Interface, NetdevReading, Qos
+from ringwatch.model.network import (
+    ALLOWED,
+    BOND_KINDS,
+    BYTES_PER_GIGABIT,
+    BondState,
+    Interface,
+    NetdevReading,
+    Qos,
+)
 
 CARD_KINDS = frozenset({"", "ipoib"})
-BOND_KINDS = frozenset({"bond", "team"})
 NODE_KINDS = CARD_KINDS | BOND_KINDS | {"vlan"}
 # On a host these are pods' links. On a node that is itself a container, they are its only network.
 CONTAINER_KINDS = frozenset({"veth", "netkit", "macvlan", "ipvlan"})

@@ -98,7 +98,7 @@ class Equipment:
         A cloud that moves or resizes a virtual machine keeps its identity, but gives it other hardware.
         """
         known = [item for item in self.items if item.kind is ItemKind.GPU]
-        now = {each.uuid for each in readings.gpu.gpus} if readings.gpu else set()
+        now = {each.uuid for each in readings.gpus}
         is_virtual = readings.pci is not None and readings.pci.virtual_machine
         knows_none = all(item.from_earlier_boot and item.device not in now for item in known)
         has_moved = is_virtual and bool(known and now) and knows_none

@@ -6,11 +6,11 @@ peers what they have.
 """
 
 import asyncio
-import contextlib
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 
 from msgspec.structs import replace
 
+from ringwatch.blocking import wait_for_event
 from ringwatch.model.catalogue import drift, network, ring
 from ringwatch.model.faults import Leaf
 from ringwatch.model.findings import Component, Finding, Severity
@@ -124,9 +124,7 @@ class FitnessKeeper:
 
     async def run(self) -> None:
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._interval):
-                    await self._is_due.wait()
+            await wait_for_event(self._is_due, self._interval)
             leaves = self._leaves
             await self.ask_now()
             if leaves == self._leaves:

@@ -157,8 +157,7 @@ class DcgmInputs(NamedTuple):
 
     @classmethod
     def of(cls, snapshot: Snapshot) -> Self:
-        gpu, kernel = snapshot.readings.gpu, snapshot.readings.kmsg
-        gpus = gpu.gpus if gpu else ()
+        gpus, kernel = snapshot.readings.gpus, snapshot.readings.kmsg
         return cls(snapshot.node, gpus, snapshot.known_gpus, kernel, snapshot.owners, snapshot.parts)
 
 

@@ -13,6 +13,8 @@ from msgspec import Struct
 BondState = Literal["active", "standby", "down", "unaggregated"]
 WhyUnread = Literal["excluded", "virtual_function", "management", "sub_device"]
 
+BOND_KINDS = frozenset({"bond", "team"})
+
 BYTES_PER_WORD = 4  # counters/ gives data in words, whatever the link's width
 BYTES_PER_GIGABIT = 1e9 / 8
 MICROSECONDS = 1e6  # in a second; the unit of the `_pause_duration` statistics

@@ -8,7 +8,7 @@ from msgspec import Struct
 from ringwatch.model.fabric import LeafStatus
 from ringwatch.model.faults import Fault
 from ringwatch.model.findings import Finding
-from ringwatch.model.gpu import GpuReading
+from ringwatch.model.gpu import Gpu, GpuReading
 from ringwatch.model.health import Cable, DeviceIdentity, Fitness
 from ringwatch.model.history import Silence
 from ringwatch.model.jobs import JobStatus
@@ -34,6 +34,11 @@ class Readings(Struct, frozen=True, kw_only=True):
     netdev: NetdevReading | None = None
     kmsg: KernelReading | None = None
     pci: PciReading | None = None
+
+    @property
+    def gpus(self) -> tuple[Gpu, ...]:
+        """The GPUs that NVML can open."""
+        return self.gpu.gpus if self.gpu else ()
 
     @property
     def ports(self) -> tuple[RdmaPort, ...]:

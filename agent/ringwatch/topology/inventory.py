@@ -173,7 +173,7 @@ def _merged_part(before: DeviceIdentity, now: DeviceIdentity) -> DeviceIdentity:
 
 
 def _present_parts(readings: Readings) -> Iterator[DeviceIdentity]:
-    for gpu in readings.gpu.gpus if readings.gpu else ():
+    for gpu in readings.gpus:
         yield DeviceIdentity(
             device=gpu.uuid,
             component=Component.GPU,

@@ -158,9 +158,8 @@ def config_of(
     readings: Readings, rails: Sequence[Rail], nccl_version: str, layouts: Layouts | None = None
 ) -> NodeConfig:
     gpu = readings.gpu
-    gpus = gpu.gpus if gpu else ()
-    model = _commonest(each.model for each in gpus) or ""
-    alike = [each for each in gpus if each.model == model]
+    model = _commonest(each.model for each in readings.gpus) or ""
+    alike = [each for each in readings.gpus if each.model == model]
     all_read = readings.rdma and not readings.rdma.stalled and readings.netdev
     return NodeConfig(
         product=readings.pci.product if readings.pci else "",

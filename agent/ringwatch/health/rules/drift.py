@@ -83,8 +83,7 @@ def gpu_count_differs(facts: Facts, _history: RuleHistory) -> Findings:
 
 def _gpus(facts: Facts) -> list[Gpu]:
     """Return the GPUs of the node's usual model. One for a display has other figures."""
-    reading = facts.readings.gpu
-    return [gpu for gpu in reading.gpus if gpu.model == facts.config.gpu_model] if reading else []
+    return [gpu for gpu in facts.readings.gpus if gpu.model == facts.config.gpu_model]
 
 
 def _of_gpus(cause: Cause, gpus: Sequence[Gpu], evidence: str) -> Finding:
@@ -272,8 +271,7 @@ def _difference(rail: str, mine: Mapping[str, RailConfig], theirs: Mapping[str, 
 
 
 def _is_a_rail_training(facts: Facts) -> bool:
-    ports = facts.readings.ports
-    training = {(port.device, port.port) for port in ports if port.training}
+    training = {(port.device, port.port) for port in facts.readings.ports if port.training}
     return any((rail.device, rail.port) in training for rail in facts.rails)
 
 
@@ -333,8 +331,7 @@ def version_differs(facts: Facts, _history: RuleHistory) -> Findings:
             evidence = f"the VBIOS is {vbios}, but {usual.source} {usual.value}"
             yield _of_gpus(causes.VERSION_DIFFERS, gpus, evidence)
     for rail, own in (mine.rails or {}).items():
-        alike = (peer.rails.get(rail) for peer in peers if peer.rails)
-        theirs = (each.firmware for each in alike if each and each.model == own.model)
+        theirs = (each.firmware for each in _on_rail(peers, rail) if each.model == own.model)
         device, _ = _place_of(facts, rail)
         yield from _compare("the firmware", own.firmware, theirs, expect.firmware, device)
     if mine.gpus is None:

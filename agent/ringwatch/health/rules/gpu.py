@@ -11,12 +11,8 @@ from ringwatch.model.gpu import Gpu, GpuReading, Throttle
 from ringwatch.model.kernel import Unattributed
 
 
-def readable_gpus(facts: Facts) -> tuple[Gpu, ...]:
-    return facts.readings.gpu.gpus if facts.readings.gpu else ()
-
-
 def siblings_of(gpu: Gpu, facts: Facts) -> list[Gpu]:
-    return [other for other in readable_gpus(facts) if other.model == gpu.model and other.uuid != gpu.uuid]
+    return [other for other in facts.readings.gpus if other.model == gpu.model and other.uuid != gpu.uuid]
 
 
 def for_each_gpu(judge: Callable[[Gpu, Facts, RuleHistory], Findings]) -> RuleFunction:
@@ -180,7 +176,7 @@ SLOWDOWNS = {Throttle.HW_THERMAL: "heat", Throttle.HW_POWER_BRAKE: "the power br
 
 
 def _throttled_seconds(facts: Facts) -> Values:
-    for gpu in readable_gpus(facts):
+    for gpu in facts.readings.gpus:
         yield from (((gpu.uuid, reason), gpu.throttled_seconds.get(reason)) for reason in SLOWDOWNS)
 
 
@@ -237,7 +233,7 @@ UNCONTAINED_XIDS = {48, 95, 140}
 
 
 def _uncorrected_errors(facts: Facts) -> Values:
-    return (each for gpu in readable_gpus(facts) for each in _uncorrected_counts(gpu))
+    return (each for gpu in facts.readings.gpus for each in _uncorrected_counts(gpu))
 
 
 def _uncorrected_counts(gpu: Gpu) -> Values:
@@ -277,7 +273,7 @@ MAX_CORRECTED_PER_SECOND = 10
 
 
 def _corrected_errors(facts: Facts) -> Values:
-    return (((gpu.uuid, "corrected"), gpu.memory.corrected_errors) for gpu in readable_gpus(facts))
+    return (((gpu.uuid, "corrected"), gpu.memory.corrected_errors) for gpu in facts.readings.gpus)
 
 
 @rule(causes.GPU_ECC_STORM, counters=_corrected_errors, window=STORM_WINDOW, collector="gpu")

@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ringwatch.health.rule import Facts, Findings, RuleHistory, Undecided, Values, rule
-from ringwatch.health.rules.gpu import for_each_gpu, readable_gpus, siblings_of
+from ringwatch.health.rules.gpu import for_each_gpu, siblings_of
 from ringwatch.health.rules.kmsg import with_kernel_lines
 from ringwatch.model.catalogue import gpu as causes
 from ringwatch.model.findings import Severity
@@ -16,12 +16,12 @@ TRAINING_SECONDS = 300
 
 
 def _active_nvlinks(facts: Facts) -> Values:
-    return (((gpu.uuid, ACTIVE), gpu.nvlinks.active) for gpu in readable_gpus(facts) if gpu.nvlinks)
+    return (((gpu.uuid, ACTIVE), gpu.nvlinks.active) for gpu in facts.readings.gpus if gpu.nvlinks)
 
 
 def _unreadable_nvlinks(facts: Facts) -> Iterator[tuple[str, str]]:
     """Yield each GPU whose NVLinks NVML cannot read, although it reads those of others on the board."""
-    for gpu in readable_gpus(facts):
+    for gpu in facts.readings.gpus:
         is_unread = gpu.nvlinks is None or gpu.nvlinks.active is None
         others = (each.nvlinks for each in siblings_of(gpu, facts) if each.nvlinks)
         if is_unread and gpu.use.mig is False and any(each.switched and each.active for each in others):
@@ -73,7 +73,7 @@ def _is_training(gpu: Gpu) -> bool:
 
 def _may_lead_to_mig(facts: Facts) -> bool:
     """Without a switch between them, a GPU's links go down with those of the GPU at the far end."""
-    gpus = readable_gpus(facts)
+    gpus = facts.readings.gpus
     return any(gpu.use.mig for gpu in gpus) and not any(gpu.nvlinks and gpu.nvlinks.switched for gpu in gpus)
 
 
@@ -90,7 +90,7 @@ NVLINK_ERROR_KINDS = {
 
 
 def _nvlink_error_counts(facts: Facts) -> Values:
-    for gpu in readable_gpus(facts):
+    for gpu in facts.readings.gpus:
         if gpu.nvlinks:
             yield from (((gpu.uuid, kind), total) for kind, total in gpu.nvlinks.errors.items())
 
@@ -167,7 +167,7 @@ SLOWEST_WORKING_STATE = 2  # CUDA runs consumer cards in P2
 
 
 def _pcie_links(facts: Facts) -> Values:
-    for gpu in readable_gpus(facts):
+    for gpu in facts.readings.gpus:
         yield (gpu.uuid, WIDTH), gpu.pcie.width
         yield (gpu.uuid, GENERATION), gpu.pcie.generation
 
@@ -239,7 +239,7 @@ REPLAYS_PER_MINUTE = 0.48
 
 
 def _replay_counts(facts: Facts) -> Values:
-    return (((gpu.uuid, "replays"), gpu.pcie.replays) for gpu in readable_gpus(facts))
+    return (((gpu.uuid, "replays"), gpu.pcie.replays) for gpu in facts.readings.gpus)
 
 
 @rule(causes.GPU_PCIE_REPLAYS, counters=_replay_counts, window=PCIE_WINDOW, collector="gpu")

@@ -100,12 +100,11 @@ STOPPED_BY_SWITCH = (
 
 def _pause_totals(facts: Facts) -> Values:
     for link in Links(facts).cables():
-        statistics = link.interface.ethtool if link.interface else {}
-        if STORMS in statistics:
-            yield link.interface_key(STORMS), statistics[STORMS]
+        if STORMS in link.ethtool:
+            yield link.interface_key(STORMS), link.ethtool[STORMS]
         for _, pause, traffic in _pausable(link):
-            yield link.interface_key(pause), statistics[pause]
-            yield link.interface_key(traffic), statistics.get(traffic)
+            yield link.interface_key(pause), link.ethtool[pause]
+            yield link.interface_key(traffic), link.ethtool.get(traffic)
 
 
 @rule(causes.PFC_STORM, counters=_pause_totals, window=PAUSE_WINDOW, collector="netdev")
@@ -114,7 +113,7 @@ def pfc_storm(facts: Facts, history: RuleHistory) -> Findings:
     links = Links(facts)
     yield from links.unread()
     for link in links.cables():
-        if not (link.interface and link.interface.ethtool):
+        if not link.ethtool:
             yield Undecided(link.place)
         elif (storms := history.increases.get(link.interface_key(STORMS))) and storms.amount:
             yield link.found(causes.PFC_STORM, f"has paused its switch until it gave up ({STORMS} rose)")
@@ -140,10 +139,9 @@ def _standstills(link: Link, history: RuleHistory) -> Iterator[Finding]:
 
 def _pausable(link: Link) -> Iterator[tuple[str, str, str]]:
     """Yield each class that can be paused, with the names of its pause time and traffic statistics."""
-    statistics = link.interface.ethtool if link.interface else {}
-    for name, traffic in PAUSE_CLASSES.items() if statistics else ():
+    for name, traffic in PAUSE_CLASSES.items() if link.ethtool else ():
         for way, other_way in (("rx", "tx"), ("tx", "rx")):
-            if (pause := f"{way}_{name}_pause_duration") in statistics:
+            if (pause := f"{way}_{name}_pause_duration") in link.ethtool:
                 yield name, pause, f"{other_way}_{traffic}"
 
 
@@ -151,7 +149,7 @@ MAX_NAMED = 3
 
 
 @rule(causes.PFC_MISMATCH)
-def pfc_mismatch(facts: Facts, history: RuleHistory) -> Findings:
+def pfc_mismatch(facts: Facts, _history: RuleHistory) -> Findings:
     """Report RoCE traffic in a priority without PFC: once for the node, whose cards are set up alike."""
     if facts.readings.rdma is None or facts.readings.netdev is None:
         yield Undecided()
@@ -191,7 +189,7 @@ def _discard_totals(facts: Facts) -> Values:
     for link in Links(facts).cables():
         yield from ((key, value) for _, key, value in _discards(link))
         if link.interface:
-            yield link.interface_key(STORMS), link.interface.ethtool.get(STORMS)
+            yield link.interface_key(STORMS), link.ethtool.get(STORMS)
 
 
 @rule(causes.LOSSLESS_DISCARDS, counters=_discard_totals, window=ERROR_WINDOW, collector="netdev")
@@ -199,7 +197,7 @@ def lossless_discards(facts: Facts, history: RuleHistory) -> Findings:
     links = Links(facts)
     yield from links.unread()
     for link in links.cables():
-        if not (link.interface and link.interface.ethtool):
+        if not link.ethtool:
             yield Undecided(link.place)
         # A card that has given up pausing drops packets by design.
         elif not history.increase_of(link.interface_key(STORMS)):
@@ -209,11 +207,10 @@ def lossless_discards(facts: Facts, history: RuleHistory) -> Findings:
 
 
 def _discards(link: Link) -> Iterator[tuple[str, Key, int | None]]:
-    statistics = link.interface.ethtool if link.interface else {}
     for priority in PRIORITIES:
-        if f"tx_prio{priority}_pause" in statistics:  # mlx5 lists it only while PFC is on
+        if f"tx_prio{priority}_pause" in link.ethtool:  # mlx5 lists it only while PFC is on
             for name in (f"rx_prio{priority}_discards", f"rx_prio{priority}_buf_discard"):
-                yield name, link.interface_key(name), statistics.get(name)
+                yield name, link.interface_key(name), link.ethtool.get(name)
 
 
 ICRC_ERRORS = "rx_icrc_encapsulated"

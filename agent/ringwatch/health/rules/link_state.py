@@ -7,11 +7,11 @@ from collections import Counter
 from collections.abc import Iterator
 
 from ringwatch.health.rule import Facts, Findings, Key, RuleHistory, Undecided, Values, rule
-from ringwatch.health.rules.links import BOND_KINDS, Link, Links
+from ringwatch.health.rules.links import Link, Links
 from ringwatch.model.catalogue import network as causes
 from ringwatch.model.findings import Component, Severity
 from ringwatch.model.health import device_names
-from ringwatch.model.network import BYTES_PER_GIGABIT, HealthReporter, Interface, RdmaPort
+from ringwatch.model.network import BOND_KINDS, BYTES_PER_GIGABIT, HealthReporter, Interface, RdmaPort
 
 
 def _ports_up(facts: Facts) -> Values:
@@ -158,9 +158,9 @@ def drop_counters(link: Link) -> Iterator[tuple[Key, int | None]]:
         # IPoIB also loses its carrier when the subnet manager changes, so it is only a stopgap.
         if "link_downed" in port.counters and "link_downed" not in port.saturated_counters:
             return
-    if interface and PHYSICAL_DROPS in interface.ethtool:
+    if PHYSICAL_DROPS in link.ethtool:
         # mlx5 also drops the carrier for each change of its MTU, rings or queues, as a boot script makes.
-        yield link.interface_key(PHYSICAL_DROPS), interface.ethtool[PHYSICAL_DROPS]
+        yield link.interface_key(PHYSICAL_DROPS), link.ethtool[PHYSICAL_DROPS]
     elif interface:
         yield link.interface_key("carrier"), interface.carrier_drops
     elif port and port.link_layer == "Ethernet":

@@ -5,9 +5,8 @@ from typing import NamedTuple
 
 from ringwatch.health.rule import Facts, Key, Undecided
 from ringwatch.model.findings import Cause, Component, Finding, Severity, place_of
-from ringwatch.model.network import Interface, RdmaPort
+from ringwatch.model.network import BOND_KINDS, Interface, RdmaPort
 
-BOND_KINDS = frozenset({"bond", "team"})
 CABLELESS_KINDS = frozenset({"bridge", "loopback", "vlan"})
 
 
@@ -28,6 +27,10 @@ class Link(NamedTuple):
     def up(self) -> bool | None:
         view = self.port or self.interface
         return view.up if view else None
+
+    @property
+    def ethtool(self) -> dict[str, int]:
+        return self.interface.ethtool if self.interface else {}
 
     @property
     def is_bond(self) -> bool:

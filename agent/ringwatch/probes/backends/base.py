@@ -240,7 +240,7 @@ class _Count(NamedTuple):
 
 
 class PortLoad:
-    """Decides whether other traffic on a port could have slowed a train. A backend keeps one for each rail."""
+    """Decides whether other traffic on a port could have slowed a train. A backend has one for each NIC."""
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self._clock = clock

@@ -17,7 +17,7 @@ from ringwatch.isolation import Worker
 from ringwatch.model.backends import NCCL
 from ringwatch.model.catalogue import ring as causes
 from ringwatch.model.findings import Finding
-from ringwatch.model.gpu import Gpu, GpuReading
+from ringwatch.model.gpu import Gpu
 from ringwatch.model.rings import AdmissionOverride, End, Lane, Obstacle, Report, SkipReason
 from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.backends.base import (
@@ -184,7 +184,7 @@ class NcclBackend(Backend):
 
     def update(self, node: NodeView) -> None:
         super().update(node)
-        self._gpus = (node.readings.gpu or GpuReading()).gpus or self._gpus
+        self._gpus = node.readings.gpus or self._gpus
         self._admission.observe(node.readings.gpu)
 
     def suits(self, rail: Rail) -> bool:

@@ -1,7 +1,6 @@
 """A soak: run rings for a long time, and clear the latched link findings only if nothing went wrong."""
 
 import asyncio
-import contextlib
 import statistics
 from collections import Counter, deque
 from collections.abc import Sequence
@@ -9,6 +8,7 @@ from functools import partial
 
 from msgspec.structs import replace
 
+from ringwatch.blocking import wait_for_event
 from ringwatch.model.faults import Fault
 from ringwatch.model.findings import Finding
 from ringwatch.model.protocol import Grade, LaneResult, NodeResult
@@ -111,9 +111,7 @@ class Soaker:
                 if lane.has_failed:
                     self._cannot_pass.set()
             is_last = loop.time() >= end
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(pause, end - loop.time())):
-                    await self._cannot_pass.wait()
+            await wait_for_event(self._cannot_pass, min(pause, end - loop.time()))
             if is_last or self._cannot_pass.is_set():
                 return
 
