@@ -31,7 +31,7 @@ class StateInUseError(Exception):
     """Another running agent has the same state directory."""
 
 
-class _Header(msgspec.Struct):
+class _FormatOnly(msgspec.Struct):
     """The one field that every format has. It is read first."""
 
     format: int
@@ -58,7 +58,7 @@ class StateFile:
             self._take_lock(LOCK_WAIT)
         try:
             content = self._path.read_bytes()
-            if (found := msgspec.json.decode(content, type=_Header).format) != FORMAT:
+            if (found := msgspec.json.decode(content, type=_FormatOnly).format) != FORMAT:
                 raise ValueError(f"it has format {found}, and this release reads {FORMAT}")
             state = msgspec.json.decode(content, type=SavedState)
         except (FileNotFoundError, NotADirectoryError):

@@ -18,7 +18,7 @@ from ringwatch.model.rings import Lane, Ring
 from ringwatch.rings.blame import failing_peers, flaky
 from ringwatch.rings.blame.check import check
 from ringwatch.rings.blame.judge import judge
-from ringwatch.rings.blame.witnesses import NEIGHBOURS, WITNESS_PAIRS, Peers, Topology, is_sound
+from ringwatch.rings.blame.witnesses import NEIGHBOURS, WITNESS_PAIRS, PeerAnswers, Topology, is_sound
 from ringwatch.rings.lane import LaneRecord
 from ringwatch.rings.peers import ASKED_AT_ONCE, MAX_ASKED
 from ringwatch.rings.scheduler import rings_of_round
@@ -147,7 +147,7 @@ class _Run:
         ]
         if sum(is_sound(self._profile(name)) for name in self._topology.neighbours(me)) < NEIGHBOURS / 2:
             asked += self._topology.mates(me)
-        peers = Peers(me, self._topology, {name: self._profile(name) for name in asked})
+        peers = PeerAnswers(me, self._topology, {name: self._profile(name) for name in asked})
         is_lossy = not peers.has_mates and flaky.is_suspect(fault_state.saved, peers)
         case = fault_state.begin_check(
             peers, time, self._failing_peers("lossy", me, 0, time) if is_lossy else None

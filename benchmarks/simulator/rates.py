@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from msgspec.structs import replace
 
 from benchmarks.simulator.defects import SPINES, leaf_of
-from ringwatch.model.rings import Direction, Train
+from ringwatch.model.rings import Direction, TrainRate
 
 GIGABIT = 1e9 / 8
 PAYLOAD_SHARE = 0.93  # of a link's rate; the rest is headers
@@ -80,7 +80,7 @@ class TimedFabric:
             rate *= rng.uniform(0.1, 0.8)
         if rng.random() < LATE_STAMPS:
             rate *= rng.uniform(1, 4 / 3)
-        return Train(rate=rate * PAYLOAD_SHARE * rng.gauss(1, JITTER), link_bound=not is_busy)
+        return TrainRate(rate=rate * PAYLOAD_SHARE * rng.gauss(1, JITTER), link_bound=not is_busy)
 
     def _carries(self, node, direction, rail, time):
         share, directions = self._rates.slow_ports.get(node, (1, ()))

@@ -4,7 +4,7 @@ import pytest
 
 from ringwatch.health.fitness import LEAF_FIX, FitnessKeeper, with_leaf_fixes
 from ringwatch.model.catalogue import CATALOGUE
-from ringwatch.model.faults import Leaf
+from ringwatch.model.faults import LeafState
 from ringwatch.model.node import NodeConfig, RailConfig
 from ringwatch.model.rings import Profile
 from ringwatch.model.snapshot import CollectorStatus, RailStatus
@@ -81,10 +81,10 @@ async def test_a_critical_finding_makes_it_unfit_unless_others_share_it(finding,
 @pytest.mark.parametrize(
     ("leaf", "neighbours", "fit"),
     [
-        (Leaf.FAILED, [FINE] * 4, None),
-        (Leaf.DOUBTED, [None] * 4, None),
-        (Leaf.CHECKING, [FINE] * 4, None),
-        (Leaf.WORKS, [DARK, DARK, FINE], False),
+        (LeafState.FAILED, [FINE] * 4, None),
+        (LeafState.DOUBTED, [None] * 4, None),
+        (LeafState.CHECKING, [FINE] * 4, None),
+        (LeafState.WORKS, [DARK, DARK, FINE], False),
     ],
 )
 async def test_the_rings_word_on_the_leaf_decides_whose_a_port_that_is_down_is(leaf, neighbours, fit):
@@ -95,7 +95,7 @@ async def test_the_rings_word_on_the_leaf_decides_whose_a_port_that_is_down_is(l
 
 @pytest.mark.parametrize(
     ("leaves", "fix"),
-    [({"r1": Leaf.FAILED}, LEAF_FIX), ({"r1": Leaf.WORKS, "r2": Leaf.FAILED}, PORT_DOWN.fix)],
+    [({"r1": LeafState.FAILED}, LEAF_FIX), ({"r1": LeafState.WORKS, "r2": LeafState.FAILED}, PORT_DOWN.fix)],
     ids=["its own leaf", "another leaf"],
 )
 def test_a_port_on_a_failed_leaf_does_not_ask_for_a_drain(leaves, fix):
@@ -105,9 +105,9 @@ def test_a_port_on_a_failed_leaf_does_not_ask_for_a_drain(leaves, fix):
 
 async def test_a_node_stops_being_unfit_as_soon_as_its_leaf_follows():
     keeper = keeper_among([FINE] * 9, [FINE] * 4)
-    keeper.judge(node(PORT_DOWN), (), {"r1": Leaf.WORKS})
+    keeper.judge(node(PORT_DOWN), (), {"r1": LeafState.WORKS})
     assert (await keeper.ask_now()).fit is False
-    assert keeper.judge(node(PORT_DOWN), (), {"r1": Leaf.FAILED}).shared == (PORT_DOWN,)
+    assert keeper.judge(node(PORT_DOWN), (), {"r1": LeafState.FAILED}).shared == (PORT_DOWN,)
 
 
 async def test_a_shared_finding_does_not_excuse_one_of_its_own():

@@ -4,7 +4,7 @@ import pytest
 from prometheus_client import generate_latest
 
 from ringwatch.metrics.netdev import netdev_metrics
-from ringwatch.model.network import ALLOWED, Interface, NetdevReading
+from ringwatch.model.network import KEPT_STATISTICS, Interface, NetdevReading
 from tests.labs.ethtool import mlx5_statistics
 from tests.labs.prometheus import promtool_verdict
 
@@ -24,7 +24,9 @@ BUSY = Interface(
 
 
 def card(**options):
-    statistics = {name: value for name, value in mlx5_statistics(**options).items() if name in ALLOWED}
+    statistics = {
+        name: value for name, value in mlx5_statistics(**options).items() if name in KEPT_STATISTICS
+    }
     return Interface(name="ens1", index=4, up=True, mtu_bytes=9000, crc_errors=1, ethtool=statistics)
 
 

@@ -18,7 +18,7 @@ from ringwatch.model.rings import Lane, LaneProfile, Ring
 from ringwatch.rings.blame.check import check
 from ringwatch.rings.blame.judge import judge
 from ringwatch.rings.blame.state import FaultState
-from ringwatch.rings.blame.witnesses import Peers, Topology
+from ringwatch.rings.blame.witnesses import PeerAnswers, Topology
 
 INTERVAL = 15
 RAIL = "rail0"
@@ -70,7 +70,7 @@ class Suspect:
 
     @property
     def peers(self):
-        return Peers(self.me, self.topology, self.answers)
+        return PeerAnswers(self.me, self.topology, self.answers)
 
     def suffer(self, defect):
         self._fabric.damage({RAIL: defect} if defect else {})

@@ -11,9 +11,9 @@ from benchmarks.simulator.defects import SPINES
 from benchmarks.simulator.rates import BOTH_WAYS, GIGABIT, Rates, TimedFabric
 from benchmarks.simulator.scenario import Layout
 from ringwatch.model.protocol import ProbeRequest
-from ringwatch.model.rings import Direction, End, Report, Train
+from ringwatch.model.rings import Direction, End, Report, TrainRate
 from ringwatch.rings.blame.judge import train_between
-from ringwatch.rings.speed.rule import Grade, grade, usual_rate
+from ringwatch.rings.speed.rule import Pace, grade, usual_rate
 from tests.rings.support import INTERVAL, clear, on_virtual_clock, site_of, status_of
 
 TEN_MINUTES = 40  # rounds
@@ -124,7 +124,7 @@ async def test_a_soak_lifts_the_fault_only_after_a_repair(repaired):
 
 
 def report(gigabits, link_gigabits, *, undisturbed=True):
-    sent = End(phase="hop", train=Train(rate=gigabits * GIGABIT, link_bound=True))
+    sent = End(phase="hop", train=TrainRate(rate=gigabits * GIGABIT, link_bound=True))
     link_rate = link_gigabits and link_gigabits * GIGABIT
     return Report(sent=sent, received=End(phase="hop"), undisturbed=undisturbed, link_rate=link_rate)
 
@@ -132,8 +132,8 @@ def report(gigabits, link_gigabits, *, undisturbed=True):
 def test_a_train_is_no_faster_than_the_slower_port_and_as_disturbed_as_either():
     train = train_between(report(30, 100), report(1, 25, undisturbed=False))
     assert (train.rate, train.link_rate, train.undisturbed) == (25 * GIGABIT, 25 * GIGABIT, False)
-    assert grade(train, 25 * GIGABIT, 25 * GIGABIT) is Grade.FAST
-    assert grade(train, 90 * GIGABIT, 25 * GIGABIT) is Grade.UNSURE
+    assert grade(train, 25 * GIGABIT, 25 * GIGABIT) is Pace.FAST
+    assert grade(train, 90 * GIGABIT, 25 * GIGABIT) is Pace.UNSURE
 
 
 def test_a_port_that_reports_no_rate_is_compared_only_with_such_ports():

@@ -23,8 +23,8 @@ from ringwatch.collectors.kmsg_messages import (
     AerSeverity,
     AerStatus,
     DriverLoad,
-    Event,
     GpuName,
+    KernelEvent,
     Recovery,
     Teardown,
     gravity_as_cause,
@@ -126,7 +126,7 @@ class EventCounters:
         self.position = -1  # the latest record's sequence number
         self.excerpts = KernelExcerpts()
         self._missed = 0
-        self._seen: dict[Event, _Seen] = {}
+        self._seen: dict[KernelEvent, _Seen] = {}
         self._kinds: Counter[tuple[Source, Gravity]] = Counter()
         self._repairs: dict[Recovery, int] = {}
         self._uuids: dict[str, str] = {}
@@ -186,7 +186,7 @@ class EventCounters:
         for message in recognise(text):
             record = _Seen(1, logged, self.position, text[:TEXT_CHARACTERS])
             match message:
-                case Event():
+                case KernelEvent():
                     self._count(message, record)
                 case Teardown():
                     self._count(self._teardown(message), record)
@@ -199,12 +199,12 @@ class EventCounters:
                 case GpuName() if len(self._uuids) < MAX_NOTES:
                     self._uuids[message.address] = message.uuid
 
-    def _teardown(self, teardown: Teardown) -> Event:
+    def _teardown(self, teardown: Teardown) -> KernelEvent:
         """Grade an Xid 45 as its cause, unless the cause's own line, which says more, was counted."""
-        causes = (Event(Source.NVIDIA, teardown.address, str(teardown.cause), each) for each in Gravity)
+        causes = (KernelEvent(Source.NVIDIA, teardown.address, str(teardown.cause), each) for each in Gravity)
         latest = max((self._seen[each].sequence for each in causes if each in self._seen), default=-1)
         gravity = Gravity.HARMLESS if latest > self._last_overrun else gravity_as_cause(teardown.cause)
-        return Event(Source.NVIDIA, teardown.address, str(CHANNELS_TORN_DOWN), gravity)
+        return KernelEvent(Source.NVIDIA, teardown.address, str(CHANNELS_TORN_DOWN), gravity)
 
     def _take_driver_load(self, step: DriverLoad) -> None:
         """Count a driver load as a repair of earlier faults, but not of those logged during the load."""
@@ -217,7 +217,7 @@ class EventCounters:
         if isinstance(message, AerSeverity):
             bits, _ = self._aer_statuses.pop(message.address, (0, None))
             kind = ("fatal", Gravity.FATAL) if bits & message.fatal_bits else ("uncorrected", Gravity.WARNING)
-            self._count(Event(Source.AER, message.address, *kind), record)
+            self._count(KernelEvent(Source.AER, message.address, *kind), record)
         else:
             self._count_as_corrected(message.address)
             if len(self._aer_statuses) < MAX_NOTES:
@@ -225,9 +225,9 @@ class EventCounters:
 
     def _count_as_corrected(self, address: str) -> None:
         if status := self._aer_statuses.pop(address, None):
-            self._count(Event(Source.AER, address, "corrected", Gravity.HARMLESS), status[1])
+            self._count(KernelEvent(Source.AER, address, "corrected", Gravity.HARMLESS), status[1])
 
-    def _count(self, event: Event, record: _Seen) -> None:
+    def _count(self, event: KernelEvent, record: _Seen) -> None:
         if event.gravity is not Gravity.HARMLESS or event.source is Source.NVIDIA:
             self.excerpts.mark(event)
         if before := self._seen.get(event):
@@ -238,7 +238,7 @@ class EventCounters:
         else:
             self._missed += 1
 
-    def _count_of(self, event: Event, seen: _Seen) -> EventCount:
+    def _count_of(self, event: KernelEvent, seen: _Seen) -> EventCount:
         count = EventCount(
             source=event.source,
             event=event.name,

@@ -7,7 +7,7 @@ from collections import deque
 from datetime import UTC, datetime
 from itertools import islice
 
-from ringwatch.collectors.kmsg_messages import Event
+from ringwatch.collectors.kmsg_messages import KernelEvent
 from ringwatch.model.kernel import EventCount, Gravity
 
 LINES_AROUND = 10  # on each side
@@ -22,7 +22,7 @@ class KernelExcerpts:
 
     def __init__(self) -> None:
         self._latest: deque[_Line] = deque(maxlen=4 * LINES_AROUND)
-        self._excerpts: dict[Event, tuple[float, list[_Line]]] = {}
+        self._excerpts: dict[KernelEvent, tuple[float, list[_Line]]] = {}
         self._growing: list[tuple[float, int, list[_Line]]] = []  # each with its last time and length
 
     def add(self, logged: float, text: str) -> None:
@@ -32,7 +32,7 @@ class KernelExcerpts:
             for *_, lines in self._growing:
                 lines.append(line)
 
-    def mark(self, event: Event) -> None:
+    def mark(self, event: KernelEvent) -> None:
         """Keep the lines around the latest one, which is of this event. A flood would soon replace them."""
         logged, _ = self._latest[-1]
         if event in self._excerpts and abs(logged - self._excerpts[event][0]) < SECONDS_AROUND:
@@ -46,7 +46,7 @@ class KernelExcerpts:
             del self._excerpts[min(self._excerpts, key=lambda each: list(Gravity).index(each.gravity))]
 
     def around_error(self, count: EventCount) -> tuple[str, ...]:
-        event = Event(count.source, count.pci_address, count.event, count.gravity)
+        event = KernelEvent(count.source, count.pci_address, count.event, count.gravity)
         _, lines = self._excerpts.get(event, (0, [(count.last_seen, count.text)]))
         return tuple(map(_stamped, lines))
 

@@ -86,7 +86,7 @@ def _is_ignored_link_down(info: int) -> bool:
     return is_link_down and (info >> 20) & 0x3F in IGNORED_LINK_DOWN_CODES
 
 
-class Event(NamedTuple):
+class KernelEvent(NamedTuple):
     source: Source
     address: str
     name: str
@@ -128,7 +128,7 @@ class Teardown(NamedTuple):
     cause: int
 
 
-Message = Event | Recovery | GpuName | AerStatus | AerSeverity | DriverLoad | Teardown
+Message = KernelEvent | Recovery | GpuName | AerStatus | AerSeverity | DriverLoad | Teardown
 Meaning = tuple[str, Gravity] | Remedy
 
 ADDRESS = (
@@ -249,7 +249,7 @@ class _Driver:
         meaning = self._meanings[tail.lastindex]
         if isinstance(meaning, Remedy):
             return Recovery(self._source, _address(prefix), meaning)
-        return Event(self._source, _address(prefix), *meaning)
+        return KernelEvent(self._source, _address(prefix), *meaning)
 
 
 _DRIVERS = (
@@ -266,7 +266,7 @@ def recognise(text: str) -> Iterator[Message]:
         yield from _xid(_address(match), int(match["code"]), text)
     elif match := SXID.match(text):
         code = int(match["code"])
-        yield Event(Source.NVSWITCH, _address(match), str(code), sxid_gravity(code, match["stated"]))
+        yield KernelEvent(Source.NVSWITCH, _address(match), str(code), sxid_gravity(code, match["stated"]))
     elif match := GPU_UUID.match(text):
         yield GpuName(_address(match), match["uuid"])
     elif text.startswith((NVIDIA_LOADING, NVIDIA_LOADED)):
@@ -279,14 +279,14 @@ def recognise(text: str) -> Iterator[Message]:
         yield from filter(None, (driver.recognise(text) for driver in _DRIVERS))
         for kind, pattern in UNATTRIBUTED.items():
             if pattern.match(text):
-                yield Event(Source.NVIDIA, "", kind.value, Gravity.WARNING)
+                yield KernelEvent(Source.NVIDIA, "", kind.value, Gravity.WARNING)
 
 
 def _xid(address: str, code: int, text: str) -> Iterator[Message]:
     if code == CHANNELS_TORN_DOWN and (cause := _previous_xid(text)):
         yield Teardown(address, cause)
         return
-    yield Event(Source.NVIDIA, address, str(code), _line_gravity(code, text))
+    yield KernelEvent(Source.NVIDIA, address, str(code), _line_gravity(code, text))
     if code == RECOVERY_ACTION_CHANGED and (change := _action_change(text)):
         old, new = change
         if old in RESET_ACTIONS and new == NO_ACTION:

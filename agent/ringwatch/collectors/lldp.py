@@ -149,7 +149,7 @@ class Senders:
 SOL_PACKET, PACKET_ADD_MEMBERSHIP, PACKET_MR_MULTICAST = 263, 1, 0  # from linux/if_packet.h
 FRAME_BYTES = 9216
 # The kernel drops what exceeds these, so a flood costs the agent next to nothing.
-QUEUE_BYTES, FRAMES_AT_ONCE, PAUSE = 32768, 16, 2
+QUEUE_BYTES, FRAMES_AT_ONCE, READ_PAUSE = 32768, 16, 2
 CALL_TIMEOUT = 5
 PORT_KINDS = CONTAINER_KINDS | {""}
 
@@ -174,7 +174,7 @@ def _open(interface: Interface) -> socket.socket | None:
     return sock
 
 
-class _Port:
+class _PortListener:
     """Reads one interface's socket, at a limited rate."""
 
     def __init__(self, sock: socket.socket, changed: Callable[[], None]) -> None:
@@ -202,7 +202,7 @@ class _Port:
                 if said := parse(self._socket.recv(FRAME_BYTES)):
                     self.senders.hear(said, time.monotonic())
         self._loop.remove_reader(self._socket)
-        self._pause = self._loop.call_later(PAUSE, self._listen)
+        self._pause = self._loop.call_later(READ_PAUSE, self._listen)
         after = self.senders.switch(time.monotonic())
         if after and (before is None or before.chassis != after.chassis):
             self._changed()
@@ -218,7 +218,7 @@ class LldpListener:
         self._changed = changed
         self._threads = ThreadRunner()
         self._wanted: dict[Key, Interface] = {}
-        self._ports: dict[Key, _Port | None] = {}  # None if it is not Ethernet
+        self._ports: dict[Key, _PortListener | None] = {}  # None if it is not Ethernet
         self._is_due = asyncio.Event()
 
     def watch(self, interfaces: Sequence[Interface]) -> None:
@@ -282,4 +282,4 @@ class LldpListener:
             except OSError as error:  # The next reading tries again.
                 log.debug("cannot listen to LLDP on %s: %s", interface.name, error)
             else:
-                self._ports[key] = _Port(sock, self._changed) if sock else None
+                self._ports[key] = _PortListener(sock, self._changed) if sock else None

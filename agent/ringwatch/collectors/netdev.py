@@ -24,9 +24,9 @@ from ringwatch.collectors.netlink import Message, text
 from ringwatch.collectors.rdma_layout import REPRESENTOR
 from ringwatch.collectors.sysfs import is_virtual_function, pci_address
 from ringwatch.model.network import (
-    ALLOWED,
     BOND_KINDS,
     BYTES_PER_GIGABIT,
+    KEPT_STATISTICS,
     BondState,
     Interface,
     NetdevReading,
@@ -274,7 +274,7 @@ class NetdevCollector:
         """Fill in `statistics` one by one, so that a timeout keeps what was read before it."""
         for interface in interfaces:
             with contextlib.suppress(OSError):  # Many drivers have none, and the link may be gone by now.
-                values = self._guard.call(interface.name, partial(read_statistics, wanted=ALLOWED))
+                values = self._guard.call(interface.name, partial(read_statistics, wanted=KEPT_STATISTICS))
                 # Drivers are asked by name, which may have passed to another link.
                 if socket.if_nametoindex(interface.name) == interface.index:
                     statistics[interface.index] = values

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ringwatch.blocking import wait_for_event
 from ringwatch.model.catalogue import drift, network, ring
-from ringwatch.model.faults import Leaf
+from ringwatch.model.faults import LeafState
 from ringwatch.model.findings import Component, Finding, Severity
 from ringwatch.model.health import Fitness
 from ringwatch.model.node import NodeConfig
@@ -36,12 +36,12 @@ FROM_A_LEAF = {network.IB_PORT_DOWN.name, network.NETDEV_DOWN.name, ring.LINK_DO
 LEAF_FIX = "Do not drain the node. Other nodes on its leaf fail too, so check that switch first."
 
 
-def with_leaf_fixes(snapshot: Snapshot, leaves: Mapping[str, Leaf]) -> Snapshot:
+def with_leaf_fixes(snapshot: Snapshot, leaves: Mapping[str, LeafState]) -> Snapshot:
     """Replace the advice to drain the node in each finding that a failed leaf explains."""
 
     def advised(finding: Finding) -> Finding:
         is_the_leafs = finding.cause in FROM_A_LEAF and (
-            {leaves.get(rail) for rail in snapshot.rails_of(finding)} == {Leaf.FAILED}
+            {leaves.get(rail) for rail in snapshot.rails_of(finding)} == {LeafState.FAILED}
         )
         return replace(finding, fix=LEAF_FIX) if is_the_leafs else finding
 
@@ -103,12 +103,15 @@ class FitnessKeeper:
         self._changed = changed
         self._snapshot: Snapshot | None = None
         self._peers_met: Sequence[NodeConfig] = ()
-        self._leaves: Mapping[str, Leaf] = {}
+        self._leaves: Mapping[str, LeafState] = {}
         self._shared: dict[Key, bool] = {}
         self._is_due = asyncio.Event()
 
     def judge(
-        self, snapshot: Snapshot, peers_met: Sequence[NodeConfig], leaves: Mapping[str, Leaf] | None = None
+        self,
+        snapshot: Snapshot,
+        peers_met: Sequence[NodeConfig],
+        leaves: Mapping[str, LeafState] | None = None,
     ) -> Fitness:
         """Return the fitness by the latest answers. For a new finding, wake `run` to ask the peers.
 
@@ -147,9 +150,9 @@ class FitnessKeeper:
             leaves = {self._leaves.get(rail) for rail in snapshot.rails_of(finding)}
             if finding.cause not in FROM_A_LEAF or not leaves:
                 continue
-            if leaves <= {Leaf.FAILED, Leaf.DOUBTED}:
+            if leaves <= {LeafState.FAILED, LeafState.DOUBTED}:
                 result[_key(finding)] = True
-            elif Leaf.CHECKING in leaves and not result.get(_key(finding)):
+            elif LeafState.CHECKING in leaves and not result.get(_key(finding)):
                 result.pop(_key(finding), None)
         return result
 
@@ -160,7 +163,7 @@ class FitnessKeeper:
         sample, *nearest = await asyncio.gather(self._ask_sample(), *map(self._ask_neighbours, names))
         # On a leaf that is seen to work, neighbours that fail too have faults of their own.
         neighbours = {
-            name: () if self._leaves.get(name) is Leaf.WORKS else each
+            name: () if self._leaves.get(name) is LeafState.WORKS else each
             for name, each in zip(names, nearest, strict=True)
         }
         return {_key(each): is_shared(each, rails[each], sample, neighbours) for each in rails}

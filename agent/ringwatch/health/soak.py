@@ -24,11 +24,13 @@ log = logging.getLogger(__name__)
 
 COLLECTORS = ("rdma", "netdev")
 POLL_INTERVAL = 0.1
-LOGGED = {kernel.NIC_MODULE_FAULT.name, kernel.NIC_TX_TIMEOUT.name}
+KERNEL_LOG_CAUSES = {kernel.NIC_MODULE_FAULT.name, kernel.NIC_TX_TIMEOUT.name}
 # Not a port that is down or slow: clearing one of those would accept it as it is.
-LATCHED = {network.PORT_FLAPPING.name, network.PORT_ERRORS.name, *LOGGED}
-OF_SETUP = {network.PFC_MISMATCH.name}  # A link that has been repaired still has these.
-OF_LINKS = LATCHED | {each.name for each in vars(network).values() if isinstance(each, Cause)} - OF_SETUP
+LATCHED_CAUSES = {network.PORT_FLAPPING.name, network.PORT_ERRORS.name, *KERNEL_LOG_CAUSES}
+SETUP_CAUSES = {network.PFC_MISMATCH.name}  # A link that has been repaired still has these.
+LINK_CAUSES = (
+    LATCHED_CAUSES | {each.name for each in vars(network).values() if isinstance(each, Cause)} - SETUP_CAUSES
+)
 
 
 @dataclass(frozen=True)
@@ -67,17 +69,17 @@ class LinkHealth:
 
     async def clear_links(self) -> tuple[list[Finding], list[Finding]]:
         """Clear the latched link findings. Return those that are gone, and all that remain."""
-        latched = self.dated(each for each in self.monitor.findings(()) if each.cause in LATCHED)
+        latched = self.dated(each for each in self.monitor.findings(()) if each.cause in LATCHED_CAUSES)
         for finding in latched:
             log.info("a soak has passed, and clears %s: %s", finding.cause, finding.evidence)
             self.monitor.engine.clear(finding.cause, finding.device, finding.port)
         await self.commit()
-        remaining = list(self.dated(each for each in self.monitor.findings(()) if each.cause in OF_LINKS))
+        remaining = list(self.dated(each for each in self.monitor.findings(()) if each.cause in LINK_CAUSES))
         back = {(finding.cause, finding.place) for finding in remaining}
         return [finding for finding in latched if (finding.cause, finding.place) not in back], remaining
 
 
-class _Reading(NamedTuple):
+class _LinkCounter(NamedTuple):
     link: Link
     cause: Cause
     name: str
@@ -94,7 +96,7 @@ class LinkWatch:
         self._grace_period = STALE_INTERVALS * settings.collect_interval
         self._logged_before: list[Finding] | None = None
         self._unread_at_first: list[str] = []
-        self._latest: dict[Key, _Reading] = {}
+        self._latest: dict[Key, _LinkCounter] = {}
         self._increases = Counter[Key]()
 
     async def look(self) -> LinkChanges:
@@ -104,7 +106,9 @@ class LinkWatch:
             self._increases[key] += max(counter.value - self._latest.get(key, counter).value, 0)
         self._latest |= now
         # The evidence has the time of the latest log line, so a new line makes a different finding.
-        logged = [finding for finding in self._monitor.engine.findings() if finding.cause in LOGGED]
+        logged = [
+            finding for finding in self._monitor.engine.findings() if finding.cause in KERNEL_LOG_CAUSES
+        ]
         if self._logged_before is None:
             self._logged_before = logged
             self._unread_at_first = unread
@@ -122,7 +126,7 @@ class LinkWatch:
             doubts=tuple(doubts or self._blind_spots(now)),
         )
 
-    def _blind_spots(self, now: dict[Key, _Reading]) -> Iterator[str]:
+    def _blind_spots(self, now: dict[Key, _LinkCounter]) -> Iterator[str]:
         for key, (link, _, name, _) in self._latest.items():
             if key not in now:
                 yield f"{name} of {link.title} can no longer be read"
@@ -147,12 +151,12 @@ class LinkWatch:
                 return due
 
 
-def _counters(facts: Facts) -> Iterator[tuple[Key, _Reading]]:
+def _counters(facts: Facts) -> Iterator[tuple[Key, _LinkCounter]]:
     for link in Links(facts).cables():
         for each in error_counters(link):
             if each.value is not None:
-                yield each.key, _Reading(link, network.PORT_ERRORS, each.name, each.value)
+                yield each.key, _LinkCounter(link, network.PORT_ERRORS, each.name, each.value)
         for key, value in drop_counters(link):
             if value is not None:
                 name = "link_downed" if key == link.key("link_downed") else "its count of drops"
-                yield key, _Reading(link, network.PORT_FLAPPING, name, value)
+                yield key, _LinkCounter(link, network.PORT_FLAPPING, name, value)

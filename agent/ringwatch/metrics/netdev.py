@@ -11,8 +11,8 @@ from ringwatch.metrics.family import Family
 from ringwatch.model.network import (
     MICROSECONDS,
     MODULE_EVENTS,
-    OF_PORT,
     PAUSE_CLASSES,
+    PORT_STATISTICS,
     PRIORITIES,
     Interface,
     NetdevReading,
@@ -122,7 +122,7 @@ def netdev_metrics(reading: NetdevReading, detail: Collection[str] = ()) -> Iter
             ((card.name, name), value)
             for card in cards
             for name, value in card.ethtool.items()
-            if name in OF_PORT
+            if name in PORT_STATISTICS
         )
 
 

@@ -22,7 +22,7 @@ class Kind(StrEnum):
     SETUP = "setup"
 
 
-class Leaf(StrEnum):
+class LeafState(StrEnum):
     """What a lane's checks say of its leaf."""
 
     WORKS = "works"

@@ -24,7 +24,7 @@ PRIORITIES = range(8)
 # What can be paused, with the statistic of its traffic: each priority under PFC, or else the whole port.
 PAUSE_CLASSES = {f"prio{each}": f"prio{each}_bytes" for each in PRIORITIES} | {"global": "bytes_phy"}
 MODULE_EVENTS = ("module_bad_shorted", "module_bus_stuck", "module_high_temp", "module_unplug")
-OF_PRIORITIES = frozenset(
+PRIORITY_STATISTICS = frozenset(
     name.format(priority)
     for priority in PRIORITIES
     for name in (
@@ -33,7 +33,7 @@ OF_PRIORITIES = frozenset(
         "rx_prio{}_discards", "rx_prio{}_buf_discard", "rx_prio{}_cong_discard", "rx_prio{}_marked",
     )
 )  # fmt: skip
-OF_PORT = frozenset({
+PORT_STATISTICS = frozenset({
     *MODULE_EVENTS,
     "link_down_events_phy",
     "outbound_pci_stalled_rd_events", "outbound_pci_stalled_wr_events",
@@ -47,7 +47,7 @@ OF_PORT = frozenset({
     "rx_global_pause", "tx_global_pause", "rx_global_pause_duration", "tx_global_pause_duration",
     "tx_pause_storm_error_events", "tx_pause_storm_warning_events",
 })  # fmt: skip
-ALLOWED = OF_PORT | OF_PRIORITIES
+KEPT_STATISTICS = PORT_STATISTICS | PRIORITY_STATISTICS
 
 
 class Qos(Struct, frozen=True, kw_only=True):
@@ -91,7 +91,7 @@ class Interface(Struct, frozen=True, kw_only=True):
     carrier_changes: int | None = None  # a flap counts two
     carrier_drops: int | None = None
     crc_errors: int | None = None  # Ethernet cards only
-    ethtool: dict[str, int] = {}  # the driver's statistics that are in ALLOWED
+    ethtool: dict[str, int] = {}  # the driver's statistics that are in KEPT_STATISTICS
     rate_bytes_per_second: float | None = None  # Ethernet NICs that are up; as old as `qos`
     qos: Qos | None = None  # Ethernet NICs whose driver reports it; up to 20 readings old
 

@@ -138,7 +138,7 @@ class Plan(Struct, frozen=True, omit_defaults=True, kw_only=True):
     brief: bool = False  # one sound try is enough. The member sets it, for a scheduled ring
 
 
-class Train(Struct, frozen=True, omit_defaults=True, kw_only=True):
+class TrainRate(Struct, frozen=True, omit_defaults=True, kw_only=True):
     """How fast the middle of a hop's payload was acknowledged."""
 
     rate: Rate
@@ -157,7 +157,7 @@ class End(Struct, frozen=True, omit_defaults=True, kw_only=True):
     seconds: Duration | None = None  # the best try, on the end that times it
     latency: Duration | None = None
     cpu_wait: float = 0  # seconds in a try that the worker waited for a CPU
-    train: Train | None = None  # on the sending end
+    train: TrainRate | None = None  # on the sending end
 
     @property
     def ran_out_of_time(self) -> bool:
@@ -205,7 +205,7 @@ class Hop(Struct, frozen=True, omit_defaults=True, kw_only=True):
     seconds: Duration | None = None
     least_seconds: float | None = None  # without waits for a CPU; None if other traffic shared a port
     latency: Duration | None = None
-    train: Train | None = None
+    train: TrainRate | None = None
 
     def partner_of(self, member: str) -> str:
         return self.receiver if self.sender == member else self.sender

@@ -139,7 +139,7 @@ OWNERS_POLL_TIMEOUT = 0.75
 REFUSAL_TIME = 2  # seconds for which the scheduler's answer refuses a requested probe without a new query
 
 
-class SchedulerView(Protocol):
+class CachedScheduler(Protocol):
     """The latest answer of Slurm's controller and the API server. Asking them again is costly."""
 
     @property
@@ -158,7 +158,7 @@ class Allocations:
     miss some allocations. The scheduler misses none, and is asked once before each probe.
     """
 
-    def __init__(self, read: ReadOwners, now: Callable[[], float], scheduler: SchedulerView | None) -> None:
+    def __init__(self, read: ReadOwners, now: Callable[[], float], scheduler: CachedScheduler | None) -> None:
         self._read = read
         self._now = now
         self._scheduler = scheduler
@@ -326,7 +326,7 @@ class GpuAdmission:
         idle_time: float,
         now: Callable[[], float] = time.monotonic,
         *,
-        scheduler: SchedulerView | None = None,
+        scheduler: CachedScheduler | None = None,
     ) -> None:
         self._read_use = read_use
         self.allocations = Allocations(read_owners, now, scheduler)

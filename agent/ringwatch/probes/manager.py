@@ -18,7 +18,7 @@ from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, SkipReason
 from ringwatch.model.snapshot import RailStatus, Readings
 from ringwatch.model.state import LocalRingState
 from ringwatch.model.text import rail_and_device
-from ringwatch.probes.admission import GpuAdmission, Holds, ReadOwners, SchedulerView, stuck_obstacle
+from ringwatch.probes.admission import CachedScheduler, GpuAdmission, Holds, ReadOwners, stuck_obstacle
 from ringwatch.probes.backends import BACKEND_CLASSES
 from ringwatch.probes.backends.base import Backend, NodeView
 from ringwatch.probes.local_ring.schedule import LocalRingSchedule, trial_variables
@@ -131,7 +131,7 @@ class ProbeManager:
         read_owners: ReadOwners,
         changed: Callable[[], None],
         local_ring: LocalRingState | None = None,
-        scheduler: SchedulerView | None = None,
+        scheduler: CachedScheduler | None = None,
     ) -> None:
         self._named_rails = settings.rails
         self._sysfs = settings.sysfs

@@ -12,7 +12,7 @@ from msgspec.structs import replace
 
 from ringwatch.model.backends import BackendSpec, Timing
 from ringwatch.model.catalogue import ring as causes
-from ringwatch.model.faults import Fault, LaneState, Leaf
+from ringwatch.model.faults import Fault, LaneState, LeafState
 from ringwatch.model.findings import Finding
 from ringwatch.model.rings import (
     AdmissionOverride,
@@ -376,10 +376,13 @@ class Lanes:
         waived = self.prober.lanes(override)
         return {rail: waived.get(rail, record.lane) for rail, record in self.records().items()}
 
-    def leaf_by_cheaper_lanes(self, rail: str) -> Leaf:
+    def leaf_by_cheaper_lanes(self, rail: str) -> LeafState:
         records = (each.in_use().get(rail) for each in self.cheaper)
         found = {record.fault_state.leaf_for_other_lanes for record in records if record}
-        return next((leaf for leaf in (Leaf.FAILED, Leaf.DOUBTED, Leaf.WORKS) if leaf in found), Leaf.UNKNOWN)
+        return next(
+            (leaf for leaf in (LeafState.FAILED, LeafState.DOUBTED, LeafState.WORKS) if leaf in found),
+            LeafState.UNKNOWN,
+        )
 
     def start_afresh(self) -> None:
         self._records = {}

@@ -34,7 +34,7 @@ MAX_SEARCHED = 256
 T = TypeVar("T")
 
 
-class Group:
+class OwnGroup:
     """The `Cluster` that rings use: all members, except those that have named another group."""
 
     def __init__(self, cluster: Cluster) -> None:
@@ -150,7 +150,7 @@ class PeerTable:
     `RingService` feeds it every profile, and calls `meet_leaves` once a round.
     """
 
-    def __init__(self, cluster: Group, network: PeerClient, profile: Callable[[], Profile]) -> None:
+    def __init__(self, cluster: OwnGroup, network: PeerClient, profile: Callable[[], Profile]) -> None:
         self.cluster = cluster
         self.network = network
         self.searched: set[str] = set()  # those of `unsearched` that have answered

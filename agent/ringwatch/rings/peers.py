@@ -61,7 +61,7 @@ def is_alike(lane: Lane, profile: Profile) -> bool:
     return theirs is not None and bool(theirs.fabric == lane.fabric or theirs.obstacle or lane.obstacle)
 
 
-def _unmasked(lane: LaneProfile, profile: Profile, rail: str) -> LaneProfile:
+def _with_port_state(lane: LaneProfile, profile: Profile, rail: str) -> LaneProfile:
     """Show a port that is down as such, although its lane names a job or a hold as the obstacle."""
     config = (profile.config.rails or {}).get(rail)
     is_masked = lane.obstacle in (SkipReason.GPU_OWNED, SkipReason.HELD) and config and config.up is False
@@ -116,7 +116,7 @@ class PartnerQuery:
         for name, answer in asked.items():
             profile = await asyncio.shield(answer)
             if profile and is_alike(lane, profile) and (theirs := profile.lane(lane.backend, lane.rail)):
-                found[name] = _unmasked(theirs, profile, lane.rail)
+                found[name] = _with_port_state(theirs, profile, lane.rail)
         return found
 
     def _answer_of(self, name: str) -> asyncio.Task[Profile | None]:
@@ -136,7 +136,7 @@ def enough_to_compare(members: int) -> int:
     return min(MIN_SAMPLE, (members + 1) // 2)
 
 
-class _Met(NamedTuple):
+class _SampledPeer(NamedTuple):
     time: float
     group: str | None
     config: NodeConfig
@@ -155,7 +155,7 @@ class PeerConfigSample:
         self._cluster = cluster
         self._wall = wall
         self._lag = lag
-        self._met: dict[str, _Met] = {}  # by node, the latest last
+        self._met: dict[str, _SampledPeer] = {}  # by node, the latest last
         self._own: dict[str, object] = {}
         self._changed_at: dict[str, float] = {}  # by the name of one of this node's values
 
@@ -164,7 +164,7 @@ class PeerConfigSample:
         if profile.node != self._own_node and self._cluster.place.is_in(profile.group):
             lanes = (each for backend in profile.lanes.values() for each in backend.items())
             cut_off = frozenset(rail for rail, lane in lanes if lane.stranded and not lane.unused)
-            met = _Met(self._wall(), profile.group, profile.config, cut_off)
+            met = _SampledPeer(self._wall(), profile.group, profile.config, cut_off)
             put_last(self._met, profile.node, met, MAX_SAMPLE)
 
     def note_own(self, config: NodeConfig) -> None:

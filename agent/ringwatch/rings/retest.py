@@ -9,14 +9,14 @@ import itertools
 import logging
 from collections.abc import Callable, Iterable, Sequence
 
-from ringwatch.model.faults import Leaf, Scope
+from ringwatch.model.faults import LeafState, Scope
 from ringwatch.model.protocol import PeerError, ReportFailure
 from ringwatch.model.rings import Lane, LaneProfile, Member, Profile, Ring, SkipReason
 from ringwatch.rings.blame import failing_peers, flaky
 from ringwatch.rings.blame.case import Case
 from ringwatch.rings.blame.check import Conclusion, NoFault, Steps, check, with_cheaper_lane
 from ringwatch.rings.blame.judge import Trial
-from ringwatch.rings.blame.witnesses import NEIGHBOURS, WITNESS_PAIRS, Peers, is_sound
+from ringwatch.rings.blame.witnesses import NEIGHBOURS, WITNESS_PAIRS, PeerAnswers, is_sound
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.lane import LaneRecord, Lanes
 from ringwatch.rings.peers import PartnerFinder, PartnerQuery, is_alike
@@ -92,7 +92,7 @@ class Retester:
         self._trials = TrialRunner(coordinator)
         self._silent_keepers: dict[str, float] = {}  # when each last gave no answer
 
-    async def ask_around(self, lane: Lane, recent_partners: Sequence[str]) -> Peers:
+    async def ask_around(self, lane: Lane, recent_partners: Sequence[str]) -> PeerAnswers:
         """Ask the neighbours, the recent partners and a few free members for their lanes.
 
         If this port is down, wait a moment and ask again, in case the whole leaf is going down.
@@ -103,11 +103,11 @@ class Retester:
             return await self._ask(lane, recent_partners)
         return peers
 
-    def _may_share_leaf(self, lane: Lane, peers: Peers) -> bool:
+    def _may_share_leaf(self, lane: Lane, peers: PeerAnswers) -> bool:
         is_large = len(peers.topology) >= failing_peers.SMALLEST_CLUSTER
         return peers.has_mates or is_large or bool(_block_of(self._profile(), lane.rail))
 
-    async def _ask(self, lane: Lane, recent_partners: Iterable[str]) -> Peers:
+    async def _ask(self, lane: Lane, recent_partners: Iterable[str]) -> PeerAnswers:
         query, table, me = self._finder.query(), self._finder.peer_table, self._cluster.me.name
         await query.find_neighbours(lane.rail)
         nearby, free = await asyncio.gather(
@@ -121,7 +121,7 @@ class Retester:
             nearby |= await query.lanes_of(topology.mates(me), lane)
             topology = table.topology(lane.rail)
         unlike = [name for name, theirs in query.profiles().items() if not is_alike(lane, theirs)]
-        return Peers(me, topology, free | nearby, unlike)
+        return PeerAnswers(me, topology, free | nearby, unlike)
 
     async def report(self, record: LaneRecord, kind: str = DOWN) -> list[str]:
         """Tell the rail's keepers that the lane fails. Return the other members that have said so."""
@@ -160,7 +160,7 @@ class Retester:
         own: list[Ring] = []
         lanes, outage = self._lanes, record.fault_state.outage
         conclusion = await self._run(check(case), record, own)
-        if (leaf := lanes.leaf_by_cheaper_lanes(record.lane.rail)) is not Leaf.UNKNOWN:
+        if (leaf := lanes.leaf_by_cheaper_lanes(record.lane.rail)) is not LeafState.UNKNOWN:
             return with_cheaper_lane(conclusion, leaf), own
         if failing_peers.could_be_the_leaf(case, conclusion, lanes.wall(), lanes.timing.interval):
             outage.note_sign(lanes.wall())

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 from ringwatch import __version__
 from ringwatch.model.acceptance import AcceptanceTask
 from ringwatch.model.backends import RDMA
-from ringwatch.model.faults import LaneState, Leaf
+from ringwatch.model.faults import LaneState, LeafState
 from ringwatch.model.findings import Finding
 from ringwatch.model.health import Fitness
 from ringwatch.model.node import Location, NodeConfig, Switch
@@ -34,7 +34,7 @@ from ringwatch.rings.blame.failing_peers import FailureReports
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.interfaces import Cluster, Health, PeerClient, Prober
 from ringwatch.rings.lane import LaneRecord, Lanes, never_passed
-from ringwatch.rings.members import Group, PeerTable
+from ringwatch.rings.members import OwnGroup, PeerTable
 from ringwatch.rings.participant import Participant
 from ringwatch.rings.peers import (
     ASKED_AT_ONCE,
@@ -82,7 +82,7 @@ class RingService:
         """`peers_lag` is how many seconds a peer can take to notice a change on its own node."""
         self._node = node
         self._all_groups = cluster
-        self.cluster = cluster = Group(cluster)
+        self.cluster = cluster = OwnGroup(cluster)
         self._network = network
         self._wall = wall
         self._changed = changed
@@ -246,11 +246,11 @@ class RingService:
         """Return a member's leaf on the rail. It is known for leaf mates, and for members met lately."""
         return self._peer_table.leaf_of(member, rail)
 
-    def leaves(self) -> dict[str, Leaf]:
+    def leaves(self) -> dict[str, LeafState]:
         """Return what the checks say of each rail's leaf. The cheapest lane that has a view decides."""
-        found: dict[str, Leaf] = {}
+        found: dict[str, LeafState] = {}
         for record in sorted(self._records(), key=self._cost):
-            if (leaf := record.fault_state.leaf) is not Leaf.UNKNOWN or record.fault_state.is_open:
+            if (leaf := record.fault_state.leaf) is not LeafState.UNKNOWN or record.fault_state.is_open:
                 found.setdefault(record.lane.rail, leaf)
         return found
 

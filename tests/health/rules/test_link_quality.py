@@ -3,7 +3,7 @@
 import pytest
 from msgspec.structs import replace
 
-from ringwatch.model.network import ALLOWED
+from ringwatch.model.network import KEPT_STATISTICS
 from tests.health.network_support import Node, card, down, infiniband, roce, virtual
 from tests.labs.ethtool import mlx5_statistics
 from tests.labs.sysfs import HW_COUNTERS, ROCE_HW_COUNTERS
@@ -21,7 +21,7 @@ def node():
 
 def mlx5(**options):
     return card(
-        ethtool={name: value for name, value in mlx5_statistics(**options).items() if name in ALLOWED}
+        ethtool={name: value for name, value in mlx5_statistics(**options).items() if name in KEPT_STATISTICS}
     )
 
 

@@ -5,9 +5,9 @@ from benchmarks.simulator.defects import bad_ports
 from ringwatch.model.faults import Fault, Kind, LaneState, Scope
 from ringwatch.model.rings import Hop, Lane, LaneProfile, Obstacle, Result, Ring, SkipReason
 from ringwatch.rings.blame.check import Conclusion
-from ringwatch.rings.blame.judge import Outcome, Trial, TrialResult
+from ringwatch.rings.blame.judge import Trial, TrialOutcome, TrialResult
 from ringwatch.rings.blame.state import fault_of, finding_of
-from ringwatch.rings.blame.witnesses import Peers, Topology
+from ringwatch.rings.blame.witnesses import PeerAnswers, Topology
 from tests.rings.support import Suspect
 
 LANE = Lane(backend="rdma", rail="rail0", device="mlx5_0")
@@ -39,8 +39,8 @@ def test_an_mtu_is_told_only_if_it_is_unlike_the_peers():
 
 def test_a_failure_after_connecting_points_at_the_switchs_mtu():
     hop = Hop(sender="a", receiver="b", result=Result.DOWN, phase="hop", error="timed out")
-    outcome = Outcome(Trial("a", "b"), TrialResult.FAILED, Ring(hops=(hop,)), (hop,))
-    peers = Peers("a", Topology({"a": "", "b": ""}), {"b": LaneProfile(mtu=9000)})
+    outcome = TrialOutcome(Trial("a", "b"), TrialResult.FAILED, Ring(hops=(hop,)), (hop,))
+    peers = PeerAnswers("a", Topology({"a": "", "b": ""}), {"b": LaneProfile(mtu=9000)})
     memory = LaneState(lane=replace(LANE, mtu=9000))
     fault = fault_of(Scope.NODE, Conclusion(Scope.NODE, [outcome]), memory, peers)
     assert fault.evidence.startswith("small packets pass and full-sized ones do not")

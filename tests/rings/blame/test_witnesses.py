@@ -2,7 +2,7 @@ import pytest
 
 from ringwatch.model.faults import Fault, FaultProgress, Kind, LaneState, Scope
 from ringwatch.model.rings import Lane, LaneProfile
-from ringwatch.rings.blame.witnesses import FAR, Peers, Topology, is_proven, witness_pairs
+from ringwatch.rings.blame.witnesses import FAR, PeerAnswers, Topology, is_proven, witness_pairs
 
 
 def unlabelled(size):
@@ -68,5 +68,5 @@ def test_proof_from_a_check_holds_for_the_next_which_has_other_witnesses(never_w
     pending = Fault(scope=Scope.DOMAIN, kind=Kind.DOWN, evidence="", never_worked=never_worked)
     lane = Lane(backend="tcp", rail="rail0", device="eth1")
     saved = LaneState(lane=lane, has_passed=True, reached=["b"], own=FaultProgress(pending=pending))
-    peers = Peers("a", Topology(dict.fromkeys("abcdef", "")), dict.fromkeys("bcdef", LaneProfile()))
+    peers = PeerAnswers("a", Topology(dict.fromkeys("abcdef", "")), dict.fromkeys("bcdef", LaneProfile()))
     assert is_proven(Scope.DOMAIN, Kind.DOWN, ["c", "d"], saved, peers) is not never_worked

@@ -103,7 +103,7 @@ class LoadFigures(Struct, frozen=True):
     is_gpu_bound: bool
 
 
-class Progress(Struct):
+class TrialProgress(Struct):
     phase: Phase
     error: str = ""
     corrupt: bool = False
@@ -167,7 +167,7 @@ class LocalTrialRunner:
             finally:
                 guard.cancel()  # only now, or the dying worker would be taken for a job
 
-    def _note(self, progress: Progress) -> None:
+    def _note(self, progress: TrialProgress) -> None:
         """Take in each of the worker's messages, for a subclass."""
 
     async def _follow_to_its_end(self, worker: _RingWorker, count: int) -> Failure | Obstacle | None:
@@ -182,10 +182,10 @@ class LocalTrialRunner:
         # More GPUs take longer, and a deadline that only they miss would read as "any eight fail".
         timeout = self._timeout * max(count / 2, 1)
         worker.send({"count": count, "seed": random.getrandbits(32), **self._request})
-        progress = Progress(Phase.LOAD)
+        progress = TrialProgress(Phase.LOAD)
         while progress.phase is not Phase.DONE and not progress.error:
             try:
-                progress = await receive(worker, Progress, timeout, STARVED_SHARE)
+                progress = await receive(worker, TrialProgress, timeout, STARVED_SHARE)
                 self._note(progress)
             except WorkerStarvedError as error:
                 return Obstacle(SkipReason.STARVED, str(error))
@@ -207,7 +207,7 @@ class LocalTrialRunner:
         return None
 
 
-def _reported(progress: Progress) -> Failure | Obstacle:
+def _reported(progress: TrialProgress) -> Failure | Obstacle:
     detail = ": ".join(filter(None, [progress.error, parse_log(progress.log).error]))
     if progress.phase is Phase.LOAD:
         return Obstacle(SkipReason.NO_LIBRARY, detail)

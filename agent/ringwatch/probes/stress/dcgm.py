@@ -22,7 +22,7 @@ from ringwatch.model.gpu import Gpu
 from ringwatch.model.rings import Obstacle, SkipReason
 from ringwatch.probes.stress.runner import ON_REQUEST, LoadRunner
 
-MOST_SECONDS = {1: 300, 2: 1200, 3: 7200}  # by level; several times what eight GPUs take
+MAX_SECONDS = {1: 300, 2: 1200, 3: 7200}  # by level; several times what eight GPUs take
 ENGINES = ("nv-hostengine", "dcgmi")  # without a host engine, `dcgmi` embeds one
 STOP_GRACE = 0.3  # for `nvvs` to put the GPUs' settings back
 LATE_START_LOOKS = 6  # an engine that is told to stop before it has started `nvvs` starts it all the same
@@ -74,7 +74,7 @@ class Diagnostic:
             worker = await Worker.start(isolation.command("dcgm", site_packages=True))
         except WorkerError as error:
             return Obstacle(SkipReason.WORKER_FAILED, str(error))
-        uuids, seconds = [gpu.uuid for gpu in gpus], MOST_SECONDS[self._level]
+        uuids, seconds = [gpu.uuid for gpu in gpus], MAX_SECONDS[self._level]
         is_own = functools.partial(self._is_own, worker.pid)
         guard = asyncio.create_task(self._runner.admission.watch(uuids, worker.pid, ON_REQUEST, is_own))
         worker.send({"level": self._level, "seconds": seconds})

@@ -11,13 +11,20 @@ from ringwatch.model.gpu import Gpu
 from ringwatch.model.rings import Obstacle, SkipReason
 from ringwatch.probes.local_ring.run import LocalRingOutcome, examine
 from ringwatch.probes.local_ring.schedule import trial_variables
-from ringwatch.probes.local_ring.trial import PINNED, Failure, LoadFigures, LocalTrialRunner, Phase, Progress
+from ringwatch.probes.local_ring.trial import (
+    PINNED,
+    Failure,
+    LoadFigures,
+    LocalTrialRunner,
+    Phase,
+    TrialProgress,
+)
 from ringwatch.probes.stress.runner import ON_REQUEST, LoadRunner
 
 # The local ring keeps these small. The load leaves them as jobs have them.
 AS_FOR_JOBS = ("NCCL_MIN_NCHANNELS", "NCCL_MAX_NCHANNELS", "NCCL_NVLS_NCHANNELS", "NCCL_BUFFSIZE")
 SEARCH_SECONDS = 2  # of load in each trial after the first
-MOST_EXTRA_SECONDS = 1800  # for the set-up, and a search among eight GPUs
+MAX_EXTRA_SECONDS = 1800  # for the set-up, and a search among eight GPUs
 
 
 class GpuLoadResult(NamedTuple):
@@ -44,7 +51,7 @@ class GpuLoad(LocalTrialRunner):
 
     async def examine(self, gpus: Sequence[Gpu]) -> GpuLoadResult | Obstacle:
         try:
-            async with asyncio.timeout(self._seconds + MOST_EXTRA_SECONDS):
+            async with asyncio.timeout(self._seconds + MAX_EXTRA_SECONDS):
                 outcome = await examine(gpus, self._trial)
         except TimeoutError:
             return Obstacle(SkipReason.WORKER_FAILED, "the load did not end in time")
@@ -61,7 +68,7 @@ class GpuLoad(LocalTrialRunner):
         self._results.append(result)
         return result
 
-    def _note(self, progress: Progress) -> None:
+    def _note(self, progress: TrialProgress) -> None:
         self.is_loading.clear()
         if not self._results:
             self._figures = progress.figures

@@ -10,7 +10,7 @@ from ringwatch.rings.blame.hysteresis import open_paths
 from ringwatch.rings.blame.witnesses import (
     REACHED_ASKED,
     Pair,
-    Peers,
+    PeerAnswers,
     Topology,
     is_apart,
     is_sound,
@@ -19,7 +19,7 @@ from ringwatch.rings.blame.witnesses import (
     witness_pairs,
 )
 
-LOSSY_RINGS, RECENT_RINGS = 3, 8  # a dead port is named before it has failed so many
+MIN_LOSSY_RINGS, RECENT_RINGS = 3, 8  # a dead port is named before it has failed so many
 MAX_PARTNERS = 4  # the most that a check retests, so that its cost does not grow with the cluster
 UNSURE_CHECKS = 3  # a suspicion is dropped after this many checks without a result
 
@@ -87,7 +87,7 @@ class Case:
         }
 
 
-def case_of(saved: LaneState, suspicion: Suspicion, peers: Peers, spec: BackendSpec) -> Case:
+def case_of(saved: LaneState, suspicion: Suspicion, peers: PeerAnswers, spec: BackendSpec) -> Case:
     """Choose the witnesses, neighbours and partners for a lane's next check."""
     me, topology = peers.me, peers.topology
     partners = [name for name in _partners(saved, suspicion) if name in peers.free]
@@ -120,7 +120,8 @@ def case_of(saved: LaneState, suspicion: Suspicion, peers: Peers, spec: BackendS
         partners=[name for name in partners if name not in spared],
         flow_labels=saved.flow_labels,
         timed=not port_down and (suspicion.slow or _was_slow(saved)),
-        is_lossy=len({ring for ring, _ in saved.losses if ring > saved.rings - RECENT_RINGS}) >= LOSSY_RINGS,
+        is_lossy=len({ring for ring, _ in saved.losses if ring > saved.rings - RECENT_RINGS})
+        >= MIN_LOSSY_RINGS,
         port_down=port_down,
         domain_dark=port_down and peers.domain_dark,
         fault=saved.own.fault,

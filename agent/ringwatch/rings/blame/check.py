@@ -9,12 +9,12 @@ from dataclasses import dataclass, field, replace
 from enum import Enum, auto
 from typing import TypeVar
 
-from ringwatch.model.faults import Kind, Leaf, Scope
+from ringwatch.model.faults import Kind, LeafState, Scope
 from ringwatch.model.rings import LaneProfile, Result, Ring, SkipReason
 from ringwatch.rings.blame.case import Case
 from ringwatch.rings.blame.judge import (
-    Outcome,
     Trial,
+    TrialOutcome,
     TrialResult,
     directions_always_failed,
     fastest_seconds,
@@ -32,7 +32,7 @@ PATH_CONTROLS = 3  # further trials of each end with the witness
 # With one uplink of two dead, three hops in four fail. So a few failures do not show that nothing crosses,
 # and fewer still that one direction is broken.
 BATCH = 6  # trials
-MOST_BATCHES = 3
+MAX_BATCHES = 3
 
 
 class NoFault(Enum):
@@ -46,14 +46,14 @@ class Conclusion:
     """The result of a check. `outcomes` are the trials that support it, in order."""
 
     verdict: Scope | NoFault
-    outcomes: Sequence[Outcome] = ()
+    outcomes: Sequence[TrialOutcome] = ()
     witnesses: Sequence[str] = ()
     paths: dict[str, "Conclusion"] = field(default_factory=dict)  # by partner
     failed_with: Collection[str] = ()  # every member that it failed with, also outside `outcomes`
-    leaf: Leaf = Leaf.UNKNOWN  # what its mates' trials showed, if it failed with all
+    leaf: LeafState = LeafState.UNKNOWN  # what its mates' trials showed, if it failed with all
     together: Sequence[str] = ()  # the members that began to fail in the same moment
     left_leaf: bool = False  # a hop passed with a member of another leaf
-    inside: Sequence[Outcome] = ()  # its trials with the case's `insiders`
+    inside: Sequence[TrialOutcome] = ()  # its trials with the case's `insiders`
 
     @property
     def is_down(self) -> bool:
@@ -65,48 +65,50 @@ def check(case: Case) -> Steps[Conclusion]:
     return Check(case).run()
 
 
-def with_cheaper_lane(conclusion: Conclusion, leaf: Leaf) -> Conclusion:
+def with_cheaper_lane(conclusion: Conclusion, leaf: LeafState) -> Conclusion:
     """Correct a GPU backend's conclusion by what `rdma` or `tcp` has found on the same rail.
 
     Those can try mates that run a job, and can afford the many trials that tell a bad uplink from a cut.
     """
-    if leaf is Leaf.DOUBTED:
+    if leaf is LeafState.DOUBTED:
         paths = {name: each for name, each in conclusion.paths.items() if each.verdict is not Scope.PATH}
         conclusion = replace(conclusion, paths=paths)
-    if not isinstance(conclusion.verdict, Scope) or not conclusion.is_down or leaf is Leaf.UNKNOWN:
+    if not isinstance(conclusion.verdict, Scope) or not conclusion.is_down or leaf is LeafState.UNKNOWN:
         return conclusion
-    if leaf is Leaf.WORKS:
-        is_alone = conclusion.leaf is Leaf.DOUBTED
-        return replace(conclusion, verdict=Scope.NODE, leaf=Leaf.UNKNOWN) if is_alone else conclusion
-    return replace(conclusion, verdict=Scope.DOMAIN if leaf is Leaf.FAILED else Scope.UNRESOLVED, leaf=leaf)
+    if leaf is LeafState.WORKS:
+        is_alone = conclusion.leaf is LeafState.DOUBTED
+        return replace(conclusion, verdict=Scope.NODE, leaf=LeafState.UNKNOWN) if is_alone else conclusion
+    return replace(
+        conclusion, verdict=Scope.DOMAIN if leaf is LeafState.FAILED else Scope.UNRESOLVED, leaf=leaf
+    )
 
 
-def _any(answer: TrialResult, outcomes: Iterable[Outcome]) -> bool:
+def _any(answer: TrialResult, outcomes: Iterable[TrialOutcome]) -> bool:
     return any(outcome.answer is answer for outcome in outcomes)
 
 
-def _all(answer: TrialResult, outcomes: Iterable[Outcome]) -> bool:
+def _all(answer: TrialResult, outcomes: Iterable[TrialOutcome]) -> bool:
     return all(outcome.answer is answer for outcome in outcomes)
 
 
-def _failures(outcomes: Iterable[Outcome]) -> list[Outcome]:
+def _failures(outcomes: Iterable[TrialOutcome]) -> list[TrialOutcome]:
     return [each for each in outcomes if each.answer is TrialResult.FAILED]
 
 
-def _fail_alike(outcomes: Sequence[Outcome]) -> bool:
+def _fail_alike(outcomes: Sequence[TrialOutcome]) -> bool:
     """Whether one direction failed in every trial, as with a broken link and unlike random loss."""
     return any(directions_always_failed(outcomes))
 
 
-def _has_good_hop(outcomes: Iterable[Outcome]) -> bool:
+def _has_good_hop(outcomes: Iterable[TrialOutcome]) -> bool:
     return any(hop.result is Result.OK for each in outcomes for hop in each.ring.hops)
 
 
-def _are_down(outcomes: Iterable[Outcome]) -> bool:
+def _are_down(outcomes: Iterable[TrialOutcome]) -> bool:
     return all(hop.result is Result.DOWN for each in outcomes for hop in each.failed_hops)
 
 
-def _is_lit(lane: LaneProfile) -> bool:
+def _is_powered(lane: LaneProfile) -> bool:
     return lane.obstacle in (SkipReason.GPU_OWNED, SkipReason.HELD)
 
 
@@ -119,7 +121,7 @@ class Check:
         self._flow_labels = dict(case.flow_labels)
         self._side_by_side = case.spec.max_workers > 1
         self._reference: float | None = None
-        self._own: list[Outcome] = []  # the trials that it was in
+        self._own: list[TrialOutcome] = []  # the trials that it was in
 
     def run(self) -> Steps[Conclusion]:
         conclusion = yield from self._with_witnesses()
@@ -166,7 +168,7 @@ class Check:
                     again = yield from self._try(self._with_each(each.trial.other for each in passes[:2]))
                     if passes and not _any(TrialResult.PASSED, again):
                         return Conclusion(NoFault.UNSURE)
-                    batches = 0 if self._case.has_fault(Scope.DOMAIN) else MOST_BATCHES
+                    batches = 0 if self._case.has_fault(Scope.DOMAIN) else MAX_BATCHES
                     if (yield from self._keeps_failing(outcomes, pair, batches)):
                         return None
                     return Conclusion(Scope.DOMAIN, [*outcomes, *control, *passes], pair)
@@ -180,7 +182,7 @@ class Check:
             control, of_mates = yield from self._try_control(case.pairs[0])
             if control.answer is TrialResult.PASSED:
                 return (yield from self._locate(case.pairs[0], [control], of_mates))
-        isolated: list[Outcome] = []
+        isolated: list[TrialOutcome] = []
         for pair in case.pairs:
             if case.timed and not (yield from self._take_reference(pair)):
                 continue
@@ -196,7 +198,7 @@ class Check:
                 isolated += [*before, control]
         return (yield from self._without_a_good_pair(isolated)) if isolated else Conclusion(NoFault.UNSURE)
 
-    def _try_control(self, pair: Pair) -> Steps[tuple[Outcome, list[Outcome]]]:
+    def _try_control(self, pair: Pair) -> Steps[tuple[TrialOutcome, list[TrialOutcome]]]:
         """Try the witnesses with each other, and beside that a mate with one of them."""
         mates = [] if self._has_mate_in(pair) else self._free_mates()[:1]
         control, *of_mates = yield from self._try([Trial(*pair), *(Trial(mate, pair[0]) for mate in mates)])
@@ -208,7 +210,7 @@ class Check:
     def _has_mate_in(self, pair: Pair) -> bool:
         return any(self._case.topology.share_leaf(self._me, name) for name in pair)
 
-    def _without_a_good_pair(self, isolated: list[Outcome]) -> Steps[Conclusion]:
+    def _without_a_good_pair(self, isolated: list[TrialOutcome]) -> Steps[Conclusion]:
         """Conclude when all witnesses fail. If they are all on one other leaf, that leaf may be the cause."""
         leaves = {self._case.topology.domain(each.trial.other) for each in isolated}
         if len(leaves) == 1 and "" not in leaves and (mates := self._free_mates()):
@@ -236,7 +238,9 @@ class Check:
         self._reference = fastest_seconds(control.ring.hops)
         return control.answer is TrialResult.PASSED
 
-    def _locate(self, pair: Pair, so_far: list[Outcome], of_mates: list[Outcome]) -> Steps[Conclusion]:
+    def _locate(
+        self, pair: Pair, so_far: list[TrialOutcome], of_mates: list[TrialOutcome]
+    ) -> Steps[Conclusion]:
         """Decide between a node fault and a domain fault, after failing with witnesses that pass together."""
         of_mates = yield from self._try_more_mates(pair, of_mates)
         # With one worker, six more deadlines in every round would leave no time for the other rails.
@@ -259,7 +263,7 @@ class Check:
             return (yield from self._among_mates(pair, so_far + again, nearby, of_mates))
         return (yield from self._alone(pair, so_far + again, nearby))
 
-    def _try_more_mates(self, pair: Pair, of_mates: list[Outcome]) -> Steps[list[Outcome]]:
+    def _try_more_mates(self, pair: Pair, of_mates: list[TrialOutcome]) -> Steps[list[TrialOutcome]]:
         """Look for a sign that the leaf forwards, if the first mate gave none: its port may be dead too."""
         mates = self._free_mates()
         rest = [name for name in mates[1:] if name not in self._case.failing_mates]
@@ -269,10 +273,12 @@ class Check:
         trials = [*(Trial(mate, pair[1]) for mate in rest), Trial(mates[0], rest[0])]
         return of_mates + (yield from self._try(trials))
 
-    def _shows_life(self, of_mates: Sequence[Outcome]) -> bool:
+    def _shows_life(self, of_mates: Sequence[TrialOutcome]) -> bool:
         return _any(TrialResult.PASSED, of_mates) or (not self._case.timed and _has_good_hop(of_mates))
 
-    def _cut_off_with(self, passing: Outcome, pair: Pair, so_far: list[Outcome]) -> Steps[Conclusion]:
+    def _cut_off_with(
+        self, passing: TrialOutcome, pair: Pair, so_far: list[TrialOutcome]
+    ) -> Steps[Conclusion]:
         """Conclude for a lane that fails with the witnesses, but passes with one member."""
         theirs = yield from self._try([Trial(passing.trial.other, witness) for witness in pair])
         if not _all(TrialResult.FAILED, theirs):
@@ -300,13 +306,13 @@ class Check:
         others.sort(key=lambda name: any(topology.share_leaf(name, each) for each in pair))
         return others[:NEIGHBOURS]
 
-    def _keeps_failing(self, failures: list[Outcome], pair: Pair, batches: int) -> Steps[NoFault | None]:
+    def _keeps_failing(self, failures: list[TrialOutcome], pair: Pair, batches: int) -> Steps[NoFault | None]:
         """Try the witnesses some more, to rule out a bad uplink. Return None if all trials fail alike."""
         if self._case.port_down or self._case.timed or not self._side_by_side or not _are_down(failures):
             return None
         done = 0
         while _fail_alike(failures):
-            if done >= (MOST_BATCHES if _has_good_hop(failures) else batches):
+            if done >= (MAX_BATCHES if _has_good_hop(failures) else batches):
                 return None
             outcomes = yield from self._try(self._with_each((pair * BATCH)[:BATCH]))
             if _any(TrialResult.PASSED, outcomes):
@@ -324,12 +330,12 @@ class Check:
         """
         return [pair[each % 2] for each in range(missing_neighbours)] if self._side_by_side else []
 
-    def _fails_as_before(self, outcomes: list[Outcome]) -> bool:
+    def _fails_as_before(self, outcomes: list[TrialOutcome]) -> bool:
         fault, kinds = self._case.fault, {Kind(hop.result) for each in outcomes for hop in each.failed_hops}
         return fault is not None and fault.scope is Scope.NODE and kinds == {fault.kind}
 
     def _among_mates(
-        self, pair: Pair, so_far: list[Outcome], nearby: list[Outcome], of_mates: list[Outcome]
+        self, pair: Pair, so_far: list[TrialOutcome], nearby: list[TrialOutcome], of_mates: list[TrialOutcome]
     ) -> Steps[Conclusion]:
         """Conclude for a lane that passes with no mate either. It is to blame only if its leaf forwards."""
         case, outcomes = self._case, so_far + nearby
@@ -340,20 +346,20 @@ class Check:
             if not self._has_mate_in(pair) and not _any(TrialResult.FAILED, nearby):
                 if case.timed or not self._side_by_side:
                     return Conclusion(NoFault.UNSURE)
-                if doubt := (yield from self._keeps_failing(_failures(so_far), pair, MOST_BATCHES)):
+                if doubt := (yield from self._keeps_failing(_failures(so_far), pair, MAX_BATCHES)):
                     return Conclusion(doubt)
             shown = [each for each in of_mates if each not in outcomes]
-            return Conclusion(Scope.NODE, outcomes + shown, pair, leaf=Leaf.WORKS)
+            return Conclusion(Scope.NODE, outcomes + shown, pair, leaf=LeafState.WORKS)
         failing = case.failing_mates | {each.trial.one for each in _failures(of_mates)}
-        if case.port_down and not of_mates and any(map(_is_lit, case.mates.values())):
+        if case.port_down and not of_mates and any(map(_is_powered, case.mates.values())):
             return Conclusion(Scope.NODE, outcomes, pair)  # its mates run jobs, so the leaf has power
         if failing and len(failing) >= min(2, len(case.mates)):
             return Conclusion(Scope.DOMAIN, outcomes + of_mates, pair)
         if _any(TrialResult.UNSURE, of_mates):
             return Conclusion(NoFault.UNSURE)
-        return Conclusion(Scope.UNRESOLVED, outcomes, pair, leaf=Leaf.DOUBTED)
+        return Conclusion(Scope.UNRESOLVED, outcomes, pair, leaf=LeafState.DOUBTED)
 
-    def _alone(self, pair: Pair, so_far: list[Outcome], nearby: list[Outcome]) -> Steps[Conclusion]:
+    def _alone(self, pair: Pair, so_far: list[TrialOutcome], nearby: list[TrialOutcome]) -> Steps[Conclusion]:
         """Conclude for a lane that knows no mate, and passes with no neighbour. See failing_peers.py."""
         outcomes = so_far + nearby
         if self._case.port_down:
@@ -366,12 +372,12 @@ class Check:
             return Conclusion(NoFault.MIXED)
         is_new = not self._case.has_fault(Scope.NODE)
         # Behind a bad uplink a lane is checked in every round, and one check would fail throughout by chance.
-        batches = MOST_BATCHES if self._case.is_lossy else 0
+        batches = MAX_BATCHES if self._case.is_lossy else 0
         if is_new and (doubt := (yield from self._keeps_failing(_failures(outcomes), pair, batches))):
             return Conclusion(doubt)
         return Conclusion(Scope.NODE, outcomes, pair)
 
-    def _with_a_pass(self, outcomes: list[Outcome]) -> Steps[Conclusion]:
+    def _with_a_pass(self, outcomes: list[TrialOutcome]) -> Steps[Conclusion]:
         """Check the path to each partner that the lane failed with, now that its port is known to work."""
         partners = self._case.partners
         passed = [each.trial.other for each in outcomes if each.answer is TrialResult.PASSED]
@@ -430,9 +436,9 @@ class Check:
         """
         return [Trial(self._me, other, self._flow_labels.pop(other, None)) for other in others]
 
-    def _try(self, wanted: list[Trial]) -> Steps[list[Outcome]]:
+    def _try(self, wanted: list[Trial]) -> Steps[list[TrialOutcome]]:
         if not wanted or (self._case.port_down and wanted[0].one == self._me):
-            return [Outcome(trial, TrialResult.FAILED, Ring()) for trial in wanted]
+            return [TrialOutcome(trial, TrialResult.FAILED, Ring()) for trial in wanted]
         rings = []
         # Trials that share a port would slow each other.
         for batch in [[trial] for trial in wanted] if self._case.timed else [wanted]:

@@ -7,8 +7,8 @@ from collections.abc import Collection, Iterable, Sequence
 from ringwatch.model.faults import Fault, FaultProgress, Kind, LaneState, Scope
 from ringwatch.model.rings import LaneProfile
 from ringwatch.rings.blame.hysteresis import record_failure, record_inconclusive, record_pass
-from ringwatch.rings.blame.judge import Outcome, TrialResult
-from ringwatch.rings.blame.witnesses import NEIGHBOURS, Peers, is_wide
+from ringwatch.rings.blame.judge import TrialOutcome, TrialResult
+from ringwatch.rings.blame.witnesses import NEIGHBOURS, PeerAnswers, has_reached_many
 
 WINDOW = 120  # rings
 LOSSES = 16  # in the window, to raise `flaky`
@@ -35,7 +35,7 @@ class InsideLosses:
         self._lost = {name: self._lost.get(name, deque(maxlen=INSIDE_TRIALS)) for name in self.partners}
         return (self.partners * NEIGHBOURS)[:NEIGHBOURS]
 
-    def note(self, outcomes: Iterable[Outcome]) -> None:
+    def note(self, outcomes: Iterable[TrialOutcome]) -> None:
         for each in outcomes:
             if each.answer in (TrialResult.PASSED, TrialResult.FAILED) and each.trial.other in self._lost:
                 self._lost[each.trial.other].append(each.answer is TrialResult.FAILED)
@@ -98,7 +98,7 @@ def is_lossy(saved: LaneState) -> bool:
     return len({peer for ring, peer in saved.losses if ring > saved.rings - LOSSY_RINGS}) >= LOSSY_LOSSES
 
 
-def is_suspect(saved: LaneState, peers: Peers) -> bool:
+def is_suspect(saved: LaneState, peers: PeerAnswers) -> bool:
     """Whether the lane has reached half of both thresholds that would blame its own port for `flaky`."""
     lost, rates = _unforgiven_losses(saved, peers), _neighbours_rates(peers)
     if lost < LOSSES / 2 or not rates or (saved.flaky.fault and saved.flaky.fault.scope is Scope.NODE):
@@ -106,34 +106,36 @@ def is_suspect(saved: LaneState, peers: Peers) -> bool:
     return lost >= WORSE_THAN_NEIGHBOURS / 2 * statistics.median(rates) * min(saved.rings, WINDOW)
 
 
-def equally_lossy(saved: LaneState, peers: Peers) -> dict[str, LaneProfile]:
+def equally_lossy(saved: LaneState, peers: PeerAnswers) -> dict[str, LaneProfile]:
     """Return the members that answered and lose at least half as many hops as this lane."""
     own = loss_rate(saved, len(peers.topology))
     return {name: lane for name, lane in peers.free.items() if own and 2 * (lane.loss_rate or 0) >= own}
 
 
-def judge_losses(saved: LaneState, peers: Peers, inside: InsideLosses, now: float, interval: float) -> None:
+def judge_losses(
+    saved: LaneState, peers: PeerAnswers, inside: InsideLosses, now: float, interval: float
+) -> None:
     """Raise `flaky`, or narrow it down to this node."""
     current, fault = saved.flaky.fault, _flaky_fault(saved, peers, inside)
     if fault and (current is None or (current.scope, fault.scope) == (Scope.UNRESOLVED, Scope.NODE)):
         record_failure(saved.flaky, fault, now, interval)
 
 
-def _unforgiven_losses(saved: LaneState, peers: Peers) -> int:
+def _unforgiven_losses(saved: LaneState, peers: PeerAnswers) -> int:
     return _count_losses([loss for loss in saved.losses if loss[0] > saved.forgiven], len(peers.topology))
 
 
-def _neighbours_rates(peers: Peers) -> list[float]:
+def _neighbours_rates(peers: PeerAnswers) -> list[float]:
     lanes = peers.neighbours.values()
     return [each.loss_rate for each in lanes if each.loss_rate is not None and not each.quarantined]
 
 
-def _flaky_fault(saved: LaneState, peers: Peers, inside: InsideLosses) -> Fault | None:
+def _flaky_fault(saved: LaneState, peers: PeerAnswers, inside: InsideLosses) -> Fault | None:
     cluster_size = len(peers.topology)
     lost = _unforgiven_losses(saved, peers)
     if lost < LOSSES:
         return None
-    if not is_wide(saved, peers) and not any(peer in saved.reached for _, peer in saved.losses):
+    if not has_reached_many(saved, peers) and not any(peer in saved.reached for _, peer in saved.losses):
         return None  # those peers may be on another fabric
     rings = min(saved.rings, WINDOW)
     evidence = f"{lost} hops failed in the last {rings} rings"

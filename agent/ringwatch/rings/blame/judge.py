@@ -8,7 +8,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ringwatch.model.backends import BackendSpec
-from ringwatch.model.rings import End, Hop, Report, Result, Ring, SkipReason, Train
+from ringwatch.model.rings import End, Hop, Report, Result, Ring, SkipReason, TrainRate
 
 SLOW_FACTOR = 5  # a 25G card among 100G ones is not slow
 
@@ -96,7 +96,7 @@ def _hop(sender: str, receiver: str, reports: Mapping[str, Report]) -> Hop:
     )
 
 
-def train_between(sender: Report, receiver: Report) -> Train | None:
+def train_between(sender: Report, receiver: Report) -> TrainRate | None:
     """Return a hop's train, with what both ends know of their ports."""
     if (train := sender.sent.train) is None:
         return None
@@ -124,31 +124,31 @@ class TrialResult(Enum):
     ABSENT = auto()  # the other member is not free to be probed
 
 
-class Outcome(NamedTuple):
+class TrialOutcome(NamedTuple):
     trial: Trial
     answer: TrialResult
     ring: Ring
     failed_hops: tuple[Hop, ...] = ()
 
 
-def directions_always_failed(outcomes: Sequence[Outcome]) -> tuple[bool, bool]:
+def directions_always_failed(outcomes: Sequence[TrialOutcome]) -> tuple[bool, bool]:
     """Whether the hop from the trial's first member failed every time, and whether the hop to it did."""
     outward = all(any(hop.sender == each.trial.one for hop in each.failed_hops) for each in outcomes)
     inward = all(any(hop.receiver == each.trial.one for hop in each.failed_hops) for each in outcomes)
     return outward, inward
 
 
-def read_trial(trial: Trial, ring: Ring, spec: BackendSpec, reference_seconds: float | None) -> Outcome:
+def read_trial(trial: Trial, ring: Ring, spec: BackendSpec, reference_seconds: float | None) -> TrialOutcome:
     """Grade a trial's ring. It can be slow only against `reference_seconds`, the witnesses' own time."""
     failed = [hop for hop in ring.hops if hop.result.failed and hop.result is not Result.SLOW]
     slow = [replace(hop, result=Result.SLOW) for hop in ring.hops if is_slow(hop, reference_seconds, spec)]
     if failed or slow:
-        return Outcome(trial, TrialResult.FAILED, ring, tuple(failed or slow))
+        return TrialOutcome(trial, TrialResult.FAILED, ring, tuple(failed or slow))
     if ring.hops and all(hop.result is not Result.SKIPPED for hop in ring.hops):
         # A hop that a job's traffic or a busy CPU has slowed is no failure, but no pass either.
         limit = slow_threshold(reference_seconds, spec) if reference_seconds else math.inf
         is_late = any((hop.seconds or 0) > limit for hop in ring.hops)
-        return Outcome(trial, TrialResult.UNSURE if is_late else TrialResult.PASSED, ring)
+        return TrialOutcome(trial, TrialResult.UNSURE if is_late else TrialResult.PASSED, ring)
     theirs = ring.left_out.get(trial.other)
     absent = theirs.reason not in TRANSIENT_REASONS if theirs else not ring.left_out
-    return Outcome(trial, TrialResult.ABSENT if absent else TrialResult.UNSURE, ring)
+    return TrialOutcome(trial, TrialResult.ABSENT if absent else TrialResult.UNSURE, ring)

@@ -8,16 +8,16 @@ from dataclasses import replace
 
 from ringwatch.model.backends import BackendSpec
 from ringwatch.model.catalogue import ring as causes
-from ringwatch.model.faults import Fault, FaultProgress, Kind, LaneState, Leaf, Scope
+from ringwatch.model.faults import Fault, FaultProgress, Kind, LaneState, LeafState, Scope
 from ringwatch.model.findings import Finding
 from ringwatch.model.rings import Hop, Lane, LaneProfile, Result, Ring, SkipReason
 from ringwatch.model.text import counted
 from ringwatch.rings.blame import flaky, hysteresis
 from ringwatch.rings.blame.case import UNSURE_CHECKS, Case, Suspicion, case_of, recent_partners
 from ringwatch.rings.blame.check import Conclusion, NoFault
-from ringwatch.rings.blame.judge import Outcome, TrialResult, directions_always_failed
+from ringwatch.rings.blame.judge import TrialOutcome, TrialResult, directions_always_failed
 from ringwatch.rings.blame.outage import Outage
-from ringwatch.rings.blame.witnesses import Peers, is_proven
+from ringwatch.rings.blame.witnesses import PeerAnswers, is_proven
 
 CAUSES_BY_SCOPE = {
     Scope.DOMAIN: causes.DOMAIN_FAULT,
@@ -36,7 +36,7 @@ MAX_FLOW_LABELS = 16
 MAX_PAST_PARTNERS = 16
 
 
-def fault_of(scope: Scope, conclusion: Conclusion, saved: LaneState, peers: Peers) -> Fault:
+def fault_of(scope: Scope, conclusion: Conclusion, saved: LaneState, peers: PeerAnswers) -> Fault:
     """Build the fault for a conclusion, with its evidence."""
     hops = [hop for each in conclusion.outcomes if each.trial.one == peers.me for hop in each.failed_hops]
     results = Counter(hop.result for hop in hops)
@@ -69,13 +69,13 @@ def finding_of(fault: Fault, lane: Lane) -> Finding:
     return cause.found(f"{lane} is {fault.kind}: {fault.evidence}", lane.device, port=lane.port)
 
 
-def _leaf_sentences(scope: Scope, conclusion: Conclusion, peers: Peers) -> Iterator[str]:
+def _leaf_sentences(scope: Scope, conclusion: Conclusion, peers: PeerAnswers) -> Iterator[str]:
     leaf = peers.topology.domain(peers.me)
     if scope is Scope.DOMAIN and leaf:
         yield f"other nodes on {leaf} fail too"
     if conclusion.together:
         yield f"{counted(len(conclusion.together), 'other node')} or more began to fail at the same moment"
-    if conclusion.leaf is Leaf.DOUBTED:
+    if conclusion.leaf is LeafState.DOUBTED:
         yield f"nothing shows that {leaf or 'its leaf'} and its uplinks work"
 
 
@@ -90,7 +90,7 @@ def _local_readings(lane: Lane, hops: Sequence[Hop], peers_mtus: Sequence[int]) 
         yield lane.caveat
 
 
-def _trial_sentences(outcomes: Sequence[Outcome]) -> Iterator[str]:
+def _trial_sentences(outcomes: Sequence[TrialOutcome]) -> Iterator[str]:
     """Yield a sentence for each run of like trials, in order. Each kind of error is quoted once."""
     reported = set()
     ran = (
@@ -110,7 +110,7 @@ def _trial_sentences(outcomes: Sequence[Outcome]) -> Iterator[str]:
         yield sentence
 
 
-def _is_reporting_end(outcomes: Sequence[Outcome], me: str) -> bool:
+def _is_reporting_end(outcomes: Sequence[TrialOutcome], me: str) -> bool:
     """Whether this end reports a broken path.
 
     Both ends find it. The sender reports it, or the lower name if both directions fail.
@@ -139,7 +139,7 @@ class FaultState:
         self._silence_under_check: float | None = None  # by its start
         self._check_began = 0.0
         self._inside = flaky.InsideLosses()
-        self._leaf: Leaf | None = None  # by the latest check that had a result; None if one is awaited
+        self._leaf: LeafState | None = None  # by the latest check that had a result; None if one is awaited
 
     @property
     def faults(self) -> list[Fault]:
@@ -201,29 +201,29 @@ class FaultState:
         return bool(self._suspicion) or self.is_open
 
     @property
-    def leaf(self) -> Leaf:
+    def leaf(self) -> LeafState:
         """What the checks say of the leaf, for the node's fitness."""
         own = self.saved.own
         if own.has_proven(Scope.DOMAIN):
-            return Leaf.FAILED
+            return LeafState.FAILED
         if own.pending and own.pending.scope is Scope.NODE and not own.fault:
-            return Leaf.DOUBTED  # its leaf has only just come back
+            return LeafState.DOUBTED  # its leaf has only just come back
         if self._leaf is None:
-            return Leaf.CHECKING if self.saved.lane.is_down and not own.fault else Leaf.UNKNOWN
+            return LeafState.CHECKING if self.saved.lane.is_down and not own.fault else LeafState.UNKNOWN
         return self._leaf
 
     @property
-    def leaf_for_other_lanes(self) -> Leaf:
+    def leaf_for_other_lanes(self) -> LeafState:
         """What this lane can tell a GPU backend's lane on the same rail."""
         saved, leaf = self.saved, self.leaf
-        if leaf in (Leaf.FAILED, Leaf.DOUBTED):
+        if leaf in (LeafState.FAILED, LeafState.DOUBTED):
             return leaf
         if saved.own.fault and saved.own.fault.is_own:
-            return Leaf.WORKS
+            return LeafState.WORKS
         if flaky.is_lossy(saved):
-            return Leaf.DOUBTED
+            return LeafState.DOUBTED
         passes = all(self.outage.passed_in_ring) and not saved.lane.obstacle and not self.wants_check
-        return Leaf.WORKS if passes else Leaf.UNKNOWN
+        return LeafState.WORKS if passes else LeafState.UNKNOWN
 
     def is_troubled(self, now: float) -> bool:
         """Whether the lane seems to carry nothing beyond its leaf, whether or not a check has said why."""
@@ -274,7 +274,7 @@ class FaultState:
         return True
 
     def begin_check(
-        self, peers: Peers, now: float = 0, lossy: Mapping[str, LaneProfile] | None = None
+        self, peers: PeerAnswers, now: float = 0, lossy: Mapping[str, LaneProfile] | None = None
     ) -> Case:
         """`lossy` are the other members that lose many hops, for a lane that knows no mate."""
         outage, case = self.outage, case_of(self.saved, self._suspicion, peers, self._spec)
@@ -295,10 +295,10 @@ class FaultState:
             insiders=self._inside.choose(free) if flaky.is_suspect(self.saved, peers) else (),
         )
 
-    def conclude(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
+    def conclude(self, conclusion: Conclusion, peers: PeerAnswers, now: float) -> None:
         conclusion = self._weigh_silence(conclusion, now)
         saved, unsure = self.saved, conclusion.verdict is NoFault.UNSURE
-        self._leaf = (self._leaf or Leaf.UNKNOWN) if unsure else conclusion.leaf
+        self._leaf = (self._leaf or LeafState.UNKNOWN) if unsure else conclusion.leaf
         self._inside.note(conclusion.inside)
         # A hop that failed while the check ran needs a check of its own.
         if self._suspicion is self._under_check:
@@ -320,7 +320,7 @@ class FaultState:
         if not self.wants_check:
             saved.flow_labels = {}
 
-    def record_node_fault(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
+    def record_node_fault(self, conclusion: Conclusion, peers: PeerAnswers, now: float) -> None:
         """Record the `node` verdict of a preflight check. Other verdicts must repeat over several rounds."""
         self._apply(self.saved.own, conclusion, peers, now)
         self._leaf = conclusion.leaf
@@ -354,7 +354,7 @@ class FaultState:
             return any(name != me for name in ring.faulted)
         return peer in ring.faulted
 
-    def _conclude_paths(self, conclusion: Conclusion, peers: Peers, now: float) -> None:
+    def _conclude_paths(self, conclusion: Conclusion, peers: PeerAnswers, now: float) -> None:
         for partner, progress in self.saved.paths.items():
             if partner not in conclusion.paths:
                 hysteresis.record_inconclusive(progress)
@@ -363,7 +363,7 @@ class FaultState:
             progress = self.saved.paths.setdefault(partner, FaultProgress())
             self._apply(progress, Conclusion(NoFault.CLEAN) if theirs else path, peers, now)
 
-    def _apply(self, progress: FaultProgress, conclusion: Conclusion, peers: Peers, now: float) -> None:
+    def _apply(self, progress: FaultProgress, conclusion: Conclusion, peers: PeerAnswers, now: float) -> None:
         if isinstance(conclusion.verdict, Scope):
             fault = fault_of(conclusion.verdict, conclusion, self.saved, peers)
             hysteresis.record_failure(progress, fault, now, self._interval)

@@ -128,7 +128,7 @@ def is_sound(lane: LaneProfile) -> bool:
     return not (lane.obstacle or lane.faulted or lane.troubled)
 
 
-class Peers:
+class PeerAnswers:
     """What the other members answered a suspect, just before its check."""
 
     def __init__(
@@ -185,7 +185,7 @@ def is_apart(saved: LaneState) -> bool:
 
 
 def known_pairs_first(
-    saved: LaneState, peers: Peers, doubted: Collection[str], retest: Sequence[str]
+    saved: LaneState, peers: PeerAnswers, doubted: Collection[str], retest: Sequence[str]
 ) -> list[Pair]:
     """Return witness pairs.
 
@@ -204,17 +204,19 @@ def known_pairs_first(
     return list(dict.fromkeys([*best(1)[:2], *best(0)]))[: WITNESS_PAIRS + 1]
 
 
-def unreached_members(saved: LaneState, peers: Peers) -> list[str]:
+def unreached_members(saved: LaneState, peers: PeerAnswers) -> list[str]:
     """Return the healthy members that the lane has never reached.
 
     Once it has reached most of the group, return none: the minority will report the split.
     """
-    if not saved.reached or 2 * (_count(saved, peers) + 1) > len(peers.topology):
+    if not saved.reached or 2 * (_reached_members(saved, peers) + 1) > len(peers.topology):
         return []
     return [name for name in peers.free if name not in saved.reached and name not in peers.faulted]
 
 
-def is_proven(scope: Scope, kind: Kind, failed_with: Collection[str], saved: LaneState, peers: Peers) -> bool:
+def is_proven(
+    scope: Scope, kind: Kind, failed_with: Collection[str], saved: LaneState, peers: PeerAnswers
+) -> bool:
     """Whether there is proof that the lane should work with the members that it has just failed with."""
     lane = saved.lane
     if scope is Scope.UNRESOLVED and not saved.has_passed:
@@ -231,7 +233,7 @@ def is_proven(scope: Scope, kind: Kind, failed_with: Collection[str], saved: Lan
     )
 
 
-def _works_on_its_leaf(scope: Scope, peers: Peers) -> bool:
+def _works_on_its_leaf(scope: Scope, peers: PeerAnswers) -> bool:
     """Whether a node on the same leaf proves that the link should work.
 
     A leaf's nodes may pass with each other and never beyond, so a domain fault needs a neighbour that is
@@ -240,19 +242,19 @@ def _works_on_its_leaf(scope: Scope, peers: Peers) -> bool:
     return any(mate.has_passed if scope is Scope.NODE else mate.cut_off for mate in peers.mates.values())
 
 
-def _has_worked_widely(saved: LaneState, peers: Peers) -> bool:
+def _has_worked_widely(saved: LaneState, peers: PeerAnswers) -> bool:
     """Whether the lane has reached much of the group, although none of those members is free now."""
     if is_apart(saved) or peers.free.keys() & saved.reached:
         return False
-    return is_wide(saved, peers)
+    return has_reached_many(saved, peers)
 
 
-def is_wide(saved: LaneState, peers: Peers) -> bool:
+def has_reached_many(saved: LaneState, peers: PeerAnswers) -> bool:
     """Whether it has passed with so many members that the group seems to be one fabric."""
     # The count is 0 if those members have all been replaced, or if the state file does not list them.
-    count = _count(saved, peers)
+    count = _reached_members(saved, peers)
     return saved.has_passed and (count == 0 or count >= min(ENOUGH_REACHED, len(peers.topology) / 2))
 
 
-def _count(saved: LaneState, peers: Peers) -> int:
+def _reached_members(saved: LaneState, peers: PeerAnswers) -> int:
     return sum(name in peers.topology for name in saved.reached)

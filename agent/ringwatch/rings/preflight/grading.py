@@ -9,7 +9,7 @@ from typing import NamedTuple
 from msgspec.structs import replace
 
 from ringwatch.model.backends import BackendSpec
-from ringwatch.model.faults import Fault, Kind, LaneState, Leaf, Scope
+from ringwatch.model.faults import Fault, Kind, LaneState, LeafState, Scope
 from ringwatch.model.findings import Finding, Severity
 from ringwatch.model.protocol import Grade, LaneResult
 from ringwatch.model.rings import AdmissionOverride, Lane, Obstacle, Result, Ring, SkipReason
@@ -17,7 +17,7 @@ from ringwatch.rings.blame.case import MAX_PARTNERS, Suspicion, case_of, recent_
 from ringwatch.rings.blame.check import Conclusion, NoFault
 from ringwatch.rings.blame.judge import bandwidth, fastest_seconds, with_slow_hops
 from ringwatch.rings.blame.state import fault_of, finding_of
-from ringwatch.rings.blame.witnesses import Peers
+from ringwatch.rings.blame.witnesses import PeerAnswers
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.lane import GONE, LaneRecord, Lanes, OwnRing, why_skipped
 from ringwatch.rings.peers import PartnerFinder
@@ -163,7 +163,10 @@ async def localize_failure(
             continue  # a NIC's port also goes down while the NIC moves into a pod
         if conclusion.verdict is Scope.NODE:
             record.fault_state.record_node_fault(conclusion, peers, lanes.wall())
-            if record.fault_state.leaf in (Leaf.FAILED, Leaf.DOUBTED):  # its leaf has only just come back
+            if record.fault_state.leaf in (
+                LeafState.FAILED,
+                LeafState.DOUBTED,
+            ):  # its leaf has only just come back
                 conclusion = dataclasses.replace(conclusion, verdict=Scope.DOMAIN)
         if faults := _faults(conclusion, saved, peers):
             return Localization(faults)
@@ -206,7 +209,7 @@ def _failed_with(own: OwnRing) -> list[str]:
     return [hop.partner_of(own.me) for hop in own.hops if hop.result.failed]
 
 
-def _faults(conclusion: Conclusion, saved: LaneState, peers: Peers) -> tuple[Fault, ...]:
+def _faults(conclusion: Conclusion, saved: LaneState, peers: PeerAnswers) -> tuple[Fault, ...]:
     return tuple(
         fault_of(each.verdict, each, saved, peers)
         for each in (conclusion, *conclusion.paths.values())

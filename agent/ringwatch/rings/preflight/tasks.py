@@ -29,7 +29,7 @@ POLL_CYCLE = 4  # seconds in which every task is polled once
 MISSED_POLLS = 3
 
 
-class _Lease(NamedTuple, Generic[T]):
+class _TaskLease(NamedTuple, Generic[T]):
     task: asyncio.Task[T]
     timer: asyncio.TimerHandle
 
@@ -43,7 +43,7 @@ class LeasedTasks(Generic[T]):
 
     def __init__(self, lease_seconds: float) -> None:
         self._lease_seconds = lease_seconds
-        self._leases: dict[str, _Lease[T]] = {}
+        self._leases: dict[str, _TaskLease[T]] = {}
         self._running: dict[asyncio.Task[T], Hashable] = {}
 
     def begin(self, task_id: str, what: Hashable, work: Callable[[], Coroutine[None, None, T]]) -> None:
@@ -90,7 +90,7 @@ class LeasedTasks(Generic[T]):
         if lease := self._leases.get(task_id):
             lease.timer.cancel()
         timer = asyncio.get_running_loop().call_later(self._lease_seconds, self.dismiss, task_id)
-        self._leases[task_id] = _Lease(task, timer)
+        self._leases[task_id] = _TaskLease(task, timer)
 
     def _ended(self, task: asyncio.Task[T]) -> None:
         del self._running[task]

@@ -9,15 +9,15 @@ from ringwatch.model.rings import LaneProfile, Profile, Ring
 from ringwatch.rings.coordinator import Coordinator
 from ringwatch.rings.lane import LaneRecord, Lanes
 from ringwatch.rings.peers import MAX_ASKED, PartnerFinder
-from ringwatch.rings.speed.rule import SLOW_SHARE, Grade, is_the_host
+from ringwatch.rings.speed.rule import SLOW_SHARE, Pace, is_host_bound
 
 log = logging.getLogger(__name__)
 
 TRIAL_WINDOW = (0.25, 0.45)  # of a round: after its rings, and before the sweep
-STRANGERS = 4  # asked besides the neighbours, since a leaf may have only one other node
+SAMPLED = 4  # asked besides the neighbours, since a leaf may have only one other node
 
 # Where the leaf is unknown, any member that is no faster than this node may be behind the same uplinks.
-MOST_DOUBTFUL = 8
+MAX_DOUBTFUL = 8
 SLOW_TRIALS = 2  # with each of them, of at most one more
 REST_ROUNDS = 240  # after a search of all members that named nobody
 
@@ -46,7 +46,7 @@ class SpeedChecker:
         """Run this round's trials."""
         self._resting = {rail: left - 1 for rail, left in self._resting.items() if left > 1}
         records = self.lanes.records()
-        is_host = is_the_host([record.speed for record in records.values()])
+        is_host = is_host_bound([record.speed for record in records.values()])
         for rail, record in records.items():
             is_free = not (record.lane.obstacle or record.fault_state.faulted or rail in self._resting)
             if is_free and record.speed.wants_trial and not is_host:
@@ -61,10 +61,10 @@ class SpeedChecker:
         topology = self.finder.peer_table.topology(rail)
         knows_leaf = bool(topology.domain(me))
         near = topology.mates(me) if knows_leaf else topology.neighbours(me)
-        near = rng.sample(near, min(len(near), STRANGERS))
+        near = rng.sample(near, min(len(near), SAMPLED))
         members = list(self.coordinator.cluster.members)
-        strangers = [name for name in rng.sample(members, min(len(members), STRANGERS)) if name != me]
-        answers = await self._ask([*near, *strangers], record)
+        others = [name for name in rng.sample(members, min(len(members), SAMPLED)) if name != me]
+        answers = await self._ask([*near, *others], record)
         names = _fast_first({name: lane for name, (_, lane) in answers.items()}, near, record.speed.link_rate)
         product = self.coordinator.profile().config.product
         # Another model of server may reach more by design.
@@ -85,11 +85,11 @@ class SpeedChecker:
         speed, rail = record.speed, record.lane.rail
         others = [name for name in self.coordinator.cluster.members if name != self._me]
         doubtful: list[str] = []
-        while others and len(doubtful) <= MOST_DOUBTFUL:
+        while others and len(doubtful) <= MAX_DOUBTFUL:
             answers = await self._ask(others[:MAX_ASKED], record)
             doubtful += [name for name, (_, lane) in answers.items() if not speed.is_unhindered(lane)]
             del others[:MAX_ASKED]
-        is_alone = len(doubtful) <= MOST_DOUBTFUL
+        is_alone = len(doubtful) <= MAX_DOUBTFUL
         for name in doubtful:
             is_alone = is_alone and await self._is_slow_with(name, record)
         if not is_alone:
@@ -102,7 +102,7 @@ class SpeedChecker:
         slow = 0
         for _ in range(SLOW_TRIALS + 1):
             ring = await self._trial(self._me, name, record.lane.rail)
-            slow += record.speed.grade_trial(ring, self._me) is Grade.SLOW
+            slow += record.speed.grade_trial(ring, self._me) is Pace.SLOW
             if slow == SLOW_TRIALS:
                 return True
         return False
