@@ -45,7 +45,8 @@ class WorkerTimeoutError(WorkerError):
 def command(script: str, *, python: str | None = None, site_packages: bool = False) -> list[str]:
     """Return the command line of a script in `workers/`.
 
-    One that needs no site-packages is a ring's worker. It starts in every round, so it takes the quick way.
+    A script that needs no site-packages skips them, and runs through quick_start.py. Ring workers start in
+    every round, so their start must be cheap.
     """
     quick = [] if site_packages else ["-S", str(WORKERS / "quick_start.py")]
     return [python or sys.executable, *quick, str(WORKERS / f"{script}.py")]
@@ -112,10 +113,7 @@ class Worker(asyncio.SubprocessProtocol):
 
     @property
     def alive(self) -> bool:
-        """Whether the worker or a child runs.
-
-        A wrapper script may end before the child that has the device.
-        """
+        """Whether the worker or a child runs. A wrapper script may end before the child with the device."""
         return not self._has_exited or (not self._gone.is_set() and self._signal_group(0))
 
     @property
@@ -153,7 +151,7 @@ class Worker(asyncio.SubprocessProtocol):
         """Ask the worker to end, then kill it. False means that the kernel still holds it (state D)."""
         if self._stopping is None:
             self._stopping = asyncio.create_task(self._end())
-        # A caller that is cancelled must not leave the worker asked but never killed.
+        # Shielded, so that SIGKILL still follows SIGTERM if the caller is cancelled.
         await asyncio.shield(self._stopping)
         return not self.alive
 
@@ -229,6 +227,7 @@ class _Lifeline:
         self.workers_end, self._own_end = io.FileIO(reading), io.FileIO(writing, "w")
 
     def tie(self, group: int) -> None:
+        """Have the kernel send SIGKILL to the group when the agent's end of the pipe closes."""
         if self.workers_end.closed:  # the start was called off
             return
         with self.workers_end as end, contextlib.suppress(ProcessLookupError):
@@ -316,7 +315,7 @@ async def receive(worker: Worker, kind: type[Message], timeout: float, starved_s
 
 
 class KilledWorker:
-    """A worker that outlived SIGKILL. Even to exit it needs CPU time, so it may not be stuck at all."""
+    """A worker that outlived SIGKILL. It needs CPU time to exit, so it may be starved and not stuck."""
 
     def __init__(self, pid: int) -> None:
         self._pid = pid

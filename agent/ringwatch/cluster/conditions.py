@@ -69,10 +69,7 @@ NOT_WATCHED = ConditionValue(UNKNOWN, "NotWatched", "the gpu collector is disabl
 
 
 def _summary(findings: Sequence[Finding]) -> str:
-    """List the causes and devices.
-
-    The evidence is left out: each change in its numbers would cost a write.
-    """
+    """List the causes and devices. The evidence is left out, since each change in it would cost a write."""
     named = (f"{each.cause} on {each.device}" if each.device else each.cause for each in findings)
     return "; ".join(dict.fromkeys(named))[:MAX_MESSAGE]
 
@@ -369,7 +366,7 @@ class ConditionReporter:
         return snapshot
 
     async def close(self) -> None:
-        """The conditions stay: a fault does not end with the agent."""
+        """Leave the conditions on the Node, since a fault does not end with the agent."""
 
 
 def _urgent(snapshot: Snapshot) -> set[tuple[str, str, bool]]:

@@ -157,7 +157,7 @@ class _SupersededError(Exception):
 
 
 class HungReadGuard:
-    """Keeps one read that waits for firmware from costing a collector the rest of its reading.
+    """Lets a collector finish its reading although one read waits for firmware.
 
     It runs a job of many calls on a thread. When a call blocks, a new thread repeats the job without it.
     """
@@ -225,10 +225,7 @@ class Training:
         self._ends = time.monotonic() + TRAINING_SECONDS if is_new else None
 
     def goes_on(self, *, up: bool, enabled: bool = True) -> bool:
-        """Return whether the link may still be training.
-
-        The time runs from switch-on until it is first up.
-        """
+        """Return whether the link may still be training. Its time starts when it is switched on."""
         if up or self._ends is None:
             self._ends = None
             return False

@@ -163,7 +163,7 @@ class GpuCollector:
             return reading
         is_first = not self._listed_at_scan
         self._next_scan = time.monotonic() + SCAN_INTERVAL
-        with contextlib.suppress(CollectorError):  # NVML's answer is good without the bus's.
+        with contextlib.suppress(CollectorError):  # NVML's reading is valid even if the scan fails.
             await self._scan_bus()
         lacks_some = len(self._bus.driven) > len(reading.gpus)
         # After a restart, NVML may no longer list a lost GPU.

@@ -55,12 +55,12 @@ class InfinibandSwitches:
         return [link.seen for link in self._links.values() if link.seen]
 
     def mad_port(self, device: str, port: int | None) -> MadPort | None:
-        """Return the way to the port's switches, unless it is down or its leaf has not answered."""
+        """Return the port's `MadPort`, or None if the port is down or its leaf has not answered."""
         link = self._links.get((device, port or 0))
         return link.gets if link and link.seen else None
 
     def why_unasked(self, device: str, port: int | None) -> str | None:
-        """Say why an active InfiniBand port has no `mad_port`: "" before it has tried. Otherwise None."""
+        """Return why an active InfiniBand port has no `mad_port`, or "" before the first Get. Else None."""
         link = self._links.get((device, port or 0))
         return link.error if link and not link.seen else None
 

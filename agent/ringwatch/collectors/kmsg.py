@@ -101,12 +101,12 @@ def _power_of_two(value: float | None) -> float | None:
     return 2.0 ** math.floor(math.log2(value)) if value else value
 
 
-# Each count costs two series. The limit is for each source and gravity, so that noise crowds out no fault.
+# Each count costs two series. Each source and gravity has its own limit, so noise cannot displace a fault.
 MAX_COUNTS = 128
 MAX_NOTES = 1024  # repairs, and the GPUs' names
 TEXT_CHARACTERS = 200
 RECORD = re.compile(r"^(\d{1,4}),(\d{1,20}),(\d{1,20}),[^;\n]*;(.*)", re.MULTILINE)
-FIRST_USER_PRIORITY = 8  # lower ones are of facility 0, which a write to /dev/kmsg cannot have
+FIRST_USER_PRIORITY = 8  # lower ones are the kernel's own: a write to /dev/kmsg cannot forge them
 
 
 class _Seen(NamedTuple):
@@ -200,7 +200,7 @@ class EventCounters:
                     self._uuids[message.address] = message.uuid
 
     def _teardown(self, teardown: Teardown) -> KernelEvent:
-        """Grade an Xid 45 as its cause, unless the cause's own line, which says more, was counted."""
+        """Give an Xid 45 the gravity of the Xid that caused it, unless that Xid's own line was counted."""
         causes = (KernelEvent(Source.NVIDIA, teardown.address, str(teardown.cause), each) for each in Gravity)
         latest = max((self._seen[each].sequence for each in causes if each in self._seen), default=-1)
         gravity = Gravity.HARMLESS if latest > self._last_overrun else gravity_as_cause(teardown.cause)
@@ -342,7 +342,7 @@ class KmsgCollector:
         try:
             self._read_for_one_turn()
         except OSError:
-            self._close_log()  # The next read opens it again, and reports what lasts.
+            self._close_log()  # The next read opens it again, and reports the error if it persists.
         else:
             self._resting = loop.call_later(REST_SECONDS, self._watch, descriptor)
 

@@ -1,6 +1,6 @@
 """Keeps the kernel log's lines around each hardware error, for the node's history.
 
-They are in no reading: any line may name a user's process, and readings are served without a token.
+The lines stay out of readings, which are served without a token: any line may name a user's process.
 """
 
 from collections import deque
@@ -33,7 +33,7 @@ class KernelExcerpts:
                 lines.append(line)
 
     def mark(self, event: KernelEvent) -> None:
-        """Keep the lines around the latest one, which is of this event. A flood would soon replace them."""
+        """Keep the lines around the event that was just logged, before a flood replaces them."""
         logged, _ = self._latest[-1]
         if event in self._excerpts and abs(logged - self._excerpts[event][0]) < SECONDS_AROUND:
             return

@@ -208,7 +208,7 @@ class _PortListener:
             self._changed()
 
 
-Key = tuple[int, float]  # an interface's index and arrival: a stay in a pod unbinds its socket
+Key = tuple[int, float]  # an interface's index and arrival time; after a stay in a pod it needs a new socket
 
 
 class LldpListener:
@@ -247,7 +247,7 @@ class LldpListener:
         ]
 
     def contested(self) -> list[str]:
-        """Return the interfaces that hear several switches. What they heard before is in doubt too."""
+        """Return the interfaces that hear several switches, so that their saved switch is forgotten."""
         now = time.monotonic()
         return [
             interface.name

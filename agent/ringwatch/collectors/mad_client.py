@@ -43,7 +43,7 @@ class _Reply(Struct):
 
 
 class MadWorker:
-    """The one worker that all ports share. It starts on demand, and stays only for those who ask often."""
+    """The worker that all ports share. It starts on demand, and stops when idle unless `linger` is called."""
 
     def __init__(self) -> None:
         self._worker: Worker | None = None
@@ -96,9 +96,10 @@ class _Silence(NamedTuple):
 
 
 class MadPort:
-    """One local port's way to its switches, for as long as its link stays up.
+    """Sends Gets through one local port. It is replaced when the port's link comes up again.
 
-    A target that has never answered gets one Get. One that has answered gets three, and then ever fewer.
+    A silent target is asked only once if it has never answered. Otherwise it is asked three times, and then
+    at growing intervals.
     """
 
     def __init__(self, worker: MadWorker, device: str, port: int) -> None:
@@ -122,7 +123,7 @@ class MadPort:
         if own is None or own.protection >= PROTECTED:
             self._refusal = "an M_Key protects the subnet, or the HCA refuses management datagrams"
             raise MadError(self._refusal)
-        # Only a subnet manager sets the level, so before that the port's says nothing of the switch's.
+        # The subnet manager sets the M_Key level. Until the port is active, the switch's level is unknown.
         if own.state != mad.ACTIVE:
             raise MadError("its port is not active")
         (reply,) = await self.ask([Get(mad.NODE_INFO)])

@@ -87,7 +87,7 @@ class LinkSelection:
         )
 
     def spares(self, interfaces: Sequence[Interface]) -> set[int]:
-        """Return the indexes of the virtual functions that wait for a pod. A host can have hundreds."""
+        """Return the indexes of the idle virtual functions, kept for pods. A host can have hundreds."""
         parents = {each.parent for each in interfaces}
         return {
             each.index

@@ -78,7 +78,10 @@ class NvmlClient:
             yield
 
     async def _ask_or_stop(self, use_only: bool) -> GpuReading | Unavailable | CollectorError:
-        """Ask the worker, and stop it if it is of no more use. Return errors: the caller may be gone."""
+        """Ask the worker, and stop it if it is of no more use.
+
+        An error is returned and not raised, since the caller may have been cancelled.
+        """
         try:
             answer = await self._ask(use_only)
             self._awaits_request = _worth_keeping_open(answer)

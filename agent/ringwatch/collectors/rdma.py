@@ -123,7 +123,7 @@ class RdmaCollector:
     def _reader_for(self, folder: os.DirEntry[str]) -> DeviceReader:
         address = pci_address(folder.path)
         known = self._readers.get(folder.name)
-        # A driver reload makes the entry anew, and may give its name to another card.
+        # A driver reload creates a new entry, and may give its name to another card.
         if known and (known.pci_address, known.inode) == (address, folder.inode()):
             return known
         return DeviceReader(

@@ -202,7 +202,7 @@ class DeviceReader:
         return await self._guard.run(self._read_ports, deadline)
 
     def read_vpd(self) -> None:
-        if self.vpd is not None:  # Another function of the card has had it read.
+        if self.vpd is not None:  # It was read for another PCI function of the same card.
             return
         try:
             self.vpd = parse_vpd(Path(self._folder, "device/vpd").read_bytes())

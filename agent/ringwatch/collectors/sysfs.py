@@ -53,7 +53,7 @@ class FileReader:
     def counter(self, path: str) -> int | None:
         """Read an unsigned number. A file that keeps failing is only tried now and then."""
         if self._guard and self._guard.is_pending(path):
-            return None  # It has not failed, so it is asked again as soon as it answers.
+            return None  # A blocked read is no failure, so it must not start the back-off.
         failures = self._failures.pop(path, 0)
         backing_off = failures >= FAILURES_BEFORE_BACKOFF and failures % READINGS_PER_RETRY != 0
         value = None if backing_off else self.value(path, _unsigned)

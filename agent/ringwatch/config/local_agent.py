@@ -28,7 +28,7 @@ LISTENING = "0A"  # a socket's state in /proc/net/tcp
 
 @dataclasses.dataclass(frozen=True, repr=False)  # the variables may hold tokens
 class LocalAgent:
-    """Where an agent on this node has its settings from. Commands read the ones that they need."""
+    """The sources of a local agent's settings. A command reads only the settings that it needs."""
 
     config: Path | None
     variables: Mapping[str, str] = dataclasses.field(default_factory=dict)
@@ -58,7 +58,7 @@ def find(config: Path | None) -> list[LocalAgent]:
 
 
 def another_user_listens(port: int) -> bool:
-    """While the agent is stopped, any user can take its port."""
+    """Whether another user listens on the port. Any user can take it while the agent is stopped."""
     for table in ("tcp", "tcp6"):
         with contextlib.suppress(OSError):
             rows = (line.split() for line in (PROC / "net" / table).read_text().splitlines()[1:])
@@ -87,7 +87,10 @@ def _running() -> Iterator[LocalAgent]:
 
 
 def _is_trusted(process: Path) -> bool:
-    """Another user's process could name any of our files as its token, and itself as the address."""
+    """Whether the process is root's, this user's or the systemd unit's.
+
+    Another user's process could name any of our files as its token, and itself as the address.
+    """
     real_user = re.search(rb"^Uid:\t(\d+)", (process / "status").read_bytes(), re.MULTILINE)
     if real_user and int(real_user[1]) in (0, os.getuid()):
         return True
@@ -99,7 +102,7 @@ def _is_the_unit(process: Path) -> bool:
 
 
 def _shares_our_network(process: Path) -> bool:
-    """Each network namespace has its own inodes here. Unlike ns/net, any user may look at them."""
+    """Compare network namespaces by the inode of net/dev. Unlike ns/net, any user may look at it."""
     return (process / "net/dev").stat().st_ino == (PROC / "self/net/dev").stat().st_ino
 
 
@@ -118,7 +121,7 @@ def _agent_in(process: Path) -> LocalAgent | None:
         config = Path("/", flags.get("config", UNIT_CONFIG))
         is_known = _is_the_unit(process) and config.is_file()
         return LocalAgent(config, _unit_variables(config), flags, is_running=True) if is_known else None
-    # Any user can start a setuid program as root, and choose its name, its words and its variables.
+    # Any user can start a setuid program as root, and choose its name, arguments and variables.
     if not program.name.startswith("python"):
         return None
     named = flags.get("config") or variables.get("RINGWATCH_CONFIG")
@@ -131,12 +134,12 @@ def _agent_in(process: Path) -> LocalAgent | None:
 
 
 def _sees_the_same(process: Path, path: Path) -> bool:
-    """In a container, the agent's paths mean other files than they do here."""
+    """Whether the path is the same file for the process as for us. In a container it may not be."""
     return _is_same_file(path, process / "root" / path.relative_to("/"))
 
 
 def _has_default_port(agent: LocalAgent) -> bool:
-    """An agent with neither this port nor a settings file is a demo's or a trial's, and not the node's."""
+    """Whether it listens on the default port. With another port and no file, it is a demo or a test."""
     with contextlib.suppress(SettingsError):
         listen = agent.settings(["listen"]).get("listen")
         return not listen or listen.port == DEFAULT_PORT

@@ -45,7 +45,7 @@ class NameList(NamedTuple):
 
     @classmethod
     def parse(cls, text: str, most: int) -> Self:
-        """`^` and `=` count only at the very start, in that order, and cover the whole list."""
+        """Parse the list. `^` and `=` count only at the very start, in that order, and cover all of it."""
         after_caret = text.removeprefix("^")
         fields = (entry.split(":") for entry in after_caret.removeprefix("=").split(","))
         entries = [Entry(name, _port(rest[0]) if rest else None) for name, *rest in fields if name]
@@ -65,14 +65,14 @@ def is_garbled(text: str) -> bool:
 
 
 def tidied(text: str) -> str:
-    """Returns what a list with stray characters was probably meant to be."""
+    """Return what a list with stray characters was probably meant to be."""
     bare = text.partition("#")[0].strip(" \t\r\"'")
     signs = bare[: len(bare) - len(bare.lstrip("^="))]
     return "".join(sign for sign in "^=" if sign in signs) + ",".join(re.findall(r"[\w.:-]+", bare))
 
 
 def _port(text: str) -> int | None:
-    """Reads a port number as C's atoi does. To NCCL, -1 means any port."""
+    """Read a port number as C's atoi does. To NCCL, -1 means any port."""
     digits = re.match(r"\s*[-+]?\d{1,99}", text, re.ASCII)
     number = int(digits[0]) if digits else 0
     return number if text and number != -1 else None
@@ -92,7 +92,7 @@ class NcclVariables:
     """The variables that one version of NCCL would see, each with its origin."""
 
     def __init__(self, environment: Mapping[str, str], version: Version) -> None:
-        """Reads files that may be on a network disk, so call it off the event loop."""
+        """Read files that may be on a network disk, so call it off the event loop."""
         self.version = version
         self.files: list[Path] = []
         self.wide_files: list[Path] = []  # in UTF-16, of which NCCL reads nothing
@@ -111,7 +111,7 @@ class NcclVariables:
         return self[name].value if name in self else ""
 
     def number(self, name: str, default: int) -> int:
-        """Reads a number as C's strtoll does: `true` is 0, and `010` is 8. One that overflows is unset."""
+        """Read a number as C's strtoll does: `true` is 0, and `010` is 8. One that overflows is unset."""
         if not self.text(name):
             return default
         if not (match := C_NUMBER.match(self.text(name))):
@@ -126,7 +126,7 @@ class NcclVariables:
         return NameList.parse(self.text(HCA), MAX_DEVICES)
 
     def _read(self, path: Path) -> Iterator[Variable]:
-        """NCCL cuts a line at its first `=` and trims nothing, so blanks, quotes and `export` all count."""
+        """Read a file as NCCL does: split each line at its first `=`, and keep blanks and quotes."""
         try:
             with path.open("rb") as file:
                 text = file.read(MAX_FILE_BYTES).decode(errors="replace")
@@ -153,7 +153,7 @@ class JobTraffic(NamedTuple):
 
 
 def job_variables(settings: Settings) -> NcclVariables:
-    """Returns the variables that jobs are assumed to have: `nccl_env`, our environment, then the files.
+    """Return the variables that jobs are assumed to have: `nccl_env`, our environment, then the files.
 
     The files are read once, so only the first call can block.
     """
@@ -162,7 +162,7 @@ def job_variables(settings: Settings) -> NcclVariables:
 
 
 def job_traffic(settings: Settings) -> JobTraffic:
-    """Takes each value from the settings, or else from NCCL's variables. One out of range is unset."""
+    """Take each value from the settings, or else from NCCL's variables. One out of range is unset."""
     variables = job_variables(settings)
 
     def chosen(setting: int | None, name: str, maximum: int) -> int | None:

@@ -64,7 +64,7 @@ def read_secret(what: str, file: Path, max_bytes: int) -> bytes:
 
 
 class Token(ReloadedFile[tuple[bytes, ...]]):
-    """A token. It has no value if unset, and two during a rotation. `value` is the one to sign with."""
+    """A token's values: none if it is unset, and two during a rotation. `value` is the one to sign with."""
 
     def __init__(self, variable: str, file: Path | None) -> None:
         super().__init__("token", file, lambda: read_token(variable, file))
@@ -91,7 +91,7 @@ def read_tokens(settings: Settings) -> Tokens:
 def read_token(
     variable: str, file: Path | None, environment: Mapping[str, str] = os.environ
 ) -> tuple[bytes, ...]:
-    """Returns the token's values, which are one to a line."""
+    """Return the token's values, which are one to a line."""
     content = (
         read_secret("token", file, MAX_TOKEN_FILE_BYTES)
         if file
@@ -100,8 +100,8 @@ def read_token(
     values = tuple(line.strip() for line in content.splitlines() if line.strip())
     if len(values) > 1 and any(value.startswith(b"#") for value in values):
         raise SettingsError(f"{file or variable} must not have a comment, which would count as a token")
-    # Random bytes can have a line break anywhere, and the part before it could be short.
-    # The status token has to fit in a header.
+    # A line break in random bytes would split one token into two, of which the first could be short.
+    # The status token must be plain text too, since it goes in an HTTP header.
     must_be_plain = len(values) > 1 or variable == STATUS
     if len(values) > 2 or (must_be_plain and not all(map(_is_plain, values))):
         raise SettingsError(
@@ -153,7 +153,7 @@ def read_trust(file: Path, server_name: str | None) -> Trust:
 
 @functools.lru_cache(maxsize=1)
 def _server_context(certificate: Path, key: Path, _contents: tuple[bytes, bytes]) -> ssl.SSLContext:
-    """Loads the files, as `ssl` cannot load bytes. `_contents` only makes the cache miss when they change."""
+    """Load the files, as `ssl` cannot load bytes. `_contents` only makes the cache miss when they change."""
     context = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
     try:
         context.load_cert_chain(certificate, key, password="")  # or OpenSSL would ask at the terminal

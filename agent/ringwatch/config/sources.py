@@ -46,7 +46,7 @@ def load(file: Path | None, environment: Mapping[str, str], flags: Mapping[str, 
 def load_some(
     keys: Collection[str], file: Path | None, environment: Mapping[str, str], flags: Mapping[str, str]
 ) -> dict[str, Any]:
-    """Returns those of `keys` that are set. A mistake in another setting does not stop a command."""
+    """Return those of `keys` that are set. A mistake in another setting does not stop a command."""
     variables = {name: raw for name, raw in environment.items() if name.removeprefix(PREFIX).lower() in keys}
     entries = (*_from_file(file, only=keys), *_from_environment(variables), *_from_flags(flags))
     return _parsed(each for each in entries if each.key in keys)
@@ -67,7 +67,7 @@ def flag(key: str) -> str:
 
 
 def _shortened(words: str) -> str:
-    """Cuts the middle out of a long message: it quotes a value, and ends with what is wrong."""
+    """Cut the middle out of a long message: it quotes a value, and ends with what is wrong."""
     return words if len(words) <= 2 * MAX_QUOTED else f"{words[:MAX_QUOTED]}...{words[-MAX_QUOTED:]}"
 
 

@@ -72,7 +72,7 @@ def text(raw: Raw) -> str:
 
 
 def items(raw: Raw) -> tuple[str, ...]:
-    """Parses a YAML list, or text with commas. A mapping's entries come out as KEY=VALUE."""
+    """Parse a YAML list, or text with commas. A mapping's entries come out as KEY=VALUE."""
     if isinstance(raw, dict):
         return tuple(text(f"{key}={value}") for key, value in raw.items())
     parts = [raw] if isinstance(raw, str) else raw
@@ -150,7 +150,7 @@ def size(raw: Raw) -> int:
 
 
 def keyed(raw: Raw, parse_key: Callable[[Raw], str] = text) -> dict[str, str]:
-    """Parses `VALUE` for all, `KEY=VALUE` for one, or a list of both."""
+    """Parse `VALUE` for all, `KEY=VALUE` for one, or a list of both."""
     values: dict[str, str] = {}
     for item in items(raw):
         key, _, value = (part.strip() for part in item.rpartition("="))
@@ -198,7 +198,7 @@ def cause(raw: Raw) -> str:
 
 
 def rules(raw: Raw) -> tuple[tuple[str, str], ...]:
-    """Parses pairs of a cause and a pattern of devices."""
+    """Parse pairs of a cause and a pattern of devices."""
     entries = (item.partition("=") for item in items(raw))
     return tuple((cause(name), text(device) if equals else EVERY) for name, equals, device in entries)
 
@@ -221,7 +221,7 @@ def expectations(raw: Raw) -> Expect:
 
 
 def variables(raw: Raw) -> dict[str, str]:
-    """Parses environment variables. Their values may hold commas, so only `,NAME=` starts a new one."""
+    """Parse environment variables. Their values may hold commas, so only `,NAME=` starts a new one."""
     if isinstance(raw, str):
         raw = re.split(r",\s*(?=[A-Z][A-Z0-9_]*=)", raw) if raw.strip() else []
     entries = [f"{name}={value}" for name, value in raw.items()] if isinstance(raw, dict) else raw
@@ -246,7 +246,7 @@ def server_name(raw: Raw) -> str:
 
 
 def peers(raw: Raw) -> tuple[PeerSource, ...]:
-    """Parses a Slurm host list, or a YAML list of them."""
+    """Parse a Slurm host list, or a YAML list of them."""
     if isinstance(raw, dict):
         raise ValueError("expected a list of hosts, not a mapping")
     written = _trimmed(raw if isinstance(raw, str) else ",".join(raw))
@@ -277,7 +277,7 @@ def label_key(raw: Raw) -> str:
 
 
 def _trimmed(written: str) -> str:
-    """Strips blanks, and the byte order mark that `$(cat file)` leaves in a value."""
+    """Strip blanks, and the byte order mark that `$(cat file)` leaves in a value."""
     return written.removeprefix("\N{BYTE ORDER MARK}").strip()
 
 

@@ -33,10 +33,7 @@ class _Sample(NamedTuple):
 
 
 class Counters:
-    """Turns one rule's counters into their increases within a window.
-
-    A total from before the start is ignored.
-    """
+    """Turns one rule's counters into their increases within a window. The first reading is the baseline."""
 
     def __init__(self, window: float) -> None:
         self._window = window
@@ -174,7 +171,7 @@ class _Runner:
         )
 
     def _move_to_ports(self, found: Mapping[str, Finding]) -> None:
-        """Move a finding from its device to its port: a state file of format 1 names only the device."""
+        """Move a finding from its device to its port: the first release's state file has no ports."""
         for place, finding in found.items():
             if finding.device in self.symptoms and finding.device not in found and place not in self.symptoms:
                 self.symptoms[place] = self.symptoms.pop(finding.device)

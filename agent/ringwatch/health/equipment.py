@@ -67,7 +67,8 @@ class Equipment:
     def look(self, facts: Facts, others: Sequence[Finding], now: float) -> None:
         """Add the items that are present, and mark those as lost that have been missing for too long.
 
-        `others` are the rules' findings. An item that they report is lost at once, and so after a reboot too.
+        `others` are the rules' findings. An item that they report is marked as lost at once, so that the loss
+        outlasts a reboot.
         """
         reported = _critical(others)
         items: list[Item] = []
@@ -151,7 +152,7 @@ def _critical(findings: Iterable[Finding]) -> set[tuple[str, str]]:
 
 
 def _is_reported_here(item: Item) -> bool:
-    """Leave GPUs and ports of this boot to the rules. They miss cards and interfaces that vanish."""
+    """Whether `Equipment` reports the item's loss. The rules report GPUs and ports seen in this boot."""
     return item.from_earlier_boot or item.kind in (ItemKind.CARD, ItemKind.INTERFACE)
 
 
@@ -277,7 +278,7 @@ def _interfaces(facts: Facts) -> _Inventory:
 
 
 def _links(states: Sequence[tuple[Item, bool | None]]) -> _Inventory:
-    """Count only links that are down as missing. One that is gone is in a pod, excluded or on a lost card."""
+    """Count only links that are down as missing. An absent link is in a pod, excluded or on a lost card."""
     present = [item for item, up in states if up]
     slots_down = {_slot(item) for item, up in states if up is False}
     absence = _Absence(TRAINING_SECONDS, "has not come up since")

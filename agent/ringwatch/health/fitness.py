@@ -31,7 +31,7 @@ UNTESTED = {
     *(cause.name for cause in ring.BY_MISMATCH.values()),
 }
 
-# A switch can cause these, so the rings' word on the leaf decides whose they are.
+# A switch can cause these. So the rings' checks of the leaf decide whether they are the node's own.
 FROM_A_LEAF = {network.IB_PORT_DOWN.name, network.NETDEV_DOWN.name, ring.LINK_DOWN.name}
 LEAF_FIX = "Do not drain the node. Other nodes on its leaf fail too, so check that switch first."
 
@@ -144,7 +144,7 @@ class FitnessKeeper:
         return fitness(snapshot, self._by_leaves(snapshot, shared), self._peers_met)
 
     def _by_leaves(self, snapshot: Snapshot, shared: Mapping[Key, bool]) -> dict[Key, bool]:
-        """Correct the peers' answers by the rings' checks, which have tried the leaf itself."""
+        """Overrule the peers' answers where the rings' checks have tested the leaf itself."""
         result = dict(shared)
         for finding in _critical(snapshot):
             leaves = {self._leaves.get(rail) for rail in snapshot.rails_of(finding)}

@@ -25,9 +25,9 @@ log = logging.getLogger(__name__)
 COLLECTORS = ("rdma", "netdev")
 POLL_INTERVAL = 0.1
 KERNEL_LOG_CAUSES = {kernel.NIC_MODULE_FAULT.name, kernel.NIC_TX_TIMEOUT.name}
-# Not a port that is down or slow: clearing one of those would accept it as it is.
+# What a soak clears. A port that is down or slow is left out, since clearing that would accept its state.
 LATCHED_CAUSES = {network.PORT_FLAPPING.name, network.PORT_ERRORS.name, *KERNEL_LOG_CAUSES}
-SETUP_CAUSES = {network.PFC_MISMATCH.name}  # A link that has been repaired still has these.
+SETUP_CAUSES = {network.PFC_MISMATCH.name}  # A repair does not end these, so they fail no soak.
 LINK_CAUSES = (
     LATCHED_CAUSES | {each.name for each in vars(network).values() if isinstance(each, Cause)} - SETUP_CAUSES
 )

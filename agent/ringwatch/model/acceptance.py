@@ -23,7 +23,7 @@ from ringwatch.model.rings import Obstacle, Plan
 DEFAULT_DURATION, LONGEST_DURATION = 300, 4 * 3600  # of the GPUs' load
 LONGEST_RAIL_LOAD = 3  # seconds in each direction
 WAITING_FOR_TURN = "turn"  # a stage of the progress, besides the parts
-MAX_PEERS = 24  # that a node is compared with
+MAX_PEERS = 24  # the most peers that a node is compared with
 
 Duration = Annotated[float, Meta(gt=0, le=LONGEST_DURATION)]
 RunId = Annotated[str, Meta(max_length=64)]
@@ -52,7 +52,7 @@ class Outcome(StrEnum):
 class Quantity(StrEnum):
     LINK_RATES = "link_bytes_per_second"  # of all rails together
     POWER_LIMIT = "power_limit_watts"
-    RAIL = "rail_bytes_per_second"  # the slower direction, with the best partner
+    RAIL = "rail_bytes_per_second"  # in the slower direction, with the fastest partner
     ALL_REDUCE = "all_reduce_bytes_per_second"  # the bus bandwidth, as nccl-tests reckon it
     CLOCK = "sm_clock_hertz"  # the median under load
     TEMPERATURE = "temperature_celsius"  # the highest under load
@@ -78,7 +78,7 @@ class Measurement(Struct, frozen=True, omit_defaults=True, kw_only=True):
     values: dict[str, float]  # by device, or under "" for the whole node
     rail: str = ""
     peers: Spread | None = None
-    least: float | None = None  # that passes
+    least: float | None = None  # the lowest value that passes
     is_host_bound: bool = False  # the CPU set the pace, so it says nothing of the device
 
 
@@ -130,11 +130,11 @@ class NodeAcceptance(Struct, frozen=True, kw_only=True):
     outcome: Outcome
     kind: str = ""  # its model of server and GPU
     inventory: dict[str, str] = {}  # for people to read
-    parts: tuple[Part, ...] = ()  # a node without GPUs has none for them
+    parts: tuple[Part, ...] = ()  # a node without GPUs lacks the parts that test GPUs
 
     @property
     def findings(self) -> tuple[Finding, ...]:
-        """The parts' findings. Where a later part has the same cause on a device, the first has the word."""
+        """The parts' findings. If several parts report one cause on a device, only the first part's count."""
         first: dict[tuple[str, str], Part] = {}
         return ranked(
             each

@@ -4,7 +4,7 @@ from msgspec import Struct
 from msgspec.structs import replace
 
 MIB = 1 << 20
-TRIES = 3  # of each hop, at most; the workers have the same number
+TRIES = 3  # the most that a worker tries each hop; workers/ has the same number
 STARVED_SHARE = 0.25  # a worker that waits for a CPU for this share of a deadline is starved
 
 
@@ -96,10 +96,7 @@ class Timing(Struct, frozen=True):
 
     @property
     def run(self) -> float:
-        """The timeout for a worker's report.
-
-        The worker times each phase itself, so this only catches a hang.
-        """
+        """The timeout for a worker's report. The worker times each phase, so this only catches a hang."""
         return self.timeout * (self.phases + 1) + 1
 
     @property

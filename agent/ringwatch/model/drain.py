@@ -42,6 +42,6 @@ class DrainState(Struct, frozen=True, kw_only=True, omit_defaults=True):
     causes: tuple[DrainCause, ...] = ()  # also those that came after the drain
     needs_person: bool = False  # it is the second drain in a week
     last_drain: float | None = None
-    overridden: tuple[DrainCause, ...] = ()  # those that stood when a person resumed or took over the drain
+    overridden: tuple[DrainCause, ...] = ()  # those that held when a person resumed the node or took over
     unanswered: Write | None = None  # a request that the scheduler may yet carry out
     unanswered_at: float = 0

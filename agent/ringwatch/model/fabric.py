@@ -60,14 +60,14 @@ class LeafStatus(Struct, frozen=True, omit_defaults=True, kw_only=True):
     faults: tuple[FabricFault, ...] = ()
     reason: Limit | None = None
     limit: str = ""  # the reason in words
-    known: KnownLeaf | None = None  # what an InfiniBand leaf's faults rest on, for the state file
+    known: KnownLeaf | None = None  # an InfiniBand leaf's cabling, saved with its faults
 
 
 SOURCE_PORTS = range(61000, 65536)  # among RoCE's, and above those that Linux gives to other programs
 MAX_PAYLOAD = 4096  # RoCE's
 MAX_TRAINS = 512  # in one message
 MAX_HOPS = 8
-MAX_ROUND_BYTES = 64 << 20  # that a port sends for all sweeps; in 15 s that is 0.009% of 400 Gbit/s
+MAX_ROUND_BYTES = 64 << 20  # a port's limit for all sweeps of a round; in 15 s, 0.009% of 400 Gbit/s
 
 Address = Annotated[str, Meta(max_length=45)]
 
@@ -83,7 +83,7 @@ class PortProfile(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
 
 class Train(Struct, frozen=True, array_like=True):
-    """Packets of one flow, as one of its ends is told of them. The address and port are the other end's."""
+    """The packets that a node is to send or expect on one flow. The address and port are the other end's."""
 
     address: Address
     port: Annotated[int, Meta(ge=1, le=65535)]

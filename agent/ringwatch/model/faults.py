@@ -23,7 +23,7 @@ class Kind(StrEnum):
 
 
 class LeafState(StrEnum):
-    """What a lane's checks say of its leaf."""
+    """What a lane's checks have shown about its leaf switch."""
 
     WORKS = "works"
     FAILED = "failed"
@@ -39,7 +39,7 @@ class Fault(Struct, frozen=True, kw_only=True):
     peer: str = ""  # the node at the other end of a path
     since: float = 0
     witnesses: tuple[str, ...] = ()  # the members that it failed with, who retest it
-    never_worked: bool = False  # nothing shows that it ever could reach them, so the set-up may be the cause
+    never_worked: bool = False  # it may never have reached the witnesses, so the set-up may be the cause
 
     @property
     def is_own(self) -> bool:

@@ -39,7 +39,7 @@ class Throttle(StrEnum):
 class MemoryHealth(Struct, frozen=True, kw_only=True):
     """Ampere and later replace bad rows of memory; earlier GPUs retire pages."""
 
-    corrected_errors: int | None = None  # these two since the GPU was reset or the driver loaded
+    corrected_errors: int | None = None  # this and the next count since the last reset or driver load
     uncorrected_errors: int | None = None
     lifetime_corrected_errors: int | None = None
     lifetime_uncorrected_errors: int | None = None
@@ -84,7 +84,7 @@ class NvLinks(Struct, frozen=True, kw_only=True):
     def errors(self) -> dict[str, int]:
         """The errors of all links, by kind.
 
-        A kind that a live link lacks is left out, or its sum would seem to rise later.
+        A kind is left out if an active link lacks its count. The sum would jump when that count returns.
         """
         totals: dict[str, int] = {}
         for link in self.links:

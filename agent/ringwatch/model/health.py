@@ -61,9 +61,7 @@ class Cable(Struct, frozen=True, kw_only=True):
 
 
 def device_names(parts: Iterable[DeviceIdentity]) -> dict[str, str]:
-    """Map PCI addresses, which the kernel uses, to a GPU's UUID or a NIC's RDMA device, or else its
-    interface.
-    """
+    """Map each PCI address to a GPU's UUID, a NIC's RDMA device, or else the NIC's interface."""
     interfaces_first = sorted(parts, key=lambda part: part.component is not Component.NETDEV)
     return {part.pci_address: part.device for part in interfaces_first if part.pci_address}
 
@@ -88,7 +86,7 @@ class Item(Struct, frozen=True, omit_defaults=True, kw_only=True):
     port: int | None = None
     serial: str = ""
     from_earlier_boot: bool = False  # it has not been seen since
-    lost: bool = False  # its loss has been reported, and still is after a restart
+    lost: bool = False  # its loss has been reported, so a restart gives it no new grace period
 
     @property
     def slot(self) -> str:

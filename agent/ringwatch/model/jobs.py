@@ -27,7 +27,7 @@ class JobId(Struct, frozen=True, omit_defaults=True, order=True):
 
 
 class RankState(StrEnum):
-    """Those that best explain a stall come first."""
+    """The states that best explain a stall come first."""
 
     GONE = "gone"
     STOPPED = "stopped"
@@ -108,8 +108,8 @@ class Digest(Struct, frozen=True, omit_defaults=True, kw_only=True):
     quiet_nodes: int = 0
     waited: float = 0  # the longest that a rank has been waiting
     quiet_for: float | None = None  # the longest that a node has had no traffic
-    last_traffic: float | None = None  # the latest on any node's rails, without short bursts
-    last_work: float | None = None  # the latest of any rank
+    last_traffic: float | None = None  # when any node's rails last had traffic, other than short bursts
+    last_work: float | None = None  # when any rank last worked
     is_blind: bool = False  # a node with waiting ranks has never seen the job's traffic
     serves: bool = False  # it is an inference server or a notebook
     findings: tuple[JobFinding, ...] = ()  # the worst few
@@ -230,7 +230,7 @@ class JobStatus(Struct, frozen=True, kw_only=True):
 class OwnTraffic:
     """An upper bound on what the agent's own probes and sweeps put on the ports, in both directions.
 
-    They report to it, and the watch of jobs subtracts it from the ports' counters.
+    Probes and sweeps add their bytes. The job service subtracts them from the ports' counters.
     """
 
     def __init__(self) -> None:

@@ -78,7 +78,7 @@ class Interface(Struct, frozen=True, kw_only=True):
     bond_state: BondState | None = None  # members of a bond only
     parent: str = ""  # the interface beneath a VLAN or an IPoIB partition
     pci_address: str = ""
-    virtual_function: bool = False  # one of this host's, or its representor
+    virtual_function: bool = False  # a VF of a card in this host, or a VF's representor
     arrived: float = 0  # seconds after boot at which it appeared, as from a pod; 0 if before the agent did
     training: bool = False  # it has just appeared or been switched on, and has not been up since it appeared
     addresses: tuple[str, ...] = ()  # with prefix length, IPv4 first, none link-local: 10.0.0.1/24
@@ -158,7 +158,7 @@ class RdmaPort(Struct, frozen=True, kw_only=True):
     netdev: str = ""  # the host's, never a pod's; on RoCE that of the first GID, so perhaps a VLAN or a bond
     pci_address: str = ""
     pci_id: str = ""  # the vendor's and the device's ID, as in PciDevice.model
-    virtual_function: bool = False  # one of this host's; a guest's is its card
+    virtual_function: bool = False  # of a card in this host; in a guest, a VF counts as a card
     model: str = ""  # equal on cards of one kind
     serial: str = ""
     driver: str = ""
@@ -213,7 +213,7 @@ OTHER_ERRORS = frozenset({
     "rx_icrc_encapsulated", "unresponsive_remote_events",
 })  # fmt: skip
 
-# What is exported without `detailed_metrics`. An Ethernet port leaves room for its interface's statistics.
+# What is exported without `detailed_metrics`. An Ethernet port has fewer, since its interface adds series.
 USUAL_EVERYWHERE = frozenset({
     "link_downed", "port_rcv_errors", "symbol_error",
     "local_ack_timeout_err", "out_of_buffer", "out_of_sequence", "packet_seq_err",  # mlx5

@@ -97,7 +97,7 @@ class LaneResult(Struct, frozen=True, kw_only=True):
     device: str
     grade: Grade
     bandwidth_bytes_per_second: float | None = None
-    failed_hop: str = ""  # a lane that passed has one if the hop's failure was not its doing
+    failed_hop: str = ""  # also set on a lane that passed, if a partner caused the failure
     obstacle: Obstacle | None = None  # why it was not probed
 
 
@@ -135,7 +135,7 @@ class Hello(Struct, frozen=True, tag="hello", omit_defaults=True, rename=WIRE_NA
 
 
 class Introduce(Struct, frozen=True, tag="introduce"):
-    """Tells a member where the caller is, and asks who else is on its leaves."""
+    """Gives a member the caller's location, and asks which other nodes share the caller's leaves."""
 
     member: str  # the caller
     profile: Profile
@@ -143,11 +143,11 @@ class Introduce(Struct, frozen=True, tag="introduce"):
 
 class Introduction(Struct, frozen=True):
     profile: Profile
-    mates: dict[str, Location] = {}  # the caller's, each with the leaves that the two share
+    mates: dict[str, Location] = {}  # the caller's mates, each with the leaves that it shares with them
 
 
 class ReportFailure(Struct, frozen=True, tag="trouble"):
-    """Tells a member that a rail of the caller's fails. The reply lists other members that have said so."""
+    """Reports to a keeper that a rail fails on the caller. The reply lists others that have reported it."""
 
     member: str  # the caller
     topic: Annotated[str, Meta(max_length=256)]
@@ -162,7 +162,7 @@ class Invite(Struct, frozen=True, tag="invite", kw_only=True, rename=WIRE_NAMES)
     guest: str  # the coordinator's name for the member, which the outcome uses too
     profile: Profile
     trial: bool = False  # part of somebody's check: a faulted member takes part, and nobody becomes a suspect
-    override: AdmissionOverride | None = None  # on request: likewise, but the ring is counted
+    override: AdmissionOverride | None = None  # set by preflight: like `trial`, but the ring is counted
 
     @property
     def is_scheduled(self) -> bool:
@@ -286,7 +286,7 @@ class Gather(Struct, frozen=True, tag="gather", omit_defaults=True, kw_only=True
     job: JobId
     registrar: str
     members: Annotated[list[str], Meta(max_length=MAX_NODES)]  # to pass it on to
-    verdict: JobVerdict | None = None  # from the gathering before
+    verdict: JobVerdict | None = None  # from the previous Gather
     nodes: dict[str, str] | None = None  # all of the job's by member, when they have changed
     has_ended: bool = False
 

@@ -11,7 +11,7 @@ from ringwatch.model.text import rail_and_device
 
 Offer = dict[str, Any]  # how to reach one member's worker; only workers look inside
 JobName = Annotated[str, Meta(max_length=320)]  # a Slurm job's ID, or a pod's NAMESPACE/NAME
-Duration = Annotated[float, Meta(ge=0)]  # beside a negative one, every sound hop would be slow
+Duration = Annotated[float, Meta(ge=0)]  # a peer's negative time would make every healthy hop look slow
 Rate = Annotated[float, Meta(gt=0)]  # bytes a second
 # A missed deadline, as this end or its partner sees it.
 OUT_OF_TIME = re.compile("[Tt]imed out|(reset|closed) by peer|Broken pipe|closed the connection")
@@ -92,9 +92,9 @@ class Obstacle(Struct, frozen=True):
 
 
 class AdmissionOverride(Struct, frozen=True):
-    """Marks a ring on request, which need not wait until the GPUs have been idle for long."""
+    """Marks a ring that an operator has requested. It need not wait for `gpu_idle_time`."""
 
-    job: JobName = ""  # the caller's own; its allocation is no obstacle, but its processes are
+    job: JobName = ""  # the caller's own job; its allocation does not block the ring, but its processes do
 
 
 class Member(Struct, frozen=True):
@@ -161,10 +161,7 @@ class End(Struct, frozen=True, omit_defaults=True, kw_only=True):
 
     @property
     def ran_out_of_time(self) -> bool:
-        """Whether the error is a timeout, which a job's traffic can cause.
-
-        Any other error counts under any load.
-        """
+        """Whether the error is a timeout. A job's traffic can cause a timeout, but no other error."""
         return bool(OUT_OF_TIME.search(self.error))
 
 
@@ -248,14 +245,14 @@ class LaneProfile(Struct, frozen=True, omit_defaults=True, kw_only=True):
     mtu: int | None = None
     faulted: bool = False
     quarantined: bool = field(default=False, name="sidelined")  # it stays out of scheduled rings
-    loss_rate: float | None = None  # failed hops in a scheduled ring, lately
+    loss_rate: float | None = None  # failed hops per scheduled ring, lately
     has_passed: bool = False
     cut_off: bool = False  # it has a `domain` fault
     stranded: bool = False  # it is down with most members, through no fault of its own
     unused: bool = False  # it is optional, and has passed for no node
     rates: dict[Direction, float] = {}  # of its trains in scheduled rings, lately
     link_rate: Rate | None = None  # what its port reports
-    troubled: bool = False  # it seems to carry nothing beyond its leaf, whether or not a check has said why
+    troubled: bool = False  # no traffic seems to get beyond its leaf, even if no check has run yet
     dark_for: Duration | None = None  # seconds since its heartbeats stopped or its port dropped
 
 

@@ -91,7 +91,7 @@ class LaneStatus(Struct, frozen=True, kw_only=True):
     transport: str
     gpudirect: bool | None
     history: tuple[ProbeRecord, ...]  # newest first
-    last_logged_failure: ProbeRecord | None = None  # a fault's retests have no log, and soon fill the history
+    last_logged_failure: ProbeRecord | None = None  # kept apart, since retests soon push it out of `history`
 
 
 class LocalRingStatus(Struct, frozen=True, kw_only=True):
@@ -112,7 +112,7 @@ class RailStatus(Struct, frozen=True, kw_only=True):
 
 
 class Platform(Struct, frozen=True, kw_only=True):
-    """What a vendor asks for, beyond the devices' own versions. Empty is "not known"."""
+    """What a vendor's ticket needs besides the devices' own versions. An empty field is not known."""
 
     product: str = ""
     kernel: str = ""

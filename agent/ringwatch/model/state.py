@@ -23,7 +23,7 @@ class LocalRingState(Struct, kw_only=True):
     """What the agent saves about the NCCL ring among its own GPUs. Times are the wall clock's."""
 
     last_run: float | None = None
-    setbacks: int = 0  # runs in a row that began and came to no verdict
+    setbacks: int = 0  # runs in a row that ended without a verdict
     last_success: float | None = None
     finding: Finding | None = None
     last_search: float | None = None  # the search that gave the finding
@@ -66,12 +66,12 @@ class SavedState(Struct, frozen=True, kw_only=True):
         return tuple(self._items_of_parts()) if self.equipment is None else self.equipment
 
     def after_reboot(self) -> "SavedState":
-        """Keep what the node has and what its rings have shown. The rest is what a reboot can cure."""
+        """Keep the hardware list and the rings' results. Drop the rest, since a reboot can cure it."""
         return SavedState(
             nics=tuple(replace(nic, awaited=True) for nic in self.nics),
             layouts=self.layouts,
             lanes=self.lanes,
-            # A link gets its time to train anew. It may also have gone down only with the shutdown.
+            # A lost link gets a new grace period, since the shutdown may be what took it down.
             equipment=tuple(
                 replace(item, from_earlier_boot=True, lost=item.lost and item.kind not in LINKS)
                 for item in self.items()

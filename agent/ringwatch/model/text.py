@@ -34,12 +34,12 @@ class ThrottledWarning:
 
 
 def rail_name(rail: str) -> str:
-    """Names a rail in a sentence: `rail1`, or `rail storage`."""
+    """Name a rail in a sentence: `rail1`, or `rail storage`."""
     return rail if rail.startswith("rail") else f"rail {rail}"
 
 
 def rail_and_device(rail: str, device: str) -> str:
-    """Names a rail and says each thing once: `rail1`, `rail1 (mlx5_1)` or `rail storage (eth2)`."""
+    """Name a rail and its device, without repeats: `rail1`, `rail1 (mlx5_1)` or `rail storage (eth2)`."""
     name = rail_name(rail)
     return name if device == rail else f"{name} ({device})"
 

@@ -52,7 +52,7 @@ class Holds:
         self._wall = wall
         self._steady = steady or wall
         self._offset = wall() - self._steady()
-        # A load of `ringwatch accept` keeps probes away as a hold does: those on GPUs, or with a rail's, all.
+        # Any load of `ringwatch accept` blocks the GPU probes, as a hold does. A rail's load blocks all.
         self.is_under_load = self.is_rail_loaded = False
 
     def active(self) -> dict[str, Hold]:
@@ -136,7 +136,7 @@ ReadOwners = Callable[[], Awaitable[OwnersReading]]
 
 OWNERS_POLL_INTERVAL = 0.2  # the kubelet has no watch, and one rate limit for all of its clients
 OWNERS_POLL_TIMEOUT = 0.75
-REFUSAL_TIME = 2  # seconds for which the scheduler's answer refuses a requested probe without a new query
+REFUSAL_TIME = 2  # seconds after which a requested probe asks the scheduler again, if it was refused
 
 
 class CachedScheduler(Protocol):
@@ -169,10 +169,7 @@ class Allocations:
         self.free_since = 0.0
 
     def owner(self, override: AdmissionOverride | None = None) -> str | None:
-        """Return why the GPUs are not free, or None.
-
-        An allocation to the override's own job does not count.
-        """
+        """Return why the GPUs are not free, or None. An allocation to the override's job does not count."""
         # A prolog runs moments after the last job ended, so an older answer must not turn it away.
         is_outdated = override and self._scheduler and self._scheduler.age > REFUSAL_TIME
         return self._owner_on_node(override) or (None if is_outdated else self._owner_in_answer(override))
@@ -251,7 +248,7 @@ PROBE_LINGER = 6  # seconds for which NVML may still show a probe that has been 
 READING_LINGER = 30  # the same for the collector's reading, which can take that long to arrive
 START_TIME = 2  # seconds for which an admitted probe keeps the lock before its worker starts
 POLL_INTERVAL = 0.1
-POLL_TIMEOUT = 3  # per two CUDA contexts: creating one can hold the driver's lock, which stops jobs as well
+POLL_TIMEOUT = 3  # for every two GPUs of a probe. NVML waits while a CUDA context is created, as jobs do
 HOST_PID_NAMESPACE = 0xEFFFFFFC  # its inode number, PROC_PID_INIT_INO in the kernel
 
 
@@ -262,7 +259,7 @@ class _OwnProbe:
     uuids: Collection[str]
     group: int  # the worker's process group; behind a wrapper script, its pid is another
     pids: set[int]
-    is_own: Callable[[int], bool] | None = None  # knows the processes that work for it outside its group
+    is_own: Callable[[int], bool] | None = None  # recognises its processes outside that group, such as DCGM's
     ended: float = math.inf
 
     def claim(self, use: GpuUse) -> None:
@@ -296,7 +293,7 @@ def owner_of(use: GpuUse, probe_pids: Collection[int] = ()) -> str | None:
     # Utilisation alone shows no job: it can stay at 100% for days after a process was killed in a kernel.
     if not sees_host_processes():
         return _unlisted_owner(use, has_probe=bool(probe_pids))
-    # Nor does memory here: where it is a NUMA node, as on GH200, the kernel keeps pages of its own in it.
+    # Memory alone shows none either: on GH200 it is a NUMA node, in which the kernel keeps its own pages.
     if use.utilization_ratio and (use.memory_used_bytes or 0) > IDLE_MEMORY and not probe_pids:
         return "it is running kernels"
     return None

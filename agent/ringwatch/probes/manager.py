@@ -117,10 +117,7 @@ class WorkerProber:
 
 
 class ProbeManager:
-    """Owns the backends, their probers and the local ring.
-
-    The daemon runs it, and updates it before each snapshot.
-    """
+    """Owns the backends, their probers and the local ring. The daemon updates it before each snapshot."""
 
     def __init__(
         self,
@@ -171,7 +168,7 @@ class ProbeManager:
         await asyncio.gather(self.loads.interrupt(reason), self._stop_probes(reason, True))
 
     async def _stop_probes(self, reason: Obstacle, every: bool) -> None:
-        """End the probes on GPUs, or else every probe."""
+        """End the probes on GPUs. With `every`, end the other probes too."""
         probers = (each for each in self.probers if every or each.spec.on_gpus)
         await asyncio.gather(self.local_ring.interrupt(), *(prober.interrupt(reason) for prober in probers))
 

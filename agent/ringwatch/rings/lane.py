@@ -170,7 +170,7 @@ class LaneRecord:
         self._wall = wall
         self._was_down: bool | None = None
         self._counters = ProbeCounters()
-        self.requested: OwnRing | None = None  # the latest ring on request, whoever asked
+        self.requested: OwnRing | None = None  # the latest preflight ring, whoever asked for it
         self.failure: OwnRing | None = None  # the latest failed ring that no partner's fault explains
 
     @property
@@ -195,7 +195,7 @@ class LaneRecord:
         self.fault_state.note_ring(ring, me, self._wall())
 
     def add_requested(self, ring: Ring, me: str, report: Report | None) -> None:
-        """Count a ring on request. It raises no suspicion, because preflight checks a failure itself."""
+        """Count a requested ring. It raises no suspicion, because preflight checks a failure itself."""
         if (own := OwnRing(ring, me)).result is not Result.SKIPPED:
             self.requested = own
             self.speed.note_ring(ring, me, report)
@@ -242,7 +242,7 @@ class LaneRecord:
         )
 
     def findings(self) -> list[Finding]:
-        """Return the lane's findings, except `rail_never_passed`, which `never_passed` gives per node."""
+        """Return the lane's findings. `never_passed` adds `rail_never_passed`, once for the whole node."""
         lane, fault_state = self.lane, self.fault_state
         found = [finding_of(fault, lane) for fault in fault_state.faults]
         if error := self._counters.lasting_worker_error:
@@ -255,10 +255,7 @@ class LaneRecord:
         return found
 
     def clear(self, cause: str) -> None:
-        """Forget the faults behind findings of this cause.
-
-        A link that is still broken fails its next ring.
-        """
+        """Forget the faults behind findings of this cause. A link that is still broken fails again."""
         lane, fault_state, error = self.lane, self.fault_state, self._counters.worker_error
 
         def cause_of(fault: Fault) -> str:
@@ -373,8 +370,8 @@ class Lanes:
 
     def shown(self, override: AdmissionOverride) -> dict[str, Lane]:
         """Return each record's lane as it is under the admission override."""
-        waived = self.prober.lanes(override)
-        return {rail: waived.get(rail, record.lane) for rail, record in self.records().items()}
+        overridden = self.prober.lanes(override)
+        return {rail: overridden.get(rail, record.lane) for rail, record in self.records().items()}
 
     def leaf_by_cheaper_lanes(self, rail: str) -> LeafState:
         records = (each.in_use().get(rail) for each in self.cheaper)

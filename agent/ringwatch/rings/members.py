@@ -19,13 +19,13 @@ from ringwatch.model.rings import Member, Profile
 from ringwatch.rings.blame.witnesses import NameCircle, Topology
 from ringwatch.rings.interfaces import Cluster, PeerClient
 
-SECOND_CHANCES = 4  # members of other groups that are asked again in each round
+OUTSIDERS_RECHECKED = 4  # members of other groups that are asked again in each round
 GROUP_QUESTIONS = 16  # members whose group is unknown that are asked in each round
 
 KEEPERS = 2
 KEEPERS_TRIED = 8  # the next ones stand in for those that do not answer
 INTRODUCTIONS = 64  # at once
-# In rounds. A keeper that restarts forgets, and so does a mate.
+# In rounds. Introductions are repeated, since a keeper or a mate forgets them when it restarts.
 KEEPER_REFRESH, MATE_REFRESH, LONGEST_RETRY = 80, 240, 32
 
 MAX_MATES, MAX_KEPT, MAX_RECENT = 256, 512, 128  # the members whose places are remembered
@@ -82,10 +82,10 @@ class OwnGroup:
             self._rebuild()
         return belongs
 
-    def second_chances(self) -> list[Member]:
+    def outsiders_to_recheck(self) -> list[Member]:
         """Return the next few members of other groups to ask again, since they may have changed group."""
         self._follow_cluster()
-        names = list(itertools.islice(self._outsiders, SECOND_CHANCES))
+        names = list(itertools.islice(self._outsiders, OUTSIDERS_RECHECKED))
         for name in names:
             self._outsiders[name] = self._outsiders.pop(name)
         return [self._listed[name] for name in names]
@@ -118,7 +118,7 @@ def _name_circle(names: tuple[str, ...]) -> NameCircle:
 
 
 def _leaf_keys(place: Location) -> set[str]:
-    """Return all that its leaves go by. A node that hears no LLDP knows only a label or a subnet."""
+    """Return every name and ID of the node's leaves. Without LLDP it knows only a label or a subnet."""
     seen = (key for switch in place.switches.values() for key in switch.ids or [switch.name])
     return {*seen, *place.domains.values()} - {""}
 
@@ -217,7 +217,7 @@ class PeerTable:
 
     async def sort_out_groups(self, timeout: float) -> None:
         """Ask a few more members for their group, if this agent is in one."""
-        chosen, members = self.cluster.second_chances(), self._members()
+        chosen, members = self.cluster.outsiders_to_recheck(), self._members()
         if self._place.group:
             self._to_ask = self._to_ask or self._of_unknown_group()
             names, self._to_ask = self._to_ask[:GROUP_QUESTIONS], self._to_ask[GROUP_QUESTIONS:]
@@ -240,7 +240,7 @@ class PeerTable:
             and caller != self.cluster.me.name
             and self.learn(caller, request.profile)
         ):
-            if caller in self._mates:  # the reply tells it of this agent
+            if caller in self._mates:  # this reply introduces this agent, so no call is needed
                 self._next_introduction[caller] = self._round + MATE_REFRESH
                 self._unanswered.pop(caller, None)
             else:
@@ -251,7 +251,7 @@ class PeerTable:
         return Introduction(self._profile(), dict(list(found.items())[-MAX_MATES:]))
 
     def _of_unknown_group(self) -> list[str]:
-        """Return them in an order of this agent's own, so that all do not ask the same ones at once."""
+        """Return the members of unknown group. Each agent has its own order, to spread the calls."""
         me = self.cluster.me.name
         return sorted(self._members().keys() - self._group_known - {me}, key=lambda name: _hash(name + me))
 
@@ -282,9 +282,11 @@ class PeerTable:
             self._unanswered.pop(name, None)
             rounds = MATE_REFRESH if name in self._mates else KEEPER_REFRESH
             for mate, place in reply.mates.items():
-                if self._place_of(mate) is None:  # what a member has said itself counts for more
+                if self._place_of(mate) is None:  # never overwrite a place with a second-hand one
                     self._note(mate, place)
-                elif mate not in self._mates and len(self._mates) < MAX_MATES:  # one is out of date, so ask
+                elif (
+                    mate not in self._mates and len(self._mates) < MAX_MATES
+                ):  # the places disagree, so ask it
                     self._outdated.add(mate)
         else:
             self._unanswered[name] = self._unanswered.get(name, 0) + 1

@@ -29,7 +29,7 @@ from ringwatch.rings.interfaces import Probe
 from ringwatch.rings.lane import GONE, LaneRecord, Lanes
 
 CLOSE_TIMEOUT = 1.2  # the agent exits on time even if a worker cannot
-SHARE_OF_ONE_PEER = 2 / 3  # of the workers, so that one that invites without end cannot stop all rings
+SHARE_OF_ONE_PEER = 2 / 3  # of the workers, so that a peer that keeps inviting cannot take them all
 COORDINATOR_SILENT = Obstacle(SkipReason.PARTNER_LEFT, "the coordinator fell silent")
 
 

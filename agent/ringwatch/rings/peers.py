@@ -69,10 +69,7 @@ def _with_port_state(lane: LaneProfile, profile: Profile, rail: str) -> LaneProf
 
 
 class PartnerQuery:
-    """Asks a bounded part of the cluster for its lanes.
-
-    Each member is asked once, however many lanes use the query.
-    """
+    """Asks a bounded number of members for their lanes: each once, however many lanes use the query."""
 
     def __init__(self, finder: PartnerFinder, candidates: Sequence[str] = ()) -> None:
         self.started = asyncio.get_running_loop().time()
@@ -82,7 +79,7 @@ class PartnerQuery:
         self._answers: dict[str, asyncio.Task[Profile | None]] = {}
 
     async def find_neighbours(self, rail: str) -> None:
-        """Search for the leaf's other nodes, if none is known. They may run a release that does not say."""
+        """Search for the leaf's other nodes, if none is known. Older agents do not introduce themselves."""
         table = self._peer_table
         if table.leaf_mates(rail) or not table.cluster.place.domain(rail):
             return
@@ -223,10 +220,9 @@ NAMES_SHOWN = 3
 
 
 class Refusals:
-    """Notices when many peers refuse this agent's calls, which would otherwise only look like a lack of
-    partners.
+    """Reports when many peers refuse this agent's calls, because of a token, a clock or TLS.
 
-    `RingService` notes here how each call ended.
+    That would otherwise only look like a lack of partners. `RingService` notes here how each call ended.
     """
 
     def __init__(self, cluster: Cluster) -> None:

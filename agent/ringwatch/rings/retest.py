@@ -124,7 +124,7 @@ class Retester:
         return PeerAnswers(me, topology, free | nearby, unlike)
 
     async def report(self, record: LaneRecord, kind: str = DOWN) -> list[str]:
-        """Tell the rail's keepers that the lane fails. Return the other members that have said so."""
+        """Report the lane's failure to the rail's keepers. Return the other members that have reported."""
         lane, table, loop = record.lane, self._finder.peer_table, asyncio.get_running_loop()
         age = record.fault_state.outage.age(self._lanes.wall()) if kind == DOWN else 0
         # Lanes of all backends report together, since only the cheapest may have noticed.

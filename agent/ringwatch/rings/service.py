@@ -166,7 +166,7 @@ class RingService:
         self._tasks.acceptance = run
 
     def resolver(self, override: AdmissionOverride) -> TargetResolver:
-        """Return the means to find members by name, and to send them tasks."""
+        """Return a resolver, with which `ringwatch accept` finds members by name and sends them tasks."""
         return TargetResolver(self._all_groups.members, self._nodes, self._task_client, override)
 
     def clear(self, finding: Finding) -> None:
@@ -247,7 +247,7 @@ class RingService:
         return self._peer_table.leaf_of(member, rail)
 
     def leaves(self) -> dict[str, LeafState]:
-        """Return what the checks say of each rail's leaf. The cheapest lane that has a view decides."""
+        """Return the state of each rail's leaf, from the cheapest lane whose checks have shown one."""
         found: dict[str, LeafState] = {}
         for record in sorted(self._records(), key=self._cost):
             if (leaf := record.fault_state.leaf) is not LeafState.UNKNOWN or record.fault_state.is_open:
@@ -255,7 +255,7 @@ class RingService:
         return found
 
     def note_silence(self, rail: str, is_silent: bool) -> None:
-        """Note that all heartbeats on the rail have stopped, which starts its check, or that one is back."""
+        """Start a check when all heartbeats on the rail have stopped, or note that one is back."""
         records = sorted((record for record in self._records() if record.lane.rail == rail), key=self._cost)
         for record in records:
             if record.fault_state.note_silence(
@@ -266,7 +266,7 @@ class RingService:
         self.lanes_changed()
 
     def note_loss(self, rail: str) -> None:
-        """Note that most heartbeats on the rail have stopped, so that a silent mate can find this node."""
+        """Note that most heartbeats on the rail have stopped, so that failing peers can find this node."""
         for record in self._records():
             if record.lane.rail == rail:
                 record.fault_state.outage.note_sign(self._wall())

@@ -39,10 +39,7 @@ class _LineError(Exception):
 
 
 def read_cabling(file: Path | None, node: str) -> tuple[Cable, ...]:
-    """Return this node's cables.
-
-    Every line is checked, so that any node that reads the file finds a mistake.
-    """
+    """Return this node's cables. Other nodes' lines are checked too, so that any node finds a mistake."""
     if file is None:
         return ()
     content = read_file("cabling", file, MAX_BYTES)
@@ -154,7 +151,7 @@ def _numbers(name: str) -> list[str]:
 
 
 def _end_alike(one: list[str], other: list[str]) -> bool:
-    """People leave out the slot before a port's number, and the first lane after it."""
+    """Whether two ports' numbers match. People leave out the slot before them, and the first lane after."""
     short, long = sorted((one, other), key=len)
     forms = [long, long[:-1]] if long[-1:] in (["0"], ["1"]) else [long]
     return bool(short) and any(form[-len(short) :] == short for form in forms)
@@ -237,7 +234,7 @@ class Locator:
         )
 
     def seen_cables(self) -> tuple[Cable, ...]:
-        """Like `cables`, but as the switches say."""
+        """Return each NIC's cables as the switches report them, and not as the file lists them."""
         return tuple(
             Cable(device=nic.device, port=nic.port, switch=each.switch_name, switch_port=each.switch_port)
             for nic in self.nics

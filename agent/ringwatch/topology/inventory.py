@@ -25,7 +25,7 @@ def updated_nics(known: Iterable[Nic], readings: Readings, *, keep_virtual: bool
     A field that is now empty keeps its last value.
     """
     present = _by_key(_present_nics(readings))
-    nics = _without_moved(_by_key(nic for nic in known if not _is_no_card(nic, readings)), present)
+    nics = _without_moved(_by_key(nic for nic in known if not _is_absent_by_design(nic, readings)), present)
     names = {nic.device for nic in present.values()}
     for key, nic in nics.items():
         # Linux numbers the cards that it finds, so a missing card's name passes to the next one.
@@ -45,7 +45,7 @@ def updated_nics(known: Iterable[Nic], readings: Readings, *, keep_virtual: bool
     return tuple(sorted(nics.values(), key=lambda nic: (nic.pci_address, nic.device, nic.port or 0)))
 
 
-def _is_no_card(nic: Nic, readings: Readings) -> bool:
+def _is_absent_by_design(nic: Nic, readings: Readings) -> bool:
     """Whether a known NIC is absent from the readings by design, and not because it is lost."""
     rdma, interfaces = readings.rdma, readings.netdev.interfaces if readings.netdev else None
     if nic.port is None:
@@ -73,7 +73,7 @@ def _by_key(nics: Iterable[Nic]) -> dict[Key, Nic]:
 
 
 def _without_moved(known: Mapping[Key, Nic], present: Mapping[Key, Nic]) -> dict[Key, Nic]:
-    """Forget an earlier boot's card for each one in a new slot: it has moved, or been replaced."""
+    """For each NIC in a new slot, forget one that is missing since the reboot: it was moved or replaced."""
     gone = {key: nic for key, nic in known.items() if nic.awaited and key not in present}
     kept = dict(known)
     for new in (nic for key, nic in present.items() if key not in known):

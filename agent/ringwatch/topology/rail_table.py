@@ -24,15 +24,12 @@ T = TypeVar("T")
 
 # Clearing one of these accepts that the port is out of use.
 LOSSES = {network.IB_PORT_DOWN.name, network.NETDEV_DOWN.name, bus.NIC_DEAD.name}
-LONGEST_LEAF_PREFIX = 28  # a longer one, like an IPv6 /64, may well be a single port's
-OTHER_LEAVES = 2  # peers in other subnets; one may just have a wrong address
+LONGEST_LEAF_PREFIX = 28  # a smaller subnet may belong to a single port, and so may an IPv6 /64
+OTHER_LEAVES = 2  # peers in other subnets that show a subnet for each leaf; one may have a wrong address
 
 
 class RailTable:
-    """The node's current rails.
-
-    The daemon updates it before each snapshot, and saves `nics` and `layouts`.
-    """
+    """The node's current rails. The daemon updates it before each snapshot, and saves nics and layouts."""
 
     def __init__(self, settings: Settings, nics: Sequence[Nic] = (), layouts: Layouts | None = None) -> None:
         self._settings = settings
@@ -48,10 +45,7 @@ class RailTable:
         peers: Collection[NodeConfig] = (),
         without_rdma: Collection[str] = (),
     ) -> None:
-        """Find the rails anew.
-
-        `without_rdma` has the slots of the ports on which RDMA has passed for no node.
-        """
+        """Find the rails again. `without_rdma` has the slots on which RDMA has passed for no node."""
         inputs = readings, own_address, list(peers), set(without_rdma), self.nics, self.layouts
         if inputs == self._last_inputs:  # as after most rings
             return
@@ -129,9 +123,7 @@ def _usual_layout(
 
 
 def _compared(rail: Rail, rails: Sequence[Rail], peers: Collection[NodeConfig]) -> Nic:
-    """Return the rail's NIC, with `routed` and `subnet_is_leaf` set from the peers' NICs in the same
-    position.
-    """
+    """Set a NIC's `routed` and `subnet_is_leaf` by comparing its subnet with those of the peers' NICs."""
     nic = rail.nic
     if not nic.subnet or nic.link_layer != "Ethernet" or (nic.routed and nic.subnet_is_leaf):
         return nic

@@ -71,10 +71,7 @@ class Rail(Struct, frozen=True, kw_only=True):
 
     @property
     def is_tcp_only(self) -> bool:
-        """Whether this is an uplink in switchdev mode.
-
-        It has no RoCE, so only its interface can be probed.
-        """
+        """Whether this is an uplink in switchdev mode. It has no RoCE, so only `tcp` can probe it."""
         return self.port is not None and self.port.switchdev and bool(self.nic.subnet)
 
     def address(self, preferred: str) -> str | None:
@@ -137,7 +134,7 @@ def management_interface(readings: Readings, own_address: str) -> Interface | No
 def _answers_for(interface: Interface, address: str) -> bool:
     """Whether the interface has the address.
 
-    Loopback has all of its subnet, where agents on one machine each take one.
+    Loopback has every address of its subnet. Agents that share a machine each take one of those.
     """
     return any(
         each.ip == address or (each.is_loopback and within(address, each.subnet))

@@ -158,14 +158,14 @@ class SwitchTable:
                 self._ports[place] = replace(port, name_repeats=True)
 
     def _shows_repeat(self, port: SwitchPort, other: Switch) -> bool:
-        """Whether `other` is another switch of the same name, or a peer knows of one."""
+        """Whether a peer's view of a switch shows that the port's switch shares its name with another."""
         if port.switch_id in other.ids:
             return other.name == port.name_with_id != port.switch
         is_alike = other.name == port.switch or other.name.startswith(f"{port.switch} (")
         return is_alike and self._former_ids.isdisjoint(other.ids)
 
     def _leaf_of_peers(self, rail: str) -> Switch | None:
-        """Name the switch that all peers with this node's label or subnet see, so that one alert has all."""
+        """Adopt the switch that all peers with this node's label or subnet see, so that they alert as one."""
         label = self._labels[rail]
         alike = (config.rails.get(rail) for _, config in self._peers.values() if config.rails)
         names = {each.switch.name for each in alike if each and each.switch and label and each.label == label}

@@ -58,7 +58,7 @@ class NodeObject(Struct):
     def is_managed_by_other_than(self, manager: str) -> bool:
         """Return whether only other installations have written to this Node.
 
-        The API server forgets the oldest of many managers, so a missing one alone proves nothing.
+        The API server forgets the oldest of many managers, so the absence of this one is not enough.
         """
         managers = {each.manager for each in self.metadata.managed_fields}
         return manager not in managers and any(each.startswith(MANAGER_PREFIX) for each in managers)

@@ -27,7 +27,7 @@ def miscabled(facts: Facts, history: RuleHistory) -> Findings:
         return
     listed = {name for each in trusted for name in (each.nic.device, each.nic.netdev)}
     for rail in facts.rails:
-        # The file has the last word on a cable that it lists.
+        # A cable that the file lists is judged by the file alone.
         if rail.name in facts.config.rails and rail.device not in listed:
             yield from _compare_with_leaf(facts, rail, facts.config.rails[rail.name], history)
 
@@ -41,7 +41,7 @@ def cabling_file_differs(facts: Facts, _history: RuleHistory) -> Findings:
 
 
 def _names_differ(facts: Facts) -> bool:
-    """Whether the file has other names than the switches, so that a difference says nothing of a cable."""
+    """Whether the file names the switches in another way, so that a mismatch does not show a wrong cable."""
     if names_match(facts.cables) is not False:
         return False
     votes = [
@@ -86,7 +86,7 @@ def _compare_with_leaf(facts: Facts, rail: RailStatus, own: RailConfig, history:
         yield from kept
         return
     ((usual, count),) = Counter(card.position for card in cards).most_common(1)
-    # The peers met so far may be a lopsided sample, but the rings know all that are on this card's rail.
+    # The peers met so far may be a biased sample. So also count the mates that the rings know on this rail.
     alike = sum(card.position == own.position for card in cards)
     total = len(cards) + max(facts.leaf_mates.get(rail.name, 0) - alike, 0)
     if usual != own.position and count >= max(MIN_CARDS, SHARE * total):

@@ -82,7 +82,7 @@ def gpu_count_differs(facts: Facts, _history: RuleHistory) -> Findings:
 
 
 def _gpus(facts: Facts) -> list[Gpu]:
-    """Return the GPUs of the node's usual model. One for a display has other figures."""
+    """Return the GPUs of the node's commonest model, which leaves out a GPU for a display."""
     return [gpu for gpu in facts.readings.gpus if gpu.model == facts.config.gpu_model]
 
 
@@ -113,7 +113,10 @@ def power_limit_differs(facts: Facts, _history: RuleHistory) -> Findings:
 
 
 def low_power_limits(facts: Facts, *, rated: bool) -> Iterator[Finding]:
-    """Compare with `expect`, or else the peers and, if `rated`, the GPU's default. Some sites cap all."""
+    """Report power limits that are lower than `expect` says, or else than the peers' limits.
+
+    With `rated`, also compare with the GPU's default. Only `accept` does: some sites cap all GPUs on purpose.
+    """
     usual = _baseline((peer.power_limit_watts for peer in same_kind(facts)), facts.expect.power_limit)
     limits = _grouped(_gpus(facts), lambda gpu: (gpu.power_limit_watts, gpu.default_power_limit_watts))
     for (limit, default), gpus in limits:
@@ -158,9 +161,9 @@ def link_rate_differs(facts: Facts, _history: RuleHistory) -> Findings:
 
 
 def low_link_rates(facts: Facts, *, rated: bool) -> Iterator[Finding]:
-    """Compare with `expect`, or else the peers and, if `rated`, the card's own figure.
+    """Report links that are slower than `expect` says, or else than the peers' links.
 
-    Sites do run cards below that on purpose.
+    With `rated`, also compare with the card's rating. Only `accept` does: some sites cap links on purpose.
     """
     peers, expected = same_kind(facts), expected_link_rates(facts)
     ratings = {place_of(each.device, each.port): each.rated_bytes_per_second for each in facts.readings.ports}
@@ -343,7 +346,7 @@ def version_differs(facts: Facts, _history: RuleHistory) -> Findings:
 
 
 def _is_version(own: str, wanted: str) -> bool:
-    """An expected 580 is met by 580.65.06."""
+    """Whether `own` is the wanted version, or a release of it: 580.65.06 matches 580."""
     return f"{own}.".startswith(f"{wanted}.")
 
 

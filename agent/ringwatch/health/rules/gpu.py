@@ -43,7 +43,7 @@ def nvml_hung(facts: Facts, _history: RuleHistory) -> Findings:
 
 
 def _unopenable(facts: Facts) -> Iterator[tuple[str, str]]:
-    """Yield each GPU that NVML cannot open although it opens others, and has no other verdict on."""
+    """Yield each GPU that NVML cannot open, for no known reason, although it opens others."""
     reading = facts.readings.gpu
     for gpu in reading.unreadable if reading and reading.gpus else ():
         if not (gpu.denied or gpu.lost or gpu.needs_reset):

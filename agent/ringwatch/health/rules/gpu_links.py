@@ -40,7 +40,7 @@ def nvlink_down(gpu: Gpu, facts: Facts, history: RuleHistory) -> Findings:
         return
     elif _is_training(gpu):
         yield Undecided(gpu.uuid)
-    elif not _may_lead_to_mig(facts):
+    elif not _far_end_may_be_in_mig(facts):
         numbers = [str(number) for number, link in enumerate(gpu.nvlinks.links) if not link.active]
         which = f" (down: {', '.join(numbers)})" if active and numbers else ""
         yield causes.NVLINK_DOWN.found(
@@ -71,8 +71,8 @@ def _is_training(gpu: Gpu) -> bool:
     return gpu.energy_joules is not None and gpu.energy_joules < TRAINING_SECONDS * (gpu.power_watts or 0)
 
 
-def _may_lead_to_mig(facts: Facts) -> bool:
-    """Without a switch between them, a GPU's links go down with those of the GPU at the far end."""
+def _far_end_may_be_in_mig(facts: Facts) -> bool:
+    """Whether a link may be down because the GPU at its far end is in MIG mode. A switch prevents that."""
     gpus = facts.readings.gpus
     return any(gpu.use.mig for gpu in gpus) and not any(gpu.nvlinks and gpu.nvlinks.switched for gpu in gpus)
 
@@ -139,7 +139,7 @@ def _has_only_dead_links(gpu: Gpu) -> bool:
 
 
 def _no_link_reaches_the_switches(facts: Facts) -> bool:
-    """Before Hopper there is no fabric state, but it is the fabric manager that trains the links."""
+    """Whether an NVSwitch board has no link up. Before Hopper, only that shows a dead fabric manager."""
     reading = facts.readings.gpu
     if reading is None or not reading.nvswitches:
         return False

@@ -50,7 +50,7 @@ class Latch:
     # A repair is a prefix of the subjects that it ends, and the number of its record.
     repairs: Callable[[Facts, KernelReading], Iterable[tuple[str, int]]] = lambda *_: ()
     lasts: float = math.inf  # seconds after the latest record
-    severity: Severity | None = None  # a rule may have a latch for each
+    severity: Severity | None = None  # a rule may have one latch for each severity
 
     def rule(self) -> Rule:
         return Rule(self.cause, self.check, self.peaks)

@@ -230,7 +230,7 @@ def roce_icrc_errors(facts: Facts, history: RuleHistory) -> Findings:
     yield from links.unread()
     for link in links.port_links():
         increase = history.increase_of(link.key(ICRC_ERRORS))
-        # What the port's own cable damages is `port_errors`.
+        # Damage on the port's own cable is reported as `port_errors`.
         cable_errors = (history.increase_of(key) for key, _ in _cable_errors(links, link))
         if increase > STRAY_ERRORS and not any(cable_errors):
             yield link.found(causes.ROCE_ICRC_ERRORS, _has_raised({ICRC_ERRORS: increase}))

@@ -155,7 +155,7 @@ def drop_counters(link: Link) -> Iterator[tuple[Key, int | None]]:
     port, interface = link.port, link.interface
     if port and port.link_layer != "Ethernet":
         yield link.key("link_downed"), port.counters.get("link_downed")
-        # IPoIB also loses its carrier when the subnet manager changes, so it is only a stopgap.
+        # IPoIB also loses its carrier when the subnet manager changes, so it is only a fallback.
         if "link_downed" in port.counters and "link_downed" not in port.saturated_counters:
             return
     if PHYSICAL_DROPS in link.ethtool:
@@ -173,7 +173,7 @@ def _rates(facts: Facts) -> Values:
 
 @rule(causes.PORT_SLOW, peaks=_rates)
 def port_slow(facts: Facts, history: RuleHistory) -> Findings:
-    """Report a port that has trained at a lower rate, as a cable with a bad lane makes it."""
+    """Report a port that has trained at a lower rate, as happens when a cable has a bad lane."""
     links = Links(facts)
     yield from links.unread_ports()
     ports = _unbonded(links)

@@ -133,7 +133,7 @@ def _measures(facts: Facts) -> Iterator[_Measure]:
 def _shortfall(measure: _Measure, value: float, pci: PciReading, history: RuleHistory) -> str:
     if value < (best := history.peaks[measure.key]):
         return f"ran at {measure.form.format(f'{best:g}')} earlier"
-    # A hypervisor makes up the bridges, and what they can do.
+    # A virtual machine's bridges are emulated, so their maximum means nothing.
     if pci.virtual_machine or measure.key in history.dismissed or value >= (measure.maximum or 0):
         return ""
     return f"both ends can do {measure.form.format(f'{measure.maximum:g}')}"

@@ -23,7 +23,7 @@ from ringwatch.probes.admission import GpuAdmission
 from ringwatch.probes.backends.library import LibraryCheck
 from ringwatch.topology.rails import Rail, probe_gid
 
-ENOUGH = 64 * MIB  # of lockable memory, for RDMA
+ENOUGH = 64 * MIB  # the lockable memory that RDMA needs
 CAP_IPC_LOCK = 14
 
 
@@ -130,10 +130,7 @@ class Backend(ABC):
         )
 
     def traffic_counters(self, rail: Rail) -> dict[str, int]:
-        """Return the files that count a NIC's bytes, each with its unit.
-
-        RDMA bypasses the interface's counters.
-        """
+        """Return the files that count a NIC's bytes, with their units. RDMA bypasses the interface's."""
         sysfs, nic = self.settings.sysfs, rail.nic
         counters = {f"{sysfs}/class/net/{nic.netdev}/statistics/{way}_bytes": 1 for way in ("rx", "tx")}
         if rail.is_rdma:

@@ -39,7 +39,7 @@ class Framework(Struct, frozen=True, kw_only=True):
     unusable: Cause  # if it does not load
     nccl_fix: str  # if it loads, and its NCCL does not
     store_has_ipv6: bool
-    not_inherited: tuple[str, ...]  # how the variables begin that an agent in a job's shell must not pass on
+    not_inherited: tuple[str, ...]  # prefixes of a job's variables, which the worker must not inherit
     on_cpu: Mapping[str, str | None]  # the worker's variables; None unsets one
     on_gpu: Mapping[str, str | None]
 
@@ -136,7 +136,7 @@ class FrameworkBackend(Backend):
         if self.library.description:
             caveat = f"this {name} is a CPU build, so the ring ran over gloo and TCP, without NCCL or RDMA"
             lane = replace(lane, caveat=caveat)
-        if len(rail.nic.netdev) == 1:  # gloo would use the host name's interface instead, and pass on that
+        if len(rail.nic.netdev) == 1:  # gloo would test the host name's interface instead
             why = Obstacle(SkipReason.UNSUPPORTED, f"{name} ignores an interface whose name is one letter")
             return replace(lane, obstacle=why)
         return lane

@@ -99,7 +99,7 @@ class LibraryCheck(ABC):
 class NcclLibrary(LibraryCheck):
     name = "NCCL version"
     script = "libnccl"
-    oldest = 21700  # the layout of the config structure that the worker passes
+    oldest = 21700  # the first whose config structure has the layout that the worker passes
 
     @classmethod
     def create(cls, settings: Settings, changed: Callable[[], None]) -> "NcclLibrary":
@@ -128,7 +128,7 @@ def _dotted(version: int) -> str:
 class FrameworkLibrary(NcclLibrary):
     """Paddle or PyTorch, and the NCCL that it loads."""
 
-    oldest = 21000  # the first that NCCL_NET keeps from falling back to sockets
+    oldest = 21000  # the first in which NCCL_NET prevents a fallback to sockets
 
     def __init__(
         self, framework: str, spec: BackendSpec, settings: Settings, changed: Callable[[], None]

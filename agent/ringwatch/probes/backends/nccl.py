@@ -66,7 +66,7 @@ FIXED: dict[str, str | None] = {
     "NCCL_BUFFSIZE": "1048576",
     "NCCL_LL128_BUFFSIZE": "76800",
     "NCCL_LL_BUFFSIZE": "65536",
-    "NCCL_COMM_BLOCKING": "0",  # beats the config structure
+    "NCCL_COMM_BLOCKING": "0",  # the variable overrides the worker's config structure
     "NCCL_RAS_ENABLE": "0",  # would compete with jobs for localhost:28028
     "NCCL_DEBUG": "INFO",
     "NCCL_DEBUG_SUBSYS": "INIT,NET,ENV,BOOTSTRAP",
@@ -115,7 +115,7 @@ class NcclLog(NamedTuple):
     ib_ports: tuple[str, ...]  # as DEVICE:PORT
     channels: tuple[str, ...]  # such as NET/IB/0/GDRDMA/Shared
     no_verbs: str  # NCCL's words, if it could not use verbs
-    error: str  # the earliest, since later ones follow from it, with the cause that `diagnose` would give
+    error: str  # the first one, since later ones follow from it; `explained` adds its likely cause
 
     @property
     def gpudirect(self) -> bool | None:
@@ -154,7 +154,7 @@ def explained(error: str, log: str = "") -> str:
     """Append the likely cause to a probe's error, if the signatures of `diagnose` know one."""
     if not error:
         return ""
-    from ringwatch.diagnose.ranking import root_cause  # noqa: PLC0415 - a healthy node never pays for it
+    from ringwatch.diagnose.ranking import root_cause  # noqa: PLC0415 - a healthy node never loads it
 
     finding = root_cause(f"{error}\n{log[-SEARCHED_CHARACTERS:]}")
     return f"{error} [likely cause: {finding.cause}]" if finding else error
@@ -171,7 +171,7 @@ class NcclBackend(Backend):
         self._admission = admission
         self.library = library
         self._gpus: tuple[Gpu, ...] = ()  # the last that were seen, so that lanes outlast a hung NVML
-        # NCCL takes equal IDs for one host, and would then keep the bytes off the network.
+        # NCCL assumes that ranks with equal IDs share a host, and would then bypass the network.
         self._host_id = f"{settings.node}-{secrets.token_hex(4)}"
 
     @classmethod

@@ -99,7 +99,8 @@ def weakened(verdict: SearchResult, failure: Failure, passed: Iterable[Gpus]) ->
     """Weaken the search's verdict where the kind of failure, or a set that passed, contradicts its blame."""
     if verdict.culprits and failure.is_own_limit:
         return SearchResult(FailureScope.ALL, verdict.failing)
-    # Among bridged pairs that cannot reach each other, the search's spare may be the other's partner.
+    # If the culprit has passed in another set of this size, blame the whole failing set. That happens with
+    # bridged pairs of GPUs that cannot reach each other.
     as_large = (gpus for gpus in passed if len(gpus) >= len(verdict.failing))
     if len(verdict.culprits) == 1 and any(verdict.culprits[0] in gpus for gpus in as_large):
         return verdict._replace(culprits=verdict.failing)
@@ -235,10 +236,7 @@ def too_few(gpus: Sequence[Gpu]) -> Obstacle | None:
 
 
 async def examine(gpus: Sequence[Gpu], run_trial: RunTrial) -> LocalRingOutcome:
-    """Run the trials that the search asks for.
-
-    A trial that cannot run, or does not count, ends the search.
-    """
+    """Run the trials that the search asks for. A trial that cannot run, or does not count, ends it."""
     by_index = {gpu.index: gpu for gpu in gpus}
     every = tuple(sorted(by_index))
     failures: dict[Gpus, Failure] = {}

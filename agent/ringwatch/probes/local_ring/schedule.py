@@ -27,10 +27,10 @@ from ringwatch.probes.local_ring.trial import Failure, LocalTrialRunner, NodeFau
 log = logging.getLogger(__name__)
 
 RETRY = 600  # seconds until the next run, after one without a pass
-FRESH_INTERVALS = 3  # for which a pass keeps the state `ok`
+FRESH_INTERVALS = 3  # a pass keeps the state `ok` for this many intervals
 # In NCCL intervals.
 QUIET_TIME = 0.02  # longer than the gap between one rail's ring and the next
-REST = 1.5  # covers the next round, and the time in which it makes up for missed lanes
+REST = 1.5  # leaves the GPUs to the next round of rings with peers, and to its catch-up
 
 NO_NETWORK = {"NCCL_NET": "Socket", "NCCL_IB_DISABLE": "1"}
 NOT_YET = Obstacle(SkipReason.BUSY, "it has not come to a verdict lately")
@@ -38,7 +38,8 @@ NOT_YET = Obstacle(SkipReason.BUSY, "it has not come to a verdict lately")
 
 def trial_variables(settings: Settings) -> dict[str, str]:
     """Return the environment of the agent's trials, whose NCCL stays off the network."""
-    no_network = {} if "NCCL_NET" in settings.nccl_env else NO_NETWORK  # half of it would leave NCCL none
+    # With a site's NCCL_NET=IB, NCCL_IB_DISABLE would leave NCCL no network at all.
+    no_network = {} if "NCCL_NET" in settings.nccl_env else NO_NETWORK
     return {**DEFAULTS, **no_network, **settings.nccl_env}
 
 
@@ -116,7 +117,7 @@ class LocalRingSchedule:
     def clear(self, cause: str, device: str) -> None:
         """Forget the finding, and run again as soon as the GPUs are free."""
         if (finding := self._saved.finding) and (finding.cause, finding.device) == (cause, device):
-            saved = self._saved  # a run that is under way holds on to this one
+            saved = self._saved  # changed in place, since a running search refers to it
             saved.finding = saved.last_run = saved.last_success = saved.last_search = None
             saved.not_ready_since = None
 

@@ -76,7 +76,7 @@ def _compare(failing: Gpus, others: Gpus) -> Trials[tuple[Gpus, dict[int, Gpus]]
     spares = others[: len(failing)]
     if controls or len(spares) < len(failing) or not (yield spares):
         return failing, controls
-    # The set has several bad GPUs, which cover for each other. Replace them until one is left.
+    # The set has several bad GPUs, so replacing one does not make it pass. Replace all but one.
     for gpu, spare in zip(failing, spares[:-1], strict=False):
         if (yield (swapped := _swap(failing, gpu, spare))):
             break
@@ -100,7 +100,7 @@ def _controls(failing: Gpus, others: Gpus) -> Trials[dict[int, Gpus]]:
 def _confirm(failing: Gpus, controls: Iterable[Gpus]) -> Trials[bool]:
     """Repeat the controls and the failing set in turn.
 
-    A fault that comes and goes with time will not fail only the one.
+    A fault that comes and goes with time would also fail a control, or let the failing set pass.
     """
     for _ in range(CONFIRMATIONS):
         for control in controls:

@@ -133,7 +133,7 @@ class LocalTrialRunner:
         self._timeout = timeout
         self._admission = admission
         self._pinned = PINNED
-        self._request: dict[str, float] = {}  # more for the worker
+        self._request: dict[str, float] = {}  # further fields of the worker's request
         self._override: AdmissionOverride | None = None
         self._stopped: Worker | None = None
         self.multicast_worked = False  # in any trial so far
@@ -168,7 +168,7 @@ class LocalTrialRunner:
                 guard.cancel()  # only now, or the dying worker would be taken for a job
 
     def _note(self, progress: TrialProgress) -> None:
-        """Take in each of the worker's messages, for a subclass."""
+        """Take in each of the worker's messages. `GpuLoad` overrides this."""
 
     async def _follow_to_its_end(self, worker: _RingWorker, count: int) -> Failure | Obstacle | None:
         result = await self._follow(worker, count)
@@ -179,7 +179,7 @@ class LocalTrialRunner:
         return result
 
     async def _follow(self, worker: _RingWorker, count: int) -> Failure | Obstacle | None:
-        # More GPUs take longer, and a deadline that only they miss would read as "any eight fail".
+        # More GPUs take longer. With a fixed timeout only large sets would fail, which looks like a fault.
         timeout = self._timeout * max(count / 2, 1)
         worker.send({"count": count, "seed": random.getrandbits(32), **self._request})
         progress = TrialProgress(Phase.LOAD)

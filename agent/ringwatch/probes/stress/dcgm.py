@@ -25,7 +25,7 @@ from ringwatch.probes.stress.runner import ON_REQUEST, LoadRunner
 MAX_SECONDS = {1: 300, 2: 1200, 3: 7200}  # by level; several times what eight GPUs take
 ENGINES = ("nv-hostengine", "dcgmi")  # without a host engine, `dcgmi` embeds one
 STOP_GRACE = 0.3  # for `nvvs` to put the GPUs' settings back
-LATE_START_LOOKS = 6  # an engine that is told to stop before it has started `nvvs` starts it all the same
+LATE_START_LOOKS = 6  # scans for a late `nvvs`: an engine may still start one after it is told to stop
 MAX_ANCESTORS = 6
 SCAN_TIMEOUT = 2
 
@@ -111,11 +111,11 @@ class Diagnostic:
             await asyncio.sleep(STOP_GRACE)
         for process in running:
             if (now := _process(process.pid)) and now.started == process.started:
-                with contextlib.suppress(OSError):  # without the right to, the engine's stop must do
+                with contextlib.suppress(OSError):  # without permission, leave it to the engine
                     os.kill(process.pid, signal.SIGKILL)
 
     async def _scan(self, unless_dcgmi_since: float = float("inf")) -> list[_Process]:
-        """List `nvvs` and its children, or none if a newer `dcgmi`, as of a prolog, may own them."""
+        """List `nvvs` and its children. List none if a newer `dcgmi`, such as a prolog's, may own them."""
 
         def scan() -> list[_Process]:
             pids = (int(name) for name in os.listdir("/proc") if name.isdecimal())  # noqa: PTH208

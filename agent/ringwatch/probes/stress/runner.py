@@ -13,13 +13,13 @@ T = TypeVar("T")
 
 # It skips the idle time, since an operator has asked. Every allocation counts, also the caller's own.
 ON_REQUEST = AdmissionOverride()
-SCHEDULER_PAUSE = 30  # seconds; the node's own sources, which are polled all the time, miss some allocations
+SCHEDULER_PAUSE = 30  # seconds between queries during a load; the node's own sources miss some allocations
 
 
 class LoadRunner:
     """Runs one load at a time, while the node is idle. `ProbeManager` owns it, and acceptance calls it.
 
-    Meanwhile the node declines the rings that the load would slow, as during a hold, so none blames anyone.
+    Meanwhile the node declines the rings that the load would slow, so that they raise no false fault.
     """
 
     def __init__(
@@ -43,7 +43,7 @@ class LoadRunner:
         self.has_gpus = bool(readings.gpu.every or on_bus) if readings.gpu else on_bus is not False
 
     def obstacle(self) -> Obstacle | None:
-        """Return why no load may start, by the latest readings. Another load is no lasting obstacle."""
+        """Return why no load may start, by the latest readings. A running load does not count."""
         if stuck := stuck_obstacle(self.unkillable_workers()):
             return stuck
         if self._holds.active():

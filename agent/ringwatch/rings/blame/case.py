@@ -19,7 +19,7 @@ from ringwatch.rings.blame.witnesses import (
     witness_pairs,
 )
 
-MIN_LOSSY_RINGS, RECENT_RINGS = 3, 8  # a dead port is named before it has failed so many
+MIN_LOSSY_RINGS, RECENT_RINGS = 3, 8  # a lane is lossy after so many; a dead port gets its fault sooner
 MAX_PARTNERS = 4  # the most that a check retests, so that its cost does not grow with the cluster
 UNSURE_CHECKS = 3  # a suspicion is dropped after this many checks without a result
 
@@ -54,19 +54,19 @@ class Case:
     topology: Topology
     pairs: Sequence[Pair]
     reached: Collection[str] = ()  # the members that it has passed with
-    unreached_pairs: Sequence[Pair] = ()  # of members that it has never passed with
+    unreached_pairs: Sequence[Pair] = ()  # pairs of members that it has never passed with
     lone_witness: str | None = None  # when only one member is free
     neighbours: Sequence[str] = ()  # only the free ones; its mates, if it has any
     has_mates: bool = False  # other nodes are known to share its leaf
     mates: Mapping[str, LaneProfile] = field(default_factory=dict)  # those that answered
     outsiders: Sequence[str] = ()  # free and sound members that are not known to share its leaf
-    insiders: Sequence[str] = ()  # with whom it finds out whether it loses hops inside its leaf too
+    insiders: Sequence[str] = ()  # mates to try, to see if it also loses hops inside its leaf
     partners: Sequence[str] = ()  # the free members that it failed with
     flow_labels: Mapping[str, int] = field(default_factory=dict)
     timed: bool = False  # the suspicion is of slowness
-    silent: bool = False  # its heartbeats have just stopped, which stands in for the first trials
+    silent: bool = False  # its heartbeats have just stopped, so the first trials can be skipped
     dark_for: float | None = None  # seconds since its heartbeats stopped or its port dropped
-    passed_in_ring: tuple[bool, bool] = (False, False)  # the hops that it sent and received in its last ring
+    passed_in_ring: tuple[bool, bool] = (False, False)  # whether its sent and its received hop last passed
     is_lossy: bool = False  # earlier rings have failed too, and no check has found a fault
     port_down: bool = False
     domain_dark: bool = False  # the ports of all mates are down

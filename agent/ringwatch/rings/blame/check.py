@@ -68,7 +68,7 @@ def check(case: Case) -> Steps[Conclusion]:
 def with_cheaper_lane(conclusion: Conclusion, leaf: LeafState) -> Conclusion:
     """Correct a GPU backend's conclusion by what `rdma` or `tcp` has found on the same rail.
 
-    Those can try mates that run a job, and can afford the many trials that tell a bad uplink from a cut.
+    They can try mates that run a job, and can afford the many trials that distinguish a bad uplink.
     """
     if leaf is LeafState.DOUBTED:
         paths = {name: each for name, each in conclusion.paths.items() if each.verdict is not Scope.PATH}
@@ -109,6 +109,7 @@ def _are_down(outcomes: Iterable[TrialOutcome]) -> bool:
 
 
 def _is_powered(lane: LaneProfile) -> bool:
+    """Whether a mate's port is up, although a job or a hold keeps it out of trials."""
     return lane.obstacle in (SkipReason.GPU_OWNED, SkipReason.HELD)
 
 
@@ -147,10 +148,7 @@ class Check:
         )
 
     def _with_unreached(self) -> Steps[Conclusion | None]:
-        """Try members that it has never reached.
-
-        Return None unless it fails with two that pass with each other.
-        """
+        """Try members that it has never reached. Return None unless it fails with two that pass together."""
         pairs = self._case.unreached_pairs
         for pair in pairs:
             # A pass with another such member may show that this node is on the larger fabric.
@@ -175,6 +173,7 @@ class Check:
         return None
 
     def _with_witnesses(self) -> Steps[Conclusion]:
+        """Try each pair of witnesses, until the lane passes with one or the pair passes without it."""
         case = self._case
         if not case.pairs:
             return (yield from self._without_witnesses())
@@ -199,7 +198,7 @@ class Check:
         return (yield from self._without_a_good_pair(isolated)) if isolated else Conclusion(NoFault.UNSURE)
 
     def _try_control(self, pair: Pair) -> Steps[tuple[TrialOutcome, list[TrialOutcome]]]:
-        """Try the witnesses with each other, and beside that a mate with one of them."""
+        """Try the witnesses with each other. At the same time, try a mate with one of them."""
         mates = [] if self._has_mate_in(pair) else self._free_mates()[:1]
         control, *of_mates = yield from self._try([Trial(*pair), *(Trial(mate, pair[0]) for mate in mates)])
         return control, [control] if self._has_mate_in(pair) else of_mates
@@ -233,6 +232,7 @@ class Check:
         return Conclusion(NoFault.CLEAN, paths={self._case.lone_witness: Conclusion(NoFault.CLEAN)})
 
     def _take_reference(self, pair: Pair) -> Steps[bool]:
+        """Time the witnesses with each other, and return whether they pass."""
         self._reference = None
         (control,) = yield from self._try([Trial(*pair)])
         self._reference = fastest_seconds(control.ring.hops)
@@ -244,7 +244,7 @@ class Check:
         """Decide between a node fault and a domain fault, after failing with witnesses that pass together."""
         of_mates = yield from self._try_more_mates(pair, of_mates)
         # With one worker, six more deadlines in every round would leave no time for the other rails.
-        leaf_may_work = not self._case.has_mates or self._shows_life(of_mates)
+        leaf_may_work = not self._case.has_mates or self._leaf_forwards(of_mates)
         if not self._side_by_side and leaf_may_work and self._fails_as_before(so_far):
             return Conclusion(Scope.NODE, so_far, pair)
         # Try the witnesses again: a short outage of the whole fabric may have ended before their own trial.
@@ -267,13 +267,13 @@ class Check:
         """Look for a sign that the leaf forwards, if the first mate gave none: its port may be dead too."""
         mates = self._free_mates()
         rest = [name for name in mates[1:] if name not in self._case.failing_mates]
-        if not rest or self._shows_life(of_mates):
+        if not rest or self._leaf_forwards(of_mates):
             return of_mates
         # A trial inside the leaf does not depend on its uplinks.
         trials = [*(Trial(mate, pair[1]) for mate in rest), Trial(mates[0], rest[0])]
         return of_mates + (yield from self._try(trials))
 
-    def _shows_life(self, of_mates: Sequence[TrialOutcome]) -> bool:
+    def _leaf_forwards(self, of_mates: Sequence[TrialOutcome]) -> bool:
         return _any(TrialResult.PASSED, of_mates) or (not self._case.timed and _has_good_hop(of_mates))
 
     def _cut_off_with(
@@ -300,7 +300,7 @@ class Check:
         return Conclusion(Scope.DOMAIN, [*so_far, passing, *theirs], pair)
 
     def _outsiders(self, pair: Pair, mate: str) -> list[str]:
-        """Return a few more members from beyond the leaf, from other leaves than the witnesses' first."""
+        """Return a few more members from beyond the leaf. Prefer those that share no witness's leaf."""
         topology, names = self._case.topology, self._case.outsiders
         others = [name for name in names if name not in (*pair, mate)]
         others.sort(key=lambda name: any(topology.share_leaf(name, each) for each in pair))
@@ -341,8 +341,8 @@ class Check:
         case, outcomes = self._case, so_far + nearby
         if not case.port_down and not _fail_alike(_failures(outcomes)):
             return Conclusion(NoFault.MIXED)
-        if self._shows_life(of_mates):
-            # A job's traffic excuses a mate's timeouts. More trials then rule out a bad uplink instead.
+        if self._leaf_forwards(of_mates):
+            # No trial with a mate counted, as under a job's traffic. Rule out a bad uplink by more trials.
             if not self._has_mate_in(pair) and not _any(TrialResult.FAILED, nearby):
                 if case.timed or not self._side_by_side:
                     return Conclusion(NoFault.UNSURE)
@@ -430,10 +430,7 @@ class Check:
         return found if is_alike or not failures else Conclusion(NoFault.MIXED)
 
     def _with_each(self, others: Iterable[str]) -> list[Trial]:
-        """Make a trial with each member.
-
-        The first with a member reuses the flow label that failed with it.
-        """
+        """Make a trial with each member. A member's first trial reuses the flow label that last failed."""
         return [Trial(self._me, other, self._flow_labels.pop(other, None)) for other in others]
 
     def _try(self, wanted: list[Trial]) -> Steps[list[TrialOutcome]]:

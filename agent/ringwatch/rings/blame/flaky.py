@@ -157,10 +157,7 @@ def _flaky_fault(saved: LaneState, peers: PeerAnswers, inside: InsideLosses) -> 
 
 
 def _count_losses(losses: Sequence[tuple[int, str]], cluster_size: int) -> int:
-    """Count the losses.
-
-    The peer with the most counts no more than the next, since the fault may be that peer's.
-    """
+    """Count the losses. The worst peer's are capped at the second worst's, since it may be the cause."""
     if cluster_size <= 2:
         return len(losses)
     _, *rest = sorted(Counter(peer for _, peer in losses).values(), reverse=True) or [0]

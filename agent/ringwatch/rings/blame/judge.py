@@ -103,7 +103,7 @@ def train_between(sender: Report, receiver: Report) -> TrainRate | None:
     link_rate = min(filter(None, [sender.link_rate, receiver.link_rate]), default=None)
     return replace(
         train,
-        rate=min(train.rate, link_rate or train.rate),  # more can only come from a late stamp
+        rate=min(train.rate, link_rate or train.rate),  # a higher rate can only come from a late timestamp
         link_rate=link_rate,
         undisturbed=sender.undisturbed and receiver.undisturbed,
     )

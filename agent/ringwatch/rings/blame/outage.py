@@ -1,4 +1,4 @@
-"""What a lane knows of its own failure before any check: silence, a port that dropped, a ring that failed."""
+"""The signs of a lane's failure before any check has run: lost heartbeats, a dropped port, a failed ring."""
 
 from collections import deque
 
@@ -21,8 +21,8 @@ class Outage:
         self._interval = interval
         self._hears_nothing = False
         self._is_down: bool | None = None
-        self._dark_since: float | None = None  # until something passes; None if it began before the agent did
-        self._signs: tuple[float, float] | None = None  # the first and the latest of an unbroken run
+        self._dark_since: float | None = None  # reset by a pass; None if the agent started during the outage
+        self._signs: tuple[float, float] | None = None  # the times of the first and the latest sign in a row
         self._false_alarms: deque[float] = deque(maxlen=FALSE_ALARMS)
 
     def dark_for(self, now: float) -> float | None:
@@ -62,7 +62,7 @@ class Outage:
         return True
 
     def note_pass(self, started: float, now: float) -> None:
-        """Note that traffic has passed in a check or ring that `started` then."""
+        """End the outage, if the check or ring that passed was `started` after the outage began."""
         if (
             self._dark_since is None
             or self._is_down

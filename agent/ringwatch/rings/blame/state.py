@@ -1,4 +1,4 @@
-"""One lane's suspicion and faults, and how a check's conclusion becomes a fault and a fault a finding."""
+"""One lane's suspicion and faults. It turns a check's conclusion into a fault, and a fault into a finding."""
 
 import itertools
 import statistics
@@ -136,7 +136,7 @@ class FaultState:
         self._under_check = self._suspicion
         self._past_partners: deque[str] = deque(maxlen=MAX_PAST_PARTNERS)
         self.outage = Outage(interval)
-        self._silence_under_check: float | None = None  # by its start
+        self._silence_under_check: float | None = None  # when the silence began that is being checked
         self._check_began = 0.0
         self._inside = flaky.InsideLosses()
         self._leaf: LeafState | None = None  # by the latest check that had a result; None if one is awaited
@@ -174,6 +174,7 @@ class FaultState:
 
     @property
     def is_stranded(self) -> bool:
+        """Whether the lane is down through no fault of its own."""
         fault = self.saved.own.fault
         return fault is not None and fault.kind is Kind.DOWN and not fault.is_own
 
@@ -214,7 +215,7 @@ class FaultState:
 
     @property
     def leaf_for_other_lanes(self) -> LeafState:
-        """What this lane can tell a GPU backend's lane on the same rail."""
+        """The leaf's state, for the checks of a GPU backend's lane on the same rail."""
         saved, leaf = self.saved, self.leaf
         if leaf in (LeafState.FAILED, LeafState.DOUBTED):
             return leaf
@@ -226,7 +227,7 @@ class FaultState:
         return LeafState.WORKS if passes else LeafState.UNKNOWN
 
     def is_troubled(self, now: float) -> bool:
-        """Whether the lane seems to carry nothing beyond its leaf, whether or not a check has said why."""
+        """Whether no traffic seems to get beyond the lane's leaf, even if no check has run yet."""
         fault = self.saved.own.latest
         return (fault is not None and fault.kind is Kind.DOWN) or self.outage.has_signs(now)
 
@@ -235,10 +236,7 @@ class FaultState:
         return recent_partners(self.saved, self._suspicion)
 
     def note_ring(self, ring: Ring, me: str, now: float) -> None:
-        """Record a scheduled ring.
-
-        A failed hop makes the lane a suspect, and only a check can raise a fault.
-        """
+        """Record a scheduled ring. A failed hop makes the lane a suspect, but only a check raises a fault."""
         if faulted := [name for name, why in ring.left_out.items() if why.reason is SkipReason.FAULTED]:
             flaky.drop_losses_with(self.saved, faulted)
         if (result := ring.result_of(me)) is Result.SKIPPED:
@@ -266,7 +264,7 @@ class FaultState:
     def note_silence(self, now: float, *, is_silent: bool, checks: bool) -> bool:
         """Record that the heartbeats have stopped or are back. Return whether a check must start now.
 
-        Only one of a rail's lanes `checks`.
+        `checks` is set for only one of a rail's lanes, so that one silence starts one check.
         """
         if not (self.outage.note_silence(now, is_silent=is_silent) and checks) or self.quarantined:
             return False
@@ -276,7 +274,7 @@ class FaultState:
     def begin_check(
         self, peers: PeerAnswers, now: float = 0, lossy: Mapping[str, LaneProfile] | None = None
     ) -> Case:
-        """`lossy` are the other members that lose many hops, for a lane that knows no mate."""
+        """Plan a check. `lossy` are other members that lose many hops; they stand in for unknown mates."""
         outage, case = self.outage, case_of(self.saved, self._suspicion, peers, self._spec)
         self._under_check, self._silence_under_check = self._suspicion, outage.silent_since
         self._check_began = now
@@ -340,7 +338,7 @@ class FaultState:
         saved.paths = {name: path for name, path in saved.paths.items() if not is_dropped(path)}
 
     def _weigh_silence(self, conclusion: Conclusion, now: float) -> Conclusion:
-        """Void a failed check if a heartbeat came back meanwhile, and a silence if the check passed."""
+        """Discard a failed check if the heartbeats came back during it. If it passed, end the outage."""
         if conclusion.verdict in (NoFault.CLEAN, NoFault.MIXED):
             self.outage.note_pass(self._check_began, now)
         has_ended = self._silence_under_check not in (None, self.outage.silent_since)

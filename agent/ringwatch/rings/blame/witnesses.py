@@ -187,10 +187,7 @@ def is_apart(saved: LaneState) -> bool:
 def known_pairs_first(
     saved: LaneState, peers: PeerAnswers, doubted: Collection[str], retest: Sequence[str]
 ) -> list[Pair]:
-    """Return witness pairs.
-
-    Those with a member that the lane has reached come first, since only they can prove a fault.
-    """
+    """Return witness pairs. Members that the lane has reached come first, since only they prove a fault."""
     known = peers.free.keys() & saved.reached
 
     def best(min_known: int) -> list[Pair]:
@@ -236,8 +233,8 @@ def is_proven(
 def _works_on_its_leaf(scope: Scope, peers: PeerAnswers) -> bool:
     """Whether a node on the same leaf proves that the link should work.
 
-    A leaf's nodes may pass with each other and never beyond, so a domain fault needs a neighbour that is
-    `cut_off`.
+    For a `node` fault, any mate that has passed is proof. For another, a mate must be `cut_off`, since a
+    leaf's nodes may have passed only with each other.
     """
     return any(mate.has_passed if scope is Scope.NODE else mate.cut_off for mate in peers.mates.values())
 

@@ -86,9 +86,7 @@ class PartnerSearch:
             await self.coordinator.back_off()
 
     def _settled(self, rails: Sequence[str], earlier: Mapping[str, OwnRing | None]) -> RingsByRail:
-        """Return the lanes that need no ring: those that are blocked, or that another request has just
-        probed.
-        """
+        """Return the lanes that need no ring: they are blocked, or another request has just probed them."""
         records, lanes = self.lanes.records(), self.lanes.shown(self.override)
         settled: RingsByRail = {}
         for rail in rails:
@@ -250,10 +248,7 @@ class LaneGrader:
         return [task.result() for task in graded]
 
     def with_open_faults(self, graded: Graded) -> Graded:
-        """Add the lane's open faults to its result.
-
-        One good ring clears none, since a flaky port often passes.
-        """
+        """Add the lane's open faults to its result. One good ring clears none: a flaky port often passes."""
         result, causes = graded.result, {finding.cause for finding in graded.findings}
         if (record := self.lanes.records().get(result.rail)) is None:
             return graded

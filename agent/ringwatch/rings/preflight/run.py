@@ -83,7 +83,7 @@ class TargetResolver:
     override: AdmissionOverride
 
     def __post_init__(self) -> None:
-        self._nodes = dict(self.known)  # others add to the shared one while this waits
+        self._nodes = dict(self.known)  # a copy, since other calls change `known` meanwhile
         self._answers: dict[str, Profile | Obstacle] = {}
 
     async def take(self, wanted: Sequence[str]) -> Targets:
@@ -319,7 +319,7 @@ class PreflightRun:
                 else:
                     by_group[profile.group].append(name)
         for names in by_group.values():
-            # Even sizes leave few rings of two, and strides take nodes from different switches.
+            # Equal sizes avoid rings of two. Taking every n-th node gives each ring different leaves.
             names.sort(key=lambda name: (_leaves_of(self._profiles[name]), natural_key(name)))
             count = math.ceil(len(names) / LARGEST_RING)
             yield from (names[start::count] for start in range(count))
@@ -360,7 +360,7 @@ class PreflightRun:
             late = f"its {backend} rings were not done within {self._request.timeout_seconds:g} s"
             obstacles.append(Obstacle(SkipReason.BUSY, late))
         lanes = [lane for part in parts for lane in part.lanes]
-        if backends:  # otherwise an obstacle says it all
+        if backends:  # otherwise an obstacle already explains why nothing ran
             lanes += [lane for lane in lacked if lane.backend in backends or not self._request.backends]
         return NodeResult(
             node=self._profiles[name].node,

@@ -123,7 +123,7 @@ class Soaker:
     async def _cleared(self, result: NodeResult) -> NodeResult:
         soaked = [lane.record for lane in self._lanes.values()]
         before = [finding for record in soaked for finding in record.findings()]
-        # A port that is only a little slow passes every ring, so its trains decide.
+        # A port that is only a little slow passes every ring. Keep its fault if its last train was slow.
         still_slow = []
         for record in soaked:
             kept = [each for each in record.fault_state.faults if record.speed.is_still_slow(each)]

@@ -1,4 +1,4 @@
-"""Runs the trials that tell a slow port from a slow uplink: one each round, with a neighbour on the leaf."""
+"""Distinguishes a slow port from a slow uplink, by one trial each round with a neighbour on the leaf."""
 
 import asyncio
 import logging
@@ -14,12 +14,12 @@ from ringwatch.rings.speed.rule import SLOW_SHARE, Pace, is_host_bound
 log = logging.getLogger(__name__)
 
 TRIAL_WINDOW = (0.25, 0.45)  # of a round: after its rings, and before the sweep
-SAMPLED = 4  # asked besides the neighbours, since a leaf may have only one other node
+SAMPLED = 4  # neighbours to ask, and as many other members, since a leaf may have only one other node
 
 # Where the leaf is unknown, any member that is no faster than this node may be behind the same uplinks.
 MAX_DOUBTFUL = 8
-SLOW_TRIALS = 2  # with each of them, of at most one more
-REST_ROUNDS = 240  # after a search of all members that named nobody
+SLOW_TRIALS = 2  # slow trials that are needed with each of those, out of three
+REST_ROUNDS = 240  # a large cluster waits this long after a search of all members has raised no fault
 
 
 @dataclass

@@ -20,8 +20,8 @@ PEERS_TRAINS = 32
 OWN_TRAINS = 5
 NAMES_SHOWN = 4
 
-# A slow train counts one up, and a fast one several down. So a healthy port gets nowhere even if every
-# second train is slow, and one stray fast train does not clear a slow port.
+# A slow train adds one to a count, and a fast one takes several away. So a healthy port is no suspect even
+# if every second train is slow, and one stray fast train does not clear a slow port.
 SUSPECT_AT = 8  # in scheduled rings
 CONFIRMED_AT = 10  # in trials
 FAST_WEIGHT = 4
@@ -57,7 +57,7 @@ def usual_rate(trains: Collection[TrainRate], link_rate: float | None) -> float 
 
 
 def grade(train: TrainRate, usual: float, link_rate: float | None) -> Pace:
-    """Grade a train of a port with this rate. Whatever slowed it, a fast train proves the port."""
+    """Grade a train of a port with this rate. A fast train counts even if other traffic disturbed it."""
     if train.rate >= SLOW_SHARE * usual:
         return Pace.FAST
     if link_rate and train.link_rate:
@@ -111,7 +111,7 @@ class PortSpeed:
 
     @property
     def lags(self) -> bool:
-        """Whether it has a fault, or is well on the way to being a suspect."""
+        """Whether the port has a fault, or at least half of the count that makes it a suspect."""
         return bool(self._saved.slow) or any(
             2 * counts.suspicion >= SUSPECT_AT for counts in self._counts.values()
         )
@@ -119,9 +119,8 @@ class PortSpeed:
     @property
     def wants_trial(self) -> bool:
         """Whether it is a suspect, is on the way to being confirmed, or has a fault to retest."""
-        both = self._counts.values()
         return bool(self._saved.slow) or any(
-            counts.suspicion >= SUSPECT_AT or counts.confirmations for counts in both
+            counts.suspicion >= SUSPECT_AT or counts.confirmations for counts in self._counts.values()
         )
 
     @property
@@ -143,7 +142,7 @@ class PortSpeed:
         }
 
     def is_still_slow(self, fault: Fault) -> bool:
-        """Whether this is its `slow` fault, and the latest train bears it out."""
+        """Whether this is the port's `slow` fault, and the latest train was slow too."""
         slow = self._saved.slow
         return fault in slow.values() and any(self._counts[each].latest is Pace.SLOW for each in slow)
 
@@ -158,11 +157,9 @@ class PortSpeed:
         """Count a scheduled or requested ring, for which this node gave `report`."""
         if report is None or not any(hop.train for hop in ring.hops_of(me)):
             return
-        if (link_rate := report.link_rate) != self.link_rate:
-            self.link_rate, self._counts = (
-                link_rate,
-                {direction: _DirectionCounts() for direction in Direction},
-            )
+        if report.link_rate != self.link_rate:
+            self.link_rate = report.link_rate
+            self._counts = {direction: _DirectionCounts() for direction in Direction}
         others = (hop.train for hop in ring.hops if me not in (hop.sender, hop.receiver))
         self._peers.extend(train for train in others if train and train.undisturbed)
         for direction, _, train in _own_trains(ring, me):
@@ -187,11 +184,11 @@ class PortSpeed:
             elif result is Pace.SLOW and grade(train, shown, self.link_rate) is Pace.SLOW:
                 counts.count(result)
                 counts.passes = 0
-                if direction not in self._saved.slow:  # or it would be back in one round after `clear`
+                if direction not in self._saved.slow:  # or the fault would return right after `clear`
                     counts.confirmations = min(counts.confirmations + 1, CONFIRMED_AT)
                 counts.trials.append((ring.node(hop.partner_of(me)), train.rate, shown))
             elif result is Pace.SLOW and all(each.undisturbed and each.link_bound for each in theirs):
-                # The neighbour is no faster, so there is less to look for.
+                # The neighbour is just as slow with a third member, so this port is less of a suspect.
                 counts.suspicion = max(counts.suspicion - FAST_WEIGHT, 0)
                 counts.confirmations = max(counts.confirmations - 1, 0)
         self._clear_if_fast()
@@ -203,7 +200,7 @@ class PortSpeed:
         return next((each for each in (Pace.FAST, Pace.UNSURE) if each in confirmed), Pace.SLOW)
 
     def raise_fault(self, now: float) -> None:
-        """Raise the fault for the confirmed directions. One fault stands for both."""
+        """Raise the fault for the confirmed directions. Both directions share one fault."""
         directions = [each for each in Direction if each in self._saved.slow or each in self.confirmed]
         since = min((fault.since for fault in self._saved.slow.values()), default=now)
         sentences = [self._evidence(each) for each in directions if self._counts[each].trials]
