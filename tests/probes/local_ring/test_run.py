@@ -10,6 +10,7 @@ import pytest
 
 from ringwatch.collectors.gpu import GpuCollector
 from ringwatch.model.gpu import Gpu
+from ringwatch.model.node import OwnersReading
 from ringwatch.model.rings import SkipReason
 from ringwatch.probes.local_ring.run import check_local_ring, examine, visible_gpus
 from ringwatch.probes.local_ring.trial import Failure, LocalTrialRunner, Phase
@@ -27,10 +28,18 @@ async def lab(tmp_path, monkeypatch):
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
     collector = GpuCollector(tmp_path, timeout=30)
 
+    async def no_owners():
+        return OwnersReading()
+
     async def check(python=None, timeout=60, **variables):
         reading = await collector.read()
         return await check_local_ring(
-            python, os.environ | variables, reading, collector.read_use, timeout=timeout
+            python,
+            os.environ | variables,
+            reading,
+            collector.read_use,
+            timeout=timeout,
+            read_owners=no_owners,
         )
 
     lab.check = check

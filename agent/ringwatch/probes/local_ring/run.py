@@ -183,10 +183,6 @@ def not_checked(obstacle: Obstacle) -> LocalRingOutcome:
     return LocalRingOutcome(summary=obstacle.detail, obstacle=obstacle)
 
 
-async def _no_owners() -> OwnersReading:
-    return OwnersReading()
-
-
 async def check_local_ring(
     python: str | None,
     environment: Mapping[str, str],
@@ -194,7 +190,7 @@ async def check_local_ring(
     read_use: Callable[[], Awaitable[Mapping[str, GpuUse]]],
     *,
     timeout: float = NCCL.default_timeout,
-    read_owners: ReadOwners = _no_owners,
+    read_owners: ReadOwners,
 ) -> LocalRingOutcome:
     """Run the local ring on the idle GPUs that a job with this interpreter and environment would see.
 
