@@ -5,6 +5,7 @@ from types import SimpleNamespace
 
 import pytest
 
+from ringwatch.model.snapshot import Readings
 from tests.labs.agent import Agent
 from tests.labs.kmsg import KernelLog, xid
 from tests.labs.nvml import NvmlLab, h100
@@ -21,7 +22,7 @@ GPUS = [
     for n in range(8)
 ]
 DEVICES = [*H100_INFINIBAND, "mlx5_bond_0"]
-OTHER_COLLECTORS = ("rdma", "netdev", "kmsg", "pci")
+OTHER_COLLECTORS = tuple(name for name in Readings.__struct_fields__ if name != "gpu")
 
 
 @pytest.fixture(scope="module")

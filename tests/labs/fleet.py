@@ -158,7 +158,7 @@ class Simulated:
 
     def application(self, token=None):
         """One server for all nodes, which knows each by the address that was called. It counts `calls`."""
-        self.calls, self.hung, self.old, self.unlisted = Counter(), set(), set(), set()
+        self.calls, self.hung, self.unlisted = Counter(), set(), set()
         self.apart = []  # the members of other groups
 
         def members(n):
@@ -181,8 +181,6 @@ class Simulated:
                 await asyncio.Future()
             if n in self.silent:
                 request.transport.abort()
-            if n in self.old and request.path == REPORT_PATH:
-                raise web.HTTPNotFound
             if token and request.path == ACTIVITY_PATH and not offers_token(request, [token]):
                 raise web.HTTPUnauthorized
             return web.Response(body=msgspec.json.encode(replies[request.path](n)))

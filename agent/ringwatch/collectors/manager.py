@@ -5,7 +5,7 @@ import logging
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from ringwatch.collectors.base import CollectorError, CollectorLoop
+from ringwatch.collectors.base import Collector, CollectorError, CollectorLoop, Reading
 from ringwatch.collectors.gpu import GpuCollector
 from ringwatch.collectors.kmsg import KmsgCollector
 from ringwatch.collectors.links import ALL_LINKS, watch_links
@@ -34,15 +34,22 @@ class CollectorManager:
         virtual, traffic = settings.virtual_functions, job_traffic(settings)
         rdma = RdmaCollector(sysfs, timeout, exclude=exclude, virtual_functions=virtual, traffic=traffic)
         netdev = NetdevCollector(sysfs, timeout, include=include, exclude=exclude, virtual_functions=virtual)
+        self._collectors: list[CollectorLoop[Any]] = []
+
+        def add(name: str, collector: Collector[Reading]) -> CollectorLoop[Reading]:
+            """`name` is the collector's field in `Readings`."""
+            loop = CollectorLoop(name, collector, interval, changed)
+            if name not in settings.disable_collectors:
+                self._collectors.append(loop)
+            return loop
+
         self._gpu_collector = GpuCollector(sysfs, timeout)
-        self._gpu = CollectorLoop("gpu", self._gpu_collector, interval, changed)
-        self._rdma = CollectorLoop("rdma", rdma, interval, changed)
-        self._netdev = CollectorLoop("netdev", netdev, interval, changed)
+        self._gpu = add("gpu", self._gpu_collector)
+        self._rdma = add("rdma", rdma)
+        self._netdev = add("netdev", netdev)
         self.kernel_log = KmsgCollector(settings.kmsg, lambda: self._gpu.reading)
-        self._kmsg = CollectorLoop("kmsg", self.kernel_log, interval, changed)
-        self._pci = CollectorLoop("pci", PciCollector(sysfs, timeout, exclude=exclude), interval, changed)
-        every: list[CollectorLoop[Any]] = [self._gpu, self._rdma, self._netdev, self._kmsg, self._pci]
-        self._collectors = [each for each in every if each.name not in settings.disable_collectors]
+        add("kmsg", self.kernel_log)
+        add("pci", PciCollector(sysfs, timeout, exclude=exclude))
 
     async def run(self) -> None:
         async with asyncio.TaskGroup() as tasks:
@@ -77,13 +84,7 @@ class CollectorManager:
             await collector.tried.wait()
 
     def readings(self) -> Readings:
-        return Readings(
-            gpu=self._gpu.reading,
-            rdma=self._rdma.reading,
-            netdev=self._netdev.reading,
-            kmsg=self._kmsg.reading,
-            pci=self._pci.reading,
-        )
+        return Readings(**{each.name: each.reading for each in self._collectors})
 
     def known_gpus(self) -> GpuReading:
         return self._gpu.last_good or GpuReading()

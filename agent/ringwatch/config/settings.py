@@ -15,6 +15,8 @@ from ringwatch.model.protocol import LONGEST_SOAK
 
 T = TypeVar("T")
 
+OPTIONAL_COLLECTORS = ("gpu", "kmsg", "pci")
+
 
 class SettingsError(Exception):
     """The settings cannot be used. The message says which one, where, and why."""
@@ -212,10 +214,10 @@ class Settings:
         "The interpreter for nccl, paddle and torch probes, such as the jobs' own, whose wheels they use.",
     )
     disable_collectors: tuple[str, ...] = _option(
-        values.choices("gpu", "kmsg", "pci"),
+        values.choices(*OPTIONAL_COLLECTORS),
         "LIST",
         "",
-        "Collectors to turn off: gpu, kmsg, pci. Without gpu, NCCL is off.",
+        f"Collectors to turn off: {', '.join(OPTIONAL_COLLECTORS)}. Without gpu, NCCL is off.",
     )
     disable_rules: tuple[tuple[str, str], ...] = _option(
         values.rules, "LIST", "", "Findings to turn off, as CAUSE, or CAUSE=DEVICE with a name or pattern."

@@ -17,6 +17,7 @@ from ringwatch import __version__
 from ringwatch.acceptance.member import NodeTester
 from ringwatch.api.client import AgentClient
 from ringwatch.api.messages import Members
+from ringwatch.blocking import wait_for_event
 from ringwatch.cluster.conditions import critical, failing_rails
 from ringwatch.cluster.discovery import is_loopback
 from ringwatch.collectors.base import STALE_INTERVALS, CollectorError
@@ -241,9 +242,7 @@ class Agent:
                 with contextlib.suppress(TimeoutError):
                     async with asyncio.timeout(FIRST_READINGS_WAIT):
                         await self._collector_manager.first_readings()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(LOAD_TIMEOUT):
-                        await self._history.loaded.wait()
+                await wait_for_event(self._history.loaded, LOAD_TIMEOUT)
                 for job in (
                     self._keep_publishing(),
                     self._keep_saving(),
@@ -338,9 +337,7 @@ class Agent:
                 await self._publish()
             except Exception:
                 log.exception("internal error in making a snapshot")  # if it lasts, /healthz fails
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(self._settings.collect_interval):
-                    await self._changed.wait()
+            await wait_for_event(self._changed, self._settings.collect_interval)
             await asyncio.sleep(PUBLISH_PAUSE)
 
     async def _publish(self) -> None:

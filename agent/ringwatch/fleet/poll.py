@@ -25,6 +25,7 @@ from ringwatch.api.messages import (
     NodeActivity,
     NodeReport,
 )
+from ringwatch.blocking import wait_for_event
 from ringwatch.config.values import Address
 from ringwatch.model.protocol import PeerError
 from ringwatch.model.rings import Member
@@ -118,9 +119,7 @@ class Poller:
             await asyncio.sleep(self._pause)
             if self._is_idle:
                 self._has_viewer.clear()
-                with contextlib.suppress(TimeoutError):
-                    async with asyncio.timeout(IDLE_PAUSE):
-                        await self._has_viewer.wait()
+                await wait_for_event(self._has_viewer, IDLE_PAUSE)
 
     async def poll(self) -> None:
         """Do one round."""
@@ -147,9 +146,7 @@ class Poller:
         self._looked = self._clock()
         self._has_viewer.set()
         if not self._is_fresh():
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(wait):
-                    await self._published.wait()
+            await wait_for_event(self._published, wait)
         if self._latest is None:
             raise StaleError(self._list_error or "the agents are being asked")
         if not self._is_fresh():

@@ -1,7 +1,6 @@
 """The node's events, bounded in size and age. They are read from memory, and written on a thread."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import time
@@ -12,7 +11,7 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
-from ringwatch.blocking import ThreadRunner
+from ringwatch.blocking import ThreadRunner, wait_for_event
 from ringwatch.history.files import HistoryFiles, Rows, checkpoint_of
 from ringwatch.model.catalogue.node import STATE_NOT_SAVED
 from ringwatch.model.findings import Finding
@@ -105,9 +104,7 @@ class History:
         while not await self.load():  # noqa: ASYNC110 - no event says that a disk is back
             await asyncio.sleep(RETRY_INTERVAL)
         while True:
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(RETRY_INTERVAL if self.error else LAZY_WRITE_INTERVAL):
-                    await self._is_due.wait()
+            await wait_for_event(self._is_due, RETRY_INTERVAL if self.error else LAZY_WRITE_INTERVAL)
             async with self._writing:
                 await self._write()
             await asyncio.sleep(WRITE_PAUSE)

@@ -17,6 +17,7 @@ from typing import Protocol
 
 from msgspec.structs import replace
 
+from ringwatch.blocking import wait_for_event
 from ringwatch.jobs.stalls import StallJudge
 from ringwatch.model.jobs import JobId, JobVerdict, RankState, merged
 from ringwatch.model.protocol import Gather, Gathered, JobRequest, Join, PeerError, Reply
@@ -172,9 +173,7 @@ class _Registration:
             # A new verdict goes out at once, but one that keeps changing must not keep the nodes busy.
             pause = (self._period / 5 if was_news else 0) if is_news else self._period
             was_news = is_news
-            with contextlib.suppress(TimeoutError):
-                async with asyncio.timeout(min(pause, self._judge.due_in)):
-                    await self._joined.wait()
+            await wait_for_event(self._joined, min(pause, self._judge.due_in))
 
     async def _gather(self, *, has_ended: bool = False) -> Gathered:
         asked_again = list(self._silent)[:SILENT_ASKED]

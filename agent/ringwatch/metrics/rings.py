@@ -5,6 +5,7 @@ from collections.abc import Iterable, Sequence
 from prometheus_client.core import Metric
 
 from ringwatch.metrics.family import Family
+from ringwatch.model.rings import Result
 from ringwatch.model.snapshot import LaneStatus, LocalRingStatus, State
 
 LANE = ("backend", "rail", "device")
@@ -16,7 +17,11 @@ FAULT = Family(
 UNKNOWN = Family(
     "ring_unknown_info", "1 while the lane's state is unknown, with the reason.", (*LANE, "reason")
 )
-PROBES = Family("ring_probes_total", "Probes, by the worse of this node's two hops.", (*LANE, "result"))
+PROBES = Family(
+    "ring_probes_total",
+    f"Probes, by the worse of this node's two hops: {', '.join(Result)}.",
+    (*LANE, "result"),
+)
 SKIPS = Family("ring_skips_total", "Probes that did not run or did not count, by reason.", (*LANE, "reason"))
 BANDWIDTH = Family(
     "ring_bandwidth_bytes_per_second",

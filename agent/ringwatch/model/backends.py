@@ -15,12 +15,12 @@ class BackendSpec(Struct, frozen=True, kw_only=True):
     default_interval: float
     default_timeout: float
     payload_bytes: int
-    phases: int  # after the offer, each with its own deadline
+    phases: int  # such as tcp's connect and hop. Each has its own deadline
     timing_noise: float  # seconds by which two healthy hops can differ
     max_workers: int
     one_lane_per_worker: bool = False
     fails_as_one: bool = False  # one member's dead link fails every hop of the ring
-    has_trains: bool = False  # its hops are timed closely enough for rings/speed/
+    has_trains: bool = False  # its worker times the middle of each payload, to find slow ports
     on_gpus: bool = False  # a node is in one such ring at a time, of whichever backend
 
     @property

@@ -21,6 +21,8 @@ from ringwatch.model.state import Hold
 from ringwatch.model.text import counted, first_few
 
 DEVICES_SHOWN = 3
+# While one of these fails, a fault could go unseen, so the node's verdict is unknown.
+DEVICE_COLLECTORS = ("gpu", "rdma", "netdev", "kmsg", "pci")
 
 # Intel's and Azure's Ethernet cards show an RDMA port whether or not anyone wants one.
 ETHERNET_DRIVERS = ("ice", "i40e", "mana")
@@ -151,9 +153,7 @@ class Snapshot(Struct, frozen=True, kw_only=True):
     def blind_spots(self) -> Iterator[str]:
         """Yield each reason why the agent could miss a fault of the node's devices or links."""
         failing = (each.name for each in self.collectors if not each.success)
-        yield from (
-            f"the {name} collector is failing" for name in failing if name in Readings.__struct_fields__
-        )
+        yield from (f"the {name} collector is failing" for name in failing if name in DEVICE_COLLECTORS)
         if self.holds:
             yield "the node is on hold"
         if (gpu := self.readings.gpu) and gpu.unreadable:

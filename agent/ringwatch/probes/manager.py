@@ -52,7 +52,7 @@ class WorkerProber:
         self._rails = {
             rail.name: rail
             for rail in node.rails
-            if self.spec.name in chosen or ("auto" in chosen and self._backend.suits(rail))
+            if self.spec.name in chosen or ("auto" in chosen and self._backend.is_picked_by_auto(rail))
         }
         self._lanes = self._list_lanes(None)
         if self.spec.has_trains:

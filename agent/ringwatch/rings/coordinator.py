@@ -115,7 +115,7 @@ class _RingSession:
         self._id = f"{self._rng.getrandbits(64):016x}"
         self._members = {member.name: member for member in members}
         # A fresh label takes another of the fabric's equal-cost paths. Zero would mean "no label".
-        self._lanes = {
+        self._rings = {
             rail: _RailRing(label or self._rng.randrange(1, protocol.FLOW_LABELS))
             for rail, label in flow_labels.items()
         }
@@ -125,7 +125,7 @@ class _RingSession:
         waiting = await self._invite()
         await self._prepare()
         await self._run()
-        outcomes = {rail: self._outcome(lane) for rail, lane in self._lanes.items()}
+        outcomes = {rail: self._outcome(ring) for rail, ring in self._rings.items()}
         finish = Finish(self._id, outcomes)
         await self._call_each(dict.fromkeys(waiting, finish), type(None), self._timing.control + 1)
         return outcomes
@@ -133,7 +133,7 @@ class _RingSession:
     async def _invite(self) -> list[str]:
         """Invite every member, and return those that have reserved a worker."""
         backend = self._coordinator.spec.name
-        rails, profile = list(self._lanes), self._coordinator.profile()
+        rails, profile = list(self._rings), self._coordinator.profile()
         invites = {
             name: Invite(
                 protocol=protocol.VERSION,
@@ -147,18 +147,18 @@ class _RingSession:
             for name in self._members
         }
         answers = await self._call_each(invites, Answer, self._timing.control)
-        for rail, lane in self._lanes.items():
+        for rail, ring in self._rings.items():
             by_fabric = defaultdict(list)
             for name, answer in answers.items():
                 if isinstance(answer, Obstacle):
-                    lane.left_out[name] = answer
+                    ring.left_out[name] = answer
                 elif rail in answer.accepted and (their_lane := answer.profile.lane(backend, rail)):
                     by_fabric[their_lane.fabric].append(name)
-                    lane.faulted += [name] if their_lane.faulted else []
+                    ring.faulted += [name] if their_lane.faulted else []
                 else:
-                    lane.left_out[name] = answer.declined.get(rail, Obstacle(SkipReason.OTHER))
+                    ring.left_out[name] = answer.declined.get(rail, Obstacle(SkipReason.OTHER))
             choices = (names for names in by_fabric.values() if not self._needs or self._needs in names)
-            lane.keep(max(choices, key=len, default=[]))
+            ring.keep(max(choices, key=len, default=[]))
         answered = {name: answer for name, answer in answers.items() if isinstance(answer, Answer)}
         self._nodes = {name: answer.profile.node for name, answer in answered.items()}
         return [name for name, answer in answered.items() if answer.accepted]
@@ -166,60 +166,60 @@ class _RingSession:
     async def _prepare(self) -> None:
         requests = {name: Prepare(self._id, rails) for name, rails in self._rails_by_member().items()}
         replies = await self._call_each(requests, Offers, self._timing.offer + self._timing.control)
-        for rail, lane in self._lanes.items():
-            for name in lane.members:
+        for rail, ring in self._rings.items():
+            for name in ring.members:
                 reply = replies[name]
                 if isinstance(reply, Offers) and rail in reply.offers:
-                    lane.offers[name] = reply.offers[rail]
+                    ring.offers[name] = reply.offers[rail]
                 else:
-                    lane.left_out[name] = _obstacle(reply, rail)
-            lane.keep(list(lane.offers))
+                    ring.left_out[name] = _obstacle(reply, rail)
+            ring.keep(list(ring.offers))
 
     async def _run(self) -> None:
         seed = self._rng.getrandbits(48)
 
-        def plan(name: str, lane: _RailRing) -> Plan:
-            offers = [lane.offers[each] for each in lane.members]
-            return Plan(rank=lane.members.index(name), offers=offers, seed=seed, flow_label=lane.flow_label)
+        def plan(name: str, ring: _RailRing) -> Plan:
+            offers = [ring.offers[each] for each in ring.members]
+            return Plan(rank=ring.members.index(name), offers=offers, seed=seed, flow_label=ring.flow_label)
 
         loop = asyncio.get_running_loop()
         start = loop.time()
 
         async def run_member(name: str, rails: list[str]) -> None:
-            request = Run(self._id, {rail: plan(name, self._lanes[rail]) for rail in rails})
+            request = Run(self._id, {rail: plan(name, self._rings[rail]) for rail in rails})
             reply = await self._call(name, request, Reports, self._timing.run + self._timing.control)
             for rail in rails:
-                self._take_report(self._lanes[rail], name, reply, rail, waited=loop.time() - start)
+                self._take_report(self._rings[rail], name, reply, rail, waited=loop.time() - start)
 
         await asyncio.gather(*(run_member(name, rails) for name, rails in self._rails_by_member().items()))
 
     def _take_report(
-        self, lane: _RailRing, name: str, reply: Reports | Obstacle, rail: str, waited: float
+        self, ring: _RailRing, name: str, reply: Reports | Obstacle, rail: str, waited: float
     ) -> None:
         report = reply.reports.get(rail) if isinstance(reply, Reports) else None
         if report is None:
-            lane.left_out[name] = _obstacle(reply, rail)
+            ring.left_out[name] = _obstacle(reply, rail)
             if isinstance(reply, Reports) and rail in reply.sent_under_load:
-                lane.sent_under_load[name] = reply.sent_under_load[rail]
+                ring.sent_under_load[name] = reply.sent_under_load[rail]
             return
         # Time that the worker did not spend was lost before it started. This needs no common clock.
         if report.starved or waited - report.elapsed > self._timing.timeout * LATE_SHARE:
-            lane.left_out[name] = Obstacle(SkipReason.STARVED, "its worker started late or was short of CPU")
+            ring.left_out[name] = Obstacle(SkipReason.STARVED, "its worker started late or was short of CPU")
             report = replace(report, starved=True)
-        lane.reports[name] = report
+        ring.reports[name] = report
 
-    def _outcome(self, lane: _RailRing) -> Ring:
+    def _outcome(self, ring: _RailRing) -> Ring:
         spec = self._coordinator.spec
-        hops = judge(lane.members, lane.reports, spec, lane.sent_under_load) if lane.members else ()
-        faulted = tuple(name for name in lane.faulted if name in lane.members)
+        hops = judge(ring.members, ring.reports, spec, ring.sent_under_load) if ring.members else ()
+        faulted = tuple(name for name in ring.faulted if name in ring.members)
         return Ring(
-            hops=hops, nodes=self._nodes, left_out=lane.left_out, faulted=faulted, flow_label=lane.flow_label
+            hops=hops, nodes=self._nodes, left_out=ring.left_out, faulted=faulted, flow_label=ring.flow_label
         )
 
     def _rails_by_member(self) -> dict[str, list[str]]:
         rails = defaultdict(list)
-        for rail, lane in self._lanes.items():
-            for name in lane.members:
+        for rail, ring in self._rings.items():
+            for name in ring.members:
                 rails[name].append(rail)
         return rails
 

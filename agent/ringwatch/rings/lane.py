@@ -341,7 +341,7 @@ class Lanes:
         self.spec = prober.spec
         self.timing = prober.timing
         self.wall = wall
-        self.cheaper: list[Lanes] = []  # for a backend on GPUs, those that need none
+        self.without_gpus: list[Lanes] = []  # a backend on GPUs also consults these backends' lanes
         own = (saved for saved in remembered if saved.lane.backend == self.spec.name)
         self._records = {saved.lane.rail: self._record(saved) for saved in own}
         self._forget_at = wall() + UNLISTED_SECONDS
@@ -374,7 +374,7 @@ class Lanes:
         return {rail: overridden.get(rail, record.lane) for rail, record in self.records().items()}
 
     def leaf_by_cheaper_lanes(self, rail: str) -> LeafState:
-        records = (each.in_use().get(rail) for each in self.cheaper)
+        records = (each.in_use().get(rail) for each in self.without_gpus)
         found = {record.fault_state.leaf_for_other_lanes for record in records if record}
         return next(
             (leaf for leaf in (LeafState.FAILED, LeafState.DOUBTED, LeafState.WORKS) if leaf in found),

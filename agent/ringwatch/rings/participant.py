@@ -191,7 +191,7 @@ class Participant:
         for rail in request.plans:
             self._budgets[reservation.lanes.spec.name].spend(rail)
         self._renew(reservation, reservation.lanes.timing.run)
-        brief = reservation.invite.is_scheduled
+        brief = reservation.invite.is_scheduled  # such a ring stops after its first fast try
         plans = {rail: replace(plan, brief=brief) for rail, plan in request.plans.items()}
         reservation.reports = await reservation.probe.run(plans)
         return reservation.reports

@@ -116,7 +116,7 @@ class RingService:
         self.speed_checkers: list[SpeedChecker] = []
         for lanes in self._lanes.values():
             if lanes.spec.on_gpus:
-                lanes.cheaper = [each for each in self._lanes.values() if not each.spec.on_gpus]
+                lanes.without_gpus = [each for each in self._lanes.values() if not each.spec.on_gpus]
             coordinator = Coordinator(self, cluster, lanes.spec, lanes.timing, self.profile, rng)
             finder = PartnerFinder(self._peer_table, lanes.timing.control, rng)
             self._rounds.append(RoundScheduler(lanes, cluster, coordinator, finder, rng, changed))

@@ -205,7 +205,7 @@ Wc = _structure(
 )
 
 
-class UnreachableError(ring.LinkError):
+class NoRouteError(ring.LinkError):
     """The kernel found no route to a RoCE partner, or no neighbour answered."""
 
 
@@ -341,7 +341,7 @@ class QueuePair:
         mask = sum(1 << ATTRIBUTE_MASKS[name][1] for name in attributes)
         status = self._device.library.ibv_modify_qp(self._handle, byref(QpAttr(**attributes)), mask)
         if status in UNREACHABLE and "ah_attr" in attributes:
-            raise UnreachableError(f"ibv_modify_qp found no way to the partner: {os.strerror(status)}")
+            raise NoRouteError(f"ibv_modify_qp found no way to the partner: {os.strerror(status)}")
         self._device.check("ibv_modify_qp", status)
 
     def post_send(self, requests: Any) -> None:

@@ -210,7 +210,7 @@ class RdmaEndpoint(ring.Endpoint):
         )
         try:
             start_receiving()
-        except libverbs.UnreachableError:
+        except libverbs.NoRouteError:
             # One lost ARP packet is not a dead link. The second wait may end a little past the deadline.
             if end.deadline - time.monotonic() < NEIGHBOUR_SECONDS - ring.STUCK_CALL_GRACE / 2:
                 raise

@@ -129,7 +129,7 @@ class Seat:
         self.rank: int = plan["rank"]
         self.seed: int = plan["seed"]
         self.flow_label: int = plan["flow_label"]
-        # A scheduled ring needs no further try after one that is too quick to be called slow.
+        # A scheduled ring stops after a try that took less than this.
         self._sound_seconds: float = request.get("timing_noise", 0) if plan.get("brief") else 0
         self.size = len(self.offers)
         self.next = (self.rank + 1) % self.size

@@ -121,7 +121,7 @@ class Process:
         self.number = number
         self.stdout = self.stderr = ""
         self.status = None
-        self._collector_manager = machine
+        self._machine = machine
         self._command = command
         self._read_up_to = 0
 
@@ -129,26 +129,26 @@ class Process:
         return f"`{self._command}`\nstdout: {self.stdout[-2000:]}\nstderr: {self.stderr[-2000:]}"
 
     def write_line(self, line):
-        self._collector_manager.send(id=self.number, stdin=f"{line}\n")
+        self._machine.send(id=self.number, stdin=f"{line}\n")
 
     def read_line(self, timeout=PATIENCE):
         def has_line():
             return "\n" in self.stdout[self._read_up_to :]
 
-        self._collector_manager.wait_until(lambda: has_line() or self.status is not None, self, timeout)
+        self._machine.wait_until(lambda: has_line() or self.status is not None, self, timeout)
         assert has_line(), f"exit status {self.status}, and no further line, from {self}"
         line = self.stdout[self._read_up_to :].partition("\n")[0]
         self._read_up_to += len(line) + 1
         return line
 
     def wait(self, timeout=PATIENCE):
-        self._collector_manager.wait_until(lambda: self.status is not None, self, timeout)
+        self._machine.wait_until(lambda: self.status is not None, self, timeout)
         return self.status
 
     def send_signal(self, number):
         """Signal the script and its children."""
         if self.status is None:
-            self._collector_manager.send(id=self.number, signal=number)
+            self._machine.send(id=self.number, signal=number)
 
     def stop(self, number=signal.SIGTERM):
         self.send_signal(number)

@@ -45,9 +45,9 @@ class Launch(Struct, frozen=True, kw_only=True):
 
 
 class Backend(ABC):
-    """One kind of ring: which rails it suits, how to start its worker, and how to read the result.
+    """One kind of ring: its lanes, how to start its worker, and how to read the result.
 
-    A subclass sets `spec`, and implements `suits`, `lane` and `launch`. If its worker needs a library that
+    A subclass sets `spec`, and implements `lane` and `launch`. If its worker needs a library that
     may be missing, it also sets `library`, which `ProbeManager` keeps running.
     """
 
@@ -72,9 +72,9 @@ class Backend(ABC):
     def update(self, node: NodeView) -> None:
         self.node = node
 
-    @abstractmethod
-    def suits(self, rail: Rail) -> bool:
-        """Whether `auto` picks this backend for a rail."""
+    def is_picked_by_auto(self, rail: Rail) -> bool:
+        """Whether default settings run this backend on the rail. Otherwise an operator must name it."""
+        return False
 
     @abstractmethod
     def lane(self, rail: Rail, override: AdmissionOverride | None = None) -> Lane:

@@ -68,9 +68,6 @@ class FrameworkBackend(Backend):
         super().update(node)
         self._nccl.update(node)
 
-    def suits(self, rail: Rail) -> bool:
-        return False
-
     def lane(self, rail: Rail, override: AdmissionOverride | None = None) -> Lane:
         self.library.wanted.set()
         lane = self._nccl.lane(rail, override) if self.library.found.cuda else self._gloo_lane(rail)

@@ -187,7 +187,7 @@ class NcclBackend(Backend):
         self._gpus = node.readings.gpus or self._gpus
         self._admission.observe(node.readings.gpu)
 
-    def suits(self, rail: Rail) -> bool:
+    def is_picked_by_auto(self, rail: Rail) -> bool:
         return bool(self._gpus) and not (rail.is_tcp_only or (rail.optional and rail.without_rdma))
 
     def lane(self, rail: Rail, override: AdmissionOverride | None = None) -> Lane:

@@ -15,7 +15,7 @@ NO_RELIABLE_CONNECTION = Obstacle(SkipReason.UNSUPPORTED, "EFA has no reliable-c
 class RdmaBackend(Backend):
     spec = RDMA
 
-    def suits(self, rail: Rail) -> bool:
+    def is_picked_by_auto(self, rail: Rail) -> bool:
         return rail.is_rdma and not rail.is_tcp_only
 
     def lane(self, rail: Rail, override: AdmissionOverride | None = None) -> Lane:

@@ -15,7 +15,7 @@ PINNED = {"MALLOC_ARENA_MAX": "1"}
 class TcpBackend(Backend):
     spec = TCP
 
-    def suits(self, rail: Rail) -> bool:
+    def is_picked_by_auto(self, rail: Rail) -> bool:
         if rail.is_tcp_only:
             return True
         if rail.is_rdma:
