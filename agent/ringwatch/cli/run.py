@@ -1,5 +1,6 @@
 """`ringwatch run`: loads the settings, and starts the agent."""
 
+import gc
 import os
 import signal
 import sys
@@ -54,6 +55,9 @@ def run(config: Path | None, check: bool, **flags: str | None) -> None:
     configure(settings.log_format, settings.log_level)
 
     # This import is slow, so it comes after the signal handler and the check of the settings.
+    gc.disable()
     from ringwatch.daemon.process import run  # noqa: PLC0415
 
+    gc.freeze()  # modules never become garbage, and looking through them would stall the event loop
+    gc.enable()
     run(settings, tokens, tls)
