@@ -5,6 +5,9 @@ export PYTHON
 # Debian leaves tc, nft and depmod off an ordinary user's path.
 export PATH := $(PATH):/usr/sbin:/sbin
 
+# Each test process would otherwise compile every test anew.
+unexport PYTHONDONTWRITEBYTECODE
+
 BIN := .venv/bin
 # On Debian 12, promtool comes with prometheus.
 LAB_PACKAGES := gcc g++ git iproute2 util-linux nftables libibverbs-dev ibverbs-providers perftest iperf3 \
@@ -27,13 +30,13 @@ demo: ## Watch four agents find a cut link; needs no root and no GPU. DURATION=1
 deploy: ## Build the image, push it to REGISTRY=..., and install the chart
 	@scripts/deploy.sh
 
+# A lab waits for rings about a third of the time, so three processes keep two cores busy.
 test: labs lint ## Run the linters, and every test but the soak tests
-	$(BIN)/pytest -n 2 --dist loadgroup
+	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 
 # The tests build many sysfs trees, which is twice as fast in memory.
 quick: venv ## Run the tests that need no lab
-	TMPDIR=/dev/shm PYTHONDONTWRITEBYTECODE= \
-		$(BIN)/pytest -m 'not lab and not soak' -n auto -o tmp_path_retention_policy=failed
+	TMPDIR=/dev/shm $(BIN)/pytest -m 'not lab and not soak' -n auto
 
 lint: venv ## Check style, types and layers
 	$(BIN)/ruff check .

@@ -34,6 +34,8 @@ HEAVY = {
     "test_paging.py",
     "test_probe_nccl.py",
 }
+# These take minutes, so one that started late would leave a core idle at the end.
+LONG = {"test_rdma.py", "test_layouts.py", "test_no_false_blame.py", "test_tcp_blame.py"}
 
 
 def pytest_addoption(parser):
@@ -42,7 +44,12 @@ def pytest_addoption(parser):
 
 @pytest.hookimpl(tryfirst=True)
 def pytest_collection_modifyitems(items):
-    """Under `--dist loadgroup`, one process runs a whole file, so that a lab is started once."""
+    """Put the longest files first. Under `--dist loadgroup` one process runs a file, so a lab starts once."""
+    with_labs = {item.path for item in items if item.get_closest_marker("lab")}
+    items.sort(
+        key=lambda item: (item.path.name in HEAVY, item.path.name in LONG, item.path in with_labs),
+        reverse=True,
+    )
     for item in items:
         group = "heavy" if item.path.name in HEAVY else item.nodeid.partition(".py")[0].replace("/", ".")
         item.add_marker(pytest.mark.xdist_group(group))

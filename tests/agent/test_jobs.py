@@ -7,7 +7,7 @@ import pytest
 
 from tests.labs.agent import TOKEN, ringwatch
 from tests.labs.jobs import CULPRIT, Job, ask_jobs, job_cluster, jobs_of, list_ranks, wait_for_state
-from tests.labs.support import wait_for
+from tests.labs.support import soak, wait_for
 
 pytestmark = [pytest.mark.lab, pytest.mark.timeout(600)]
 
@@ -20,10 +20,6 @@ NODES = ["node1", "node2", "node3", "node4"]
 def cluster(tmp_path_factory):
     with job_cluster(tmp_path_factory.mktemp("jobs"), gpus=2) as cluster, cluster:
         yield cluster
-
-
-def soak(*values):
-    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 def runs(job):

@@ -46,6 +46,7 @@ def test_a_blackhole_with_the_link_up(cluster):
         assert words in finding["evidence"]
 
 
+@pytest.mark.soak  # the simulator has this case too
 def test_one_direction(cluster):
     is_named_remembered_and_cleared(
         cluster, lambda net: net.drop_sent_by(2), Fault("node2", "rail0"), cause="link_down"

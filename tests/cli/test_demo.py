@@ -18,7 +18,7 @@ from click.testing import CliRunner
 
 from ringwatch.cli.demo import demo as demo_command
 from tests.labs.agent import DIRECT, RINGWATCH, clean_environment, is_running
-from tests.labs.support import REPOSITORY, require, require_programs, require_root, wait_for
+from tests.labs.support import REPOSITORY, require, require_programs, require_root, soak, wait_for
 
 ALL_PASS = "All four nodes pass their rings"
 USER_NAMESPACE = ["unshare", "--user", "--map-root-user"]
@@ -210,6 +210,7 @@ def test_a_duration_outlasts_the_story(start):
 
 
 @pytest.mark.lab
+@pytest.mark.soak  # test_readme.py runs a short demo too
 def test_a_short_duration_ends_with_the_first_rings(start):
     demo = start("--duration", "100ms")
     demo.assert_ends_cleanly()
@@ -218,7 +219,7 @@ def test_a_short_duration_ends_with_the_first_rings(start):
 
 
 @pytest.mark.lab
-@pytest.mark.parametrize("stop_signal", [signal.SIGINT, signal.SIGTERM], ids=lambda each: each.name)
+@pytest.mark.parametrize("stop_signal", [signal.SIGINT, soak(signal.SIGTERM)], ids=lambda each: each.name)
 def test_a_stop_signal_is_a_clean_end(start, stop_signal):
     demo = start("--duration", "1h")
     demo.wait_to_say(ALL_PASS)

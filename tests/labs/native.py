@@ -28,7 +28,10 @@ def cached_folder(name, fill):
 
 
 def build_library(soname, sources, flags=()):
-    """Compile the .c and .cc files of the folder `sources` into a library, alone in its directory."""
+    """Compile the .c and .cc files of the folder `sources` into a library, alone in its directory.
+
+    Paths in `flags` are relative to `sources`, so that all checkouts share one build.
+    """
     files = sorted(path for path in sources.iterdir() if path.is_file())
     units = [path for path in files if path.suffix in {".c", ".cc"}]
     is_cxx = any(path.suffix == ".cc" for path in units)
@@ -38,6 +41,6 @@ def build_library(soname, sources, flags=()):
     digest = hashlib.sha256(repr([options, [(path.name, path.read_bytes()) for path in files]]).encode())
 
     def compile_into(folder):
-        subprocess.run(["gcc", "-o", folder / soname, *units, *options], check=True)
+        subprocess.run(["gcc", "-o", folder / soname, *units, *options], cwd=sources, check=True)
 
     return cached_folder(f"{soname}-{digest.hexdigest()[:16]}", compile_into) / soname

@@ -38,8 +38,7 @@ def install_libnccl():
 
 
 def build_standin(soname, folder_name):
-    sources = STANDINS / folder_name
-    return build_library(soname, sources, ["-std=c++20", f"-Wl,--version-script={sources / 'exports.map'}"])
+    return build_library(soname, STANDINS / folder_name, ["-std=c++20", "-Wl,--version-script=exports.map"])
 
 
 class NcclLab:

@@ -35,6 +35,11 @@ def third_party_data(name):
     return folder
 
 
+def soak(*values):
+    """A test's parameters that only repeat others, as at a larger size, and so run in `make soak`."""
+    return pytest.param(*values, marks=pytest.mark.soak)
+
+
 def shell_script(path, commands):
     path.write_text(f"#!/bin/sh\n{commands}\n")
     path.chmod(0o755)

@@ -5,7 +5,6 @@ import itertools
 import random
 
 import msgspec
-import pytest
 
 from benchmarks.simulator import clock
 from benchmarks.simulator.agents import Site
@@ -112,8 +111,3 @@ class Suspect:
             faulted=tuple(name for name in names if name in self.answers and self.answers[name].faulted),
             flow_label=flow_label,
         )
-
-
-def soak(*values):
-    """A test parameter that only repeats another at a further size, and so runs in `make soak`."""
-    return pytest.param(*values, marks=pytest.mark.soak)

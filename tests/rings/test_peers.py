@@ -8,7 +8,8 @@ from benchmarks.simulator import clock
 from ringwatch.model.node import Location, NodeConfig, RailConfig
 from ringwatch.model.protocol import PeerError
 from ringwatch.model.rings import Mismatch, Result
-from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, soak, status_of
+from tests.labs.support import soak
+from tests.rings.support import INTERVAL, RAIL, on_virtual_clock, site_of, status_of
 
 
 def split(site, odd, mismatch):

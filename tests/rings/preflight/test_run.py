@@ -18,7 +18,8 @@ from ringwatch.model.rings import Obstacle, Result, SkipReason
 from ringwatch.rings.preflight import tasks
 from ringwatch.rings.preflight.run import Names, UnknownNodeError
 from ringwatch.server import runs
-from tests.rings.support import INTERVAL, RAIL, clear, on_virtual_clock, site_of, soak
+from tests.labs.support import soak
+from tests.rings.support import INTERVAL, RAIL, clear, on_virtual_clock, site_of
 
 FLAPPING = PORT_FLAPPING.found("it has dropped its link 5 times", "nic-rail0")
 

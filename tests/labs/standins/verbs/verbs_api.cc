@@ -5,6 +5,7 @@
 #include <cmath>
 #include <cstring>
 #include <memory>
+#include <thread>
 
 #include "queue_pair.h"
 #include "script.h"
@@ -27,6 +28,9 @@ constexpr uint8_t kWidth4x = 2;
 constexpr uint8_t kSpeedNdr = 128;
 
 constexpr Seconds kTimeoutUnit{4.096e-6};
+
+// NCCL's proxy threads spin on their queues, but here all nodes share a few cores.
+constexpr std::chrono::microseconds kIdlePoll{100};
 
 in_addr address_in(const ibv_gid& gid) {
   in_addr address;
@@ -53,7 +57,10 @@ int post_recv(ibv_qp* queue_pair, ibv_recv_wr* request, ibv_recv_wr** /*refused*
 int poll_cq(ibv_cq* queue, int capacity, ibv_wc* completions) {
   for (int count = 0; count < capacity; ++count) {
     std::optional<ibv_wc> completion = static_cast<CompletionQueue*>(queue)->completions.take_if_any();
-    if (!completion) return count;
+    if (!completion) {
+      if (count == 0) std::this_thread::sleep_for(kIdlePoll);
+      return count;
+    }
     completions[count] = *completion;
   }
   return capacity;
