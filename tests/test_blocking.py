@@ -6,7 +6,8 @@ import time
 
 import pytest
 
-from ringwatch.blocking import ThreadRunner
+from benchmarks.simulator import clock
+from ringwatch.blocking import Deadline, ThreadRunner
 from tests.labs.hostile import no_threads
 
 PATIENT = 600  # Longer than any test may run, so a call that waits this out fails the test.
@@ -49,6 +50,18 @@ async def test_a_pause_of_the_whole_agent_is_no_timeout(gate):
     assert await asyncio.wait([call], timeout=BRIEF) == (set(), {call})
     gate.set()
     assert await call is True
+
+
+@pytest.mark.parametrize(("pause", "expected"), [(0, 8), (100, 106)])
+def test_a_deadline_counts_a_pause_as_one_step(pause, expected):
+    async def time_out():
+        deadline = Deadline(8)
+        await asyncio.sleep(pause)
+        with pytest.raises(TimeoutError):
+            await deadline.wait(asyncio.Event())
+        return clock.now()
+
+    assert clock.run(time_out()) == pytest.approx(expected, abs=0.1)
 
 
 async def test_a_key_works_again_once_its_call_returns(gate):

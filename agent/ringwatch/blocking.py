@@ -4,7 +4,6 @@ import asyncio
 import contextlib
 import errno
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import Future
 from typing import NamedTuple, TypeVar
@@ -34,20 +33,22 @@ class Deadline:
     """A timeout that does not mistake a pause of the whole agent, as by SIGSTOP or a frozen VM, for a hang.
 
     Whoever waits for it wakes once in each step. A longer gap was a pause, and counts as only one step.
+    A thread must pass `now`, since the default is the running event loop's clock.
     """
 
-    def __init__(self, seconds: float) -> None:
-        self._step = seconds / STEPS
-        self._last_wake = time.monotonic()
+    def __init__(self, seconds: float, steps: int = STEPS, now: Callable[[], float] | None = None) -> None:
+        self._step = seconds / steps
+        self._now = now or asyncio.get_running_loop().time
+        self._last_wake = self._now()
         self._due = self._last_wake + seconds
 
     @property
     def has_passed(self) -> bool:
-        return self._due <= time.monotonic()
+        return self._due <= self._now()
 
     def discount_pause(self) -> None:
         """Postpone the deadline by the time since the last call, less one step."""
-        now = time.monotonic()
+        now = self._now()
         self._due += max(now - self._last_wake - self._step, 0)
         self._last_wake = now
 
@@ -57,7 +58,7 @@ class Deadline:
             self.discount_pause()
             if self.has_passed:
                 raise TimeoutError
-            await wait_for_event(event, min(self._step, self._due - time.monotonic()))
+            await wait_for_event(event, min(self._step, self._due - self._now()))
 
 
 class _Call(NamedTuple):

@@ -19,7 +19,7 @@ from typing import NamedTuple, Self, TypeVar
 
 import msgspec
 
-from ringwatch.blocking import Deadline, wait_for_event
+from ringwatch.blocking import STEPS, Deadline, wait_for_event
 
 Message = TypeVar("Message")
 
@@ -126,9 +126,9 @@ class Worker(asyncio.SubprocessProtocol):
         if isinstance(stdin, asyncio.WriteTransport) and not stdin.is_closing():
             stdin.write(msgspec.json.encode(message) + b"\n")
 
-    async def receive(self, kind: type[Message], timeout: float) -> Message:
+    async def receive(self, kind: type[Message], timeout: float, steps: int = STEPS) -> Message:
         try:
-            line = await self._next_line(Deadline(timeout))
+            line = await self._next_line(Deadline(timeout, steps))
         except TimeoutError:
             if self._has_exited:
                 raise WorkerError(self._describe_exit()) from None
@@ -300,7 +300,7 @@ async def receive(worker: Worker, kind: type[Message], timeout: float, starved_s
     runnable: defaultdict[str, float] = defaultdict(float)
     for _ in range(SAMPLES):
         with contextlib.suppress(WorkerTimeoutError):
-            return await worker.receive(kind, step)
+            return await worker.receive(kind, step, steps=1)
         threads = threads_of(worker.pid)
         for name, thread in threads.items():
             runnable[name] += step if thread.state == "R" else 0

@@ -28,7 +28,15 @@ def test_a_blackhole_is_named_in_nccls_own_words(cluster):
     assert "IBV_WC_RETRY_EXC_ERR(12)" in named(cluster, "down", "link_down")
 
 
-@pytest.mark.soak  # monitoring/test_paging.py pulls a cable too, and sees NCCL's fault clear
+@pytest.mark.soak  # monitoring/test_paging.py sees NCCL's fault clear too
+def test_a_blackhole_clears_after_the_repair(cluster):
+    cluster.network.blackhole(3)
+    named(cluster, "down", "link_down")
+    cluster.network.repair()
+    cluster.wait_for_faults(timeout=TIMEOUT)
+
+
+@pytest.mark.soak  # monitoring/test_paging.py pulls a cable too
 def test_a_port_that_is_down(cluster):
     cluster[3].hardware.sysfs.set_port_state("mlx5_0", up=False)
     cluster.network.pull_cable(3)

@@ -321,7 +321,11 @@ class TestWithDrain:
         monkeypatch.setattr(taints, "read_node", read_and_be_overtaken)
         assert await backend.drain(reason)
         view = await backend.read_view(with_jobs=True)
-        assert (view.reason, view.mark.cause, view.mark.needs_person) == (reason, "xid_fatal", True)
+        assert (view.reason, view.own_reason.cause, view.own_reason.needs_person) == (
+            reason,
+            "xid_fatal",
+            True,
+        )
         assert [await backend.drain("another"), await backend.resume("another")] == [False, False]
         assert await backend.resume(reason)
         assert plane.get("node", "d2")["spec"]["taints"] == [{"key": "late", "effect": "NoSchedule"}, THEIRS]

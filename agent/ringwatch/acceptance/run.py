@@ -54,13 +54,9 @@ from ringwatch.rings.service import RingService
 OTHERS_ASKED = 32  # of each sort: leaf mates, neighbours by name, and any
 SHORTEST_RAIL_LOAD = 0.5
 TRIES, RETRY_PAUSE = 4, 1
-TRANSIENT_SKIPS = (
-    SkipReason.BUSY,
-    SkipReason.LOADED,
-    SkipReason.STARVED,
-    SkipReason.PARTNER_LEFT,
-)  # worth a retry
-OTHERS_SHARE, OTHERS_BYTES = 0.25, 16 * MIB  # the traffic that a port may carry besides the load
+# These pass by themselves, so they are worth a retry.
+TRANSIENT_SKIPS = (SkipReason.BUSY, SkipReason.LOADED, SkipReason.STARVED, SkipReason.PARTNER_LEFT)
+OTHERS_SHARE, OTHERS_BYTES = 0.25, 16 * MIB  # what a port may carry besides the load, with its headers
 OF_GPUS = (PartName.GPU_LOAD, PartName.DCGM)
 
 

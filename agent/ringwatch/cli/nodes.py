@@ -119,5 +119,5 @@ def on_few_leaves(leaves_by_node: Mapping[str, frozenset[str]], count: int) -> l
 
 
 def _best_block(sizes: Iterable[tuple[frozenset[str], int]], used: set[str], needed: int) -> frozenset[str]:
-    """Choose the block that adds the fewest leaves per node. A tie goes to the smallest block."""
+    """Choose the block that adds the fewest leaves per node, then the smallest, to keep large ones whole."""
     return min(sizes, key=lambda each: (len(each[0] - used) / min(each[1], needed), each[1]))[0]

@@ -181,7 +181,7 @@ class HungReadGuard:
         """Make one of the job's calls that may block. Raises BlockedError if it is blocked already."""
         if name in self._pending:
             raise BlockedError(name)
-        self._pending[name] = Deadline(self._grace_period)
+        self._pending[name] = Deadline(self._grace_period, now=time.monotonic)
         try:
             return function(name)
         finally:

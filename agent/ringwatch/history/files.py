@@ -119,9 +119,8 @@ class _Copy:
                 self.is_damaged = True
                 self._rebuild(rows.values())
             except OSError:
-                self.good_stamp = (
-                    self._stamp()
-                )  # SQLite has rolled back, and the caller sends the changes again.
+                # SQLite has rolled back, and the caller sends the changes again.
+                self.good_stamp = self._stamp()
                 raise
         self.good_stamp = self._stamp()
 

@@ -155,8 +155,8 @@ class LocalJob:
         ranks = [each for each in self.processes if each.pid not in left_out]
         if all(each.number is None for each in ranks):
             return ranks
-        # A process without a rank number, such as an MPS server, counts while it works: ranks may wait for
-        # it.
+        # A process without a rank number, such as an MPS server, counts while it works.
+        # Ranks may be waiting for it.
         return [each for each in ranks if each.number is not None or each.state not in AT_REST]
 
 

@@ -284,10 +284,8 @@ class PeerTable:
             for mate, place in reply.mates.items():
                 if self._place_of(mate) is None:  # never overwrite a place with a second-hand one
                     self._note(mate, place)
-                elif (
-                    mate not in self._mates and len(self._mates) < MAX_MATES
-                ):  # the places disagree, so ask it
-                    self._outdated.add(mate)
+                elif mate not in self._mates and len(self._mates) < MAX_MATES:
+                    self._outdated.add(mate)  # the places disagree, so ask it
         else:
             self._unanswered[name] = self._unanswered.get(name, 0) + 1
             rounds = min(2 ** (self._unanswered[name] - 1), LONGEST_RETRY)

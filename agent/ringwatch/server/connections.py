@@ -21,7 +21,8 @@ MAX_CONNECTIONS = 256  # well under the usual limit of 1,024 descriptors, which 
 FIRST_REQUEST_TIMEOUT = 10
 IDLE_TIMEOUT = 150  # to read a reply and send the next request; longer than the usual scrape intervals
 ACCEPT_PAUSE = 0.5
-DROP_UNSENT = struct.pack("ii", 1, 0)  # SO_LINGER of 0, so that the kernel drops a closed socket's data
+# SO_LINGER of 0. Otherwise the kernel keeps a closed socket's data for a client that never reads.
+DROP_UNSENT = struct.pack("ii", 1, 0)
 
 
 class _Connection:

@@ -47,7 +47,8 @@ from ringwatch.views.report import node_activity
 
 log = logging.getLogger(__name__)
 
-READ_WAIT, SILENCE_WAIT = 1, 20  # seconds for a save; the commands wait 2 s and 30 s for a reply
+# Seconds to wait for a save. `history --cluster` waits 2 s for a node, and `silence` 30.
+READ_WAIT, SILENCE_WAIT = 1, 20
 LASTING = EventKind.FINDING, EventKind.XID, EventKind.KERNEL
 
 

@@ -161,10 +161,8 @@ async def localize_failure(
             continue  # a NIC's port also goes down while the NIC moves into a pod
         if conclusion.verdict is Scope.NODE:
             record.fault_state.record_node_fault(conclusion, peers, lanes.wall())
-            if record.fault_state.leaf in (
-                LeafState.FAILED,
-                LeafState.DOUBTED,
-            ):  # its leaf has only just come back
+            if record.fault_state.leaf in (LeafState.FAILED, LeafState.DOUBTED):
+                # Its leaf has only just come back.
                 conclusion = dataclasses.replace(conclusion, verdict=Scope.DOMAIN)
         if faults := _faults(conclusion, saved, peers):
             return Localization(faults)
