@@ -1,4 +1,5 @@
 import fcntl
+import os
 import signal
 from pathlib import Path
 
@@ -21,6 +22,8 @@ settings.load_profile("quick")
 # A shell's background job ignores SIGINT, and so would each command that a test interrupts.
 if signal.getsignal(signal.SIGINT) is signal.SIG_IGN:
     signal.signal(signal.SIGINT, signal.default_int_handler)
+
+os.environ["STANDIN_NAP"] = "1"  # see labs/standins/README.md
 
 # Each of these keeps two cores busy: NCCL's workers spin, and so does a cluster of kubelets that starts.
 # Side by side they would starve each other's probes, so they take turns.

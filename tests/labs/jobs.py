@@ -32,6 +32,7 @@ NCCL = {
     "NCCL_PROTO": "Simple",
     "NCCL_P2P_LL_THRESHOLD": 0,
     "NCCL_MAX_NCHANNELS": 1,
+    "STANDIN_NAP": 0,  # agents tell a rank that waits by its spinning
 }
 TIED = ("setpriv", "--pdeathsig", "KILL")
 POD = ("unshare", "--pid", "--mount-proc", "--kill-child")

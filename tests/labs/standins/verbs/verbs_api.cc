@@ -3,8 +3,10 @@
 
 #include <cerrno>
 #include <cmath>
+#include <cstdlib>
 #include <cstring>
 #include <memory>
+#include <string_view>
 #include <thread>
 
 #include "queue_pair.h"
@@ -29,8 +31,7 @@ constexpr uint8_t kSpeedNdr = 128;
 
 constexpr Seconds kTimeoutUnit{4.096e-6};
 
-// NCCL's proxy threads spin on their queues, but here all nodes share a few cores.
-constexpr std::chrono::microseconds kIdlePoll{100};
+constexpr std::chrono::microseconds kNap{100};
 
 in_addr address_in(const ibv_gid& gid) {
   in_addr address;
@@ -55,10 +56,11 @@ int post_recv(ibv_qp* queue_pair, ibv_recv_wr* request, ibv_recv_wr** /*refused*
 }
 
 int poll_cq(ibv_cq* queue, int capacity, ibv_wc* completions) {
+  static const bool naps = std::string_view(std::getenv("STANDIN_NAP") ?: "") == "1";
   for (int count = 0; count < capacity; ++count) {
     std::optional<ibv_wc> completion = static_cast<CompletionQueue*>(queue)->completions.take_if_any();
     if (!completion) {
-      if (count == 0) std::this_thread::sleep_for(kIdlePoll);
+      if (naps && count == 0) std::this_thread::sleep_for(kNap);
       return count;
     }
     completions[count] = *completion;
