@@ -1,5 +1,7 @@
 """A worker that the real scheduler keeps from running is no hung driver."""
 
+import asyncio
+import contextlib
 import os
 import signal
 import subprocess
@@ -57,6 +59,13 @@ async def read_until_it_fails(collector):
         await collector.read()
 
 
+async def read_until_it_works(collector):
+    while True:
+        with contextlib.suppress(CollectorError):
+            return await collector.read()
+        await asyncio.sleep(0.05)
+
+
 async def test_a_throttled_worker_is_neither_hung_nor_stuck(throttle, collector, monkeypatch):
     await collector.read()
     (pid,) = worker_pids()
@@ -72,3 +81,5 @@ async def test_a_throttled_worker_is_neither_hung_nor_stuck(throttle, collector,
     os.kill(pid, signal.SIGKILL)
     release()
     await until(lambda: not worker_pids(), "the worker's end")
+    async with asyncio.timeout(30):
+        await read_until_it_works(collector)
