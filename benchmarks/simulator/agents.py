@@ -43,6 +43,7 @@ class Agent:
 
     def start(self, *, rounds=True):
         """Start the agent. Without `rounds`, it only answers requests."""
+        self.network.is_cut = False
         self.service = RingService(
             node=self.me.name,
             cluster=self,
@@ -67,12 +68,13 @@ class Agent:
             [LaneState(lane=lane, has_passed=True, reached=reached) for lane in lanes]
         )
 
-    async def stop(self):
-        """Stop the agent and its workers, without notice to its peers."""
+    async def stop(self, *, in_order=False):
+        """Stop the agent and its workers. Unless it stops `in_order`, no last message reaches its peers."""
         service, self.service = self.service, None
         if service is None:
             return
         self._state_file = msgspec.json.encode(service.saved_states())
+        self.network.is_cut = not in_order
         if self._task:
             self._task.cancel()
             with contextlib.suppress(asyncio.CancelledError):

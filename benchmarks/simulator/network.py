@@ -15,11 +15,14 @@ class ModelNetwork:
 
     def __init__(self, caller, agents_by_name, rng):
         self.calls = Counter()  # by the type of request
+        self.is_cut = False
         self._caller = caller
         self._agents = agents_by_name
         self._rng = rng
 
     async def call(self, member, request, reply, timeout):
+        if self.is_cut:
+            raise PeerError("the caller has died")
         self.calls[type(request)] += 1
         callee, deadline = self._agents[member.name], clock.now() + timeout
         await self._travel(callee, deadline)

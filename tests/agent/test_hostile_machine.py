@@ -81,6 +81,18 @@ def test_workers_go_first_for_want_of_memory_and_none_keeps_a_gpu_after_kill_9(t
             )
 
 
+def test_a_coordinator_that_is_stopped_in_mid_ring_frees_its_partners_gpu(tmp_path):
+    with nccl_cluster(tmp_path, 2, interval="1000h", probe_timeout="60s") as cluster:
+        coordinator, partner = cluster
+        for agent in cluster:
+            agent.hardware.nccl.fail_cuda("hang")
+        with partner:
+            partner.wait_for(lambda m: m.value("ring_skips_total"), "its own first ring to be skipped")
+            with coordinator:
+                ((_, on_gpu),) = wait_for(partner.hardware.nccl.cuda_inits, cluster.logs)
+            wait_for(lambda: not is_running(on_gpu), "the GPU to be free", timeout=RELEASE_SECONDS * SLACK)
+
+
 def inits(hardware, least):
     return len(found := hardware.nccl.cuda_inits()) >= least and found
 

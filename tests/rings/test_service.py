@@ -159,6 +159,21 @@ async def test_a_coordinator_that_dies_leaves_no_probe_open(seconds):
         assert failures(rest) == 0
 
 
+@pytest.mark.parametrize("seconds", [1, 2.5], ids=["while workers start", "while they run"])
+@on_virtual_clock
+async def test_a_coordinator_that_is_stopped_frees_its_partners_gpus_although_one_hangs(seconds):
+    async with site_of(4, backend=NCCL).running() as site:
+        await clock.sleep_until(NCCL.default_interval + seconds)
+        coordinator, hung, *rest = first_ring(site)
+        hung.freeze(60)
+        assert all(agent.prober.open_probes for agent in rest)
+        await coordinator.stop(in_order=True)
+        assert clock.now() < NCCL.default_interval + seconds + 1
+        assert [bool(agent.prober.open_probes) for agent in rest] == [False, False]
+        await until_after_round(1, NCCL.default_interval)
+        assert failures([hung, *rest]) == 0
+
+
 @on_virtual_clock
 async def test_a_worker_that_fails_is_a_finding_on_its_own_node_only():
     site = site_of(3)
@@ -248,7 +263,7 @@ def with_a_job(agent, send_error):
         async def reviewed(plans):
             reports = (await run(plans)).reports
 
-            async def receive(kind, _timeout):
+            async def receive(kind, _timeout, **_):
                 return msgspec.convert(
                     {"reports": {name: as_raw(each) for name, each in reports.items()}}, kind
                 )

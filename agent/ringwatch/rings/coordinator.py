@@ -1,9 +1,10 @@
 """Runs one ring: invites the members, relays their offers, judges their reports and sends the result."""
 
 import asyncio
+import contextlib
 import random
 from collections import defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 
 from msgspec.structs import replace
@@ -29,6 +30,7 @@ from ringwatch.rings.interfaces import Cluster, PeerClient
 
 # How long to keep trying a busy member, in probe deadlines. Giving up wastes a check's earlier trials.
 BUSY_DEADLINES = 4
+CALL_OFF_WAIT = 0.5  # seconds; the agent exits on time even if a member hangs
 LATE_SHARE = 0.5  # of a deadline; a member that starts later than this makes its partners miss theirs
 
 
@@ -122,13 +124,23 @@ class _RingSession:
         self._nodes: dict[str, str] = {}
 
     async def run(self) -> dict[str, Ring]:
-        waiting = await self._invite()
-        await self._prepare()
-        await self._run()
-        outcomes = {rail: self._outcome(ring) for rail, ring in self._rings.items()}
-        finish = Finish(self._id, outcomes)
-        await self._call_each(dict.fromkeys(waiting, finish), type(None), self._timing.control + 1)
+        try:
+            waiting = await self._invite()
+            await self._prepare()
+            await self._run()
+            outcomes = {rail: self._outcome(ring) for rail, ring in self._rings.items()}
+            await self._finish(waiting, outcomes)
+        except (asyncio.CancelledError, Exception):
+            # Call the ring off. Waiting for the leases would leave workers on GPUs for minutes.
+            with contextlib.suppress(TimeoutError):
+                async with asyncio.timeout(CALL_OFF_WAIT):
+                    await self._finish(self._members, {})
+            raise
         return outcomes
+
+    async def _finish(self, names: Iterable[str], outcomes: dict[str, Ring]) -> None:
+        finish = Finish(self._id, outcomes)
+        await self._call_each(dict.fromkeys(names, finish), type(None), self._timing.control + 1)
 
     async def _invite(self) -> list[str]:
         """Invite every member, and return those that have reserved a worker."""

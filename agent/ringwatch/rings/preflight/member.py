@@ -1,7 +1,6 @@
 """A member's side of preflight: runs the tasks that other agents, or this one, send to it."""
 
 import asyncio
-import contextlib
 import functools
 import logging
 import random
@@ -14,11 +13,9 @@ from msgspec.structs import replace
 from ringwatch.model.acceptance import AcceptanceTask
 from ringwatch.model.health import Fitness
 from ringwatch.model.protocol import (
-    Answer,
     Assess,
     Begin,
     Dismiss,
-    Finish,
     Hello,
     Invite,
     Lead,
@@ -45,46 +42,22 @@ from ringwatch.rings.preflight.tasks import LEASE_SECONDS, LeasedTasks
 
 log = logging.getLogger(__name__)
 
-CALL_OFF_TIMEOUT = 3
 FIRST_WAIT = 0.02  # a node whose rings passed answers within this, and needs no second call
 UNDER_WAY = TaskStatus(done=False)
 
 
+@dataclass
 class OverridingClient:
-    """One task's `PeerClient`.
+    """One task's `PeerClient`, which adds the admission override to each Hello and Invite."""
 
-    It adds the admission override to each Hello and Invite, and tracks the rings that are still open.
-    """
-
-    def __init__(self, network: PeerClient, override: AdmissionOverride) -> None:
-        self._network = network
-        self._override = override
-        self._reservations: set[tuple[Member, str]] = set()
+    network: PeerClient
+    override: AdmissionOverride
 
     async def call(self, member: Member, request: Request, reply: type[Reply], timeout: float) -> Reply:
         if isinstance(request, Hello | Invite):
-            request = replace(request, override=self._override)
-        if isinstance(request, Invite):
-            self._reservations.add((member, request.ring))
-        try:
-            # Shielded, so that a ring on this agent ends by Finish as on a peer, and not in mid-step.
-            answer = await asyncio.shield(self._network.call(member, request, reply, timeout))
-        except PeerError:
-            if isinstance(request, Invite | Finish):  # no other call follows these
-                self._reservations.discard((member, request.ring))
-            raise
-        is_declined = isinstance(answer, Answer) and not answer.accepted
-        if isinstance(request, Finish) or (isinstance(request, Invite) and is_declined):
-            self._reservations.discard((member, request.ring))
-        return answer
-
-    async def call_off(self) -> None:
-        """Stop the open rings' workers now. Waiting for a lease would leave one on a GPU for minutes."""
-        await asyncio.gather(*(self._finish(member, ring) for member, ring in self._reservations))
-
-    async def _finish(self, member: Member, ring: str) -> None:
-        with contextlib.suppress(PeerError):
-            await self._network.call(member, Finish(ring, {}), type(None), CALL_OFF_TIMEOUT)
+            request = replace(request, override=self.override)
+        # Shielded, so that a ring on this agent ends by Finish as on a peer, and not in mid-step.
+        return await asyncio.shield(self.network.call(member, request, reply, timeout))
 
 
 @dataclass(kw_only=True)
@@ -143,9 +116,6 @@ class TaskRunner:
                     return TaskStatus(result=await self._settle(task, network))
                 case Soak():
                     return TaskStatus(result=await self._soak(task, network))
-        except (asyncio.CancelledError, Exception):
-            await network.call_off()
-            raise
         finally:
             self.changed()
 
