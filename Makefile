@@ -1,7 +1,7 @@
 # Each target does its own set-up, and skips whatever is done already.
 
-PYTHON ?= python3
-export PYTHON
+# The tests run on Debian's Python, as the image does. It is also faster than a plain build, such as pyenv's.
+TEST_PYTHON = $(or $(PYTHON),$(wildcard /usr/bin/python3.11),python3)
 # Debian leaves tc, nft and depmod off an ordinary user's path.
 export PATH := $(PATH):/usr/sbin:/sbin
 
@@ -35,8 +35,8 @@ test: labs lint ## Run the linters, and every test but the soak tests
 	$(BIN)/pytest -n 3 --dist loadgroup --no-loadscope-reorder
 
 # The tests build many sysfs trees, which is twice as fast in memory.
-quick: venv ## Run the tests that need no lab
-	TMPDIR=/dev/shm $(BIN)/pytest -m 'not lab and not soak' -n auto
+quick: venv ## Run the fast tests that need no lab
+	TMPDIR=/dev/shm $(BIN)/pytest -m 'not lab and not slow and not soak' -n auto
 
 lint: venv ## Check style, types and layers
 	$(BIN)/ruff check .
@@ -61,7 +61,7 @@ picture: labs venv ## Take the pictures of the pages anew
 	$(BIN)/python -m scripts.take_picture
 
 venv: ## Set up .venv, with the development tools
-	@scripts/make_venv.sh .venv '.[dev]'
+	@PYTHON=$(TEST_PYTHON) scripts/make_venv.sh .venv '.[dev]'
 
 labs: ## Install the Debian packages that the labs need
 	@scripts/install_packages.sh $(LAB_PACKAGES) || { \

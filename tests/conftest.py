@@ -1,4 +1,5 @@
 import fcntl
+import gc
 import os
 import signal
 from pathlib import Path
@@ -38,7 +39,7 @@ HEAVY = {
     "test_probe_nccl.py",
 }
 # These take minutes, so one that started late would leave a core idle at the end.
-LONG = {"test_rdma.py", "test_layouts.py", "test_no_false_blame.py", "test_tcp_blame.py"}
+LONG = ("workers/test_rdma.py", "test_layouts.py", "test_no_false_blame.py", "test_tcp_blame.py")
 
 
 def pytest_addoption(parser):
@@ -49,13 +50,18 @@ def pytest_addoption(parser):
 def pytest_collection_modifyitems(items):
     """Put the longest files first. Under `--dist loadgroup` one process runs a file, so a lab starts once."""
     with_labs = {item.path for item in items if item.get_closest_marker("lab")}
-    items.sort(
-        key=lambda item: (item.path.name in HEAVY, item.path.name in LONG, item.path in with_labs),
-        reverse=True,
-    )
+    paths = {item.path for item in items}
+    length = {path: (path.name in HEAVY, any(map(path.match, LONG)), path in with_labs) for path in paths}
+    items.sort(key=lambda item: length[item.path], reverse=True)
     for item in items:
         group = "heavy" if item.path.name in HEAVY else item.nodeid.partition(".py")[0].replace("/", ".")
         item.add_marker(pytest.mark.xdist_group(group))
+
+
+def pytest_collection_finish():
+    """Simulations make many objects, and each full collection would also look through all the tests."""
+    gc.freeze()
+    gc.set_threshold(20_000)
 
 
 @pytest.hookimpl(wrapper=True, tryfirst=True)  # outermost, so that waiting does not count towards a timeout

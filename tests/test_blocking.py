@@ -43,6 +43,7 @@ async def test_nothing_starts_behind_a_stuck_call_but_other_keys_work(gate):
     assert not started.is_set()
 
 
+@pytest.mark.slow
 async def test_a_pause_of_the_whole_agent_is_no_timeout(gate):
     call = asyncio.create_task(ThreadRunner().run("key", gate.wait, 2))
     await asyncio.sleep(0)

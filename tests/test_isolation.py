@@ -73,6 +73,7 @@ async def test_a_hang(start, script):
         await worker.receive(int, 0.05)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("script", ["read line; echo 1", "read line; sleep 2.2; echo 1"])
 @pytest.mark.parametrize("receive", [Worker.receive, partial(isolation.receive, starved_share=1)])
 async def test_a_pause_of_the_whole_agent_is_no_hang_and_no_crash(start, script, receive):

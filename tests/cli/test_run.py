@@ -40,6 +40,7 @@ def test_the_list_of_commands_loads_none_of_them():
     } == {"ringwatch.cli.output"}
 
 
+@pytest.mark.slow
 def test_the_agent_loads_neither_rich_nor_another_command():
     script = "import sys, ringwatch.cli.run, ringwatch.daemon.process; print(*sys.modules)"
     loaded = subprocess.check_output([sys.executable, "-c", script], text=True).split()

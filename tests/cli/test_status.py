@@ -213,6 +213,7 @@ def test_a_command_that_cannot_finish_never_reads_as_a_finding(tmp_path):
         assert end_of(waiting) == ("", 3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "rest",
     [

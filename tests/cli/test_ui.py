@@ -14,6 +14,7 @@ STATUS_TOKEN = "only-for-reading-the-page"
 SPILLS = "boxes => boxes.filter(box => box.scrollWidth > box.clientWidth).map(box => box.outerHTML)"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("variables", "why"),
     [

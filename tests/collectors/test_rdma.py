@@ -232,6 +232,7 @@ async def test_a_stuck_device_costs_itself_and_few_threads_until_it_answers(tree
     assert devices(await collector.read()) == ["mlx5_0", "mlx5_1"]
 
 
+@pytest.mark.slow
 async def test_a_pause_of_the_whole_agent_stalls_no_device(tree, block):
     release = block(tree.port("mlx5_0") / "counters/link_downed")
     read = asyncio.create_task(RdmaCollector(tree.root, 2 * BRIEF).read())

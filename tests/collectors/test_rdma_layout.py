@@ -44,6 +44,7 @@ async def test_two_devices_with_verbs_on_one_function_are_both_read(tree, collec
     assert list(await netdevs(collector)) == [("mlx4_0", 1), ("mlx4_0", 2), ("siw0", 1)]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "uplinks"),
     [

@@ -132,6 +132,7 @@ BOMBS = {
 }
 
 
+@pytest.mark.slow
 @pytest.mark.timeout(30)  # unchecked, some would take hours
 @pytest.mark.parametrize(("content", "complaint"), BOMBS.values(), ids=BOMBS)
 def test_a_bomb_is_refused_in_one_short_line(load, content, complaint):

@@ -13,6 +13,8 @@ from tests.diagnose import stories
 from tests.diagnose.support import INFO, TRACEBACK, TRAINING, run
 from tests.labs.agent import RINGWATCH, ringwatch
 
+pytestmark = pytest.mark.slow
+
 ENDPOINTS = "10.0.0.1:6070,10.0.0.1:6071,10.0.0.2:6070,10.0.0.2:6071"
 
 

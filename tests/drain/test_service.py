@@ -18,6 +18,7 @@ from ringwatch.model.drain import DrainCause, DrainState
 from ringwatch.model.findings import Component
 from ringwatch.model.history import Event, EventKind
 from ringwatch.model.state import SavedState
+from tests.labs.support import soak
 from tests.rings.support import on_virtual_clock
 
 XID = DrainCause("xid_fatal", "GPU-1", Component.GPU)
@@ -203,7 +204,8 @@ def test_the_cap_is_a_tenth_and_at_least_one(size, cap):
     assert decision.cap(size, Settings().drain_max_percent) == cap
 
 
-@pytest.mark.parametrize("size", [3, 64, 1024])
+@pytest.mark.slow
+@pytest.mark.parametrize("size", [3, 64, soak(1024)])
 @on_virtual_clock
 async def test_when_half_fail_in_one_second_the_cap_is_filled_and_the_rest_say_so(size):
     scheduler = Scheduler(size)
@@ -216,7 +218,8 @@ async def test_when_half_fail_in_one_second_the_cap_is_filled_and_the_rest_say_s
         assert waiting == {node.node for node in nodes[::2]} - scheduler.drained
 
 
-@pytest.mark.parametrize("seed", range(12))
+@pytest.mark.slow
+@pytest.mark.parametrize("seed", [0, 1, 2, *map(soak, range(3, 12))])
 @on_virtual_clock
 async def test_the_cap_holds_through_kills_hangs_lost_files_and_people(seed):
     scheduler = Scheduler(20, seed)

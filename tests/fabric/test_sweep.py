@@ -10,6 +10,8 @@ from benchmarks.simulator.sweeps import Cluster, bad_hosts, play, spine, uplinks
 from benchmarks.simulator.switches import Shape
 from ringwatch.model.fabric import Limit, UplinkState
 
+pytestmark = pytest.mark.slow
+
 SMALL = Shape(leaves=4, spines=3, per_leaf=2)
 
 

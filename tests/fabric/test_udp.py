@@ -68,6 +68,7 @@ async def test_only_a_ping_is_answered_and_with_no_more_bytes(stranger):
     assert len(reply) == len(last)
 
 
+@pytest.mark.slow
 async def test_a_flood_is_read_only_so_fast_and_the_port_answers_after_it(end, stranger, monkeypatch):
     monkeypatch.setattr(udp, "MAX_READS", 5)
     for _ in range(6):

@@ -46,6 +46,7 @@ def becomes(pid, state):
     wait_for(look, lambda: f"{state}, not {watch.state}", pause=0.3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("code", "state"),
     [

@@ -252,6 +252,7 @@ async def test_an_override_lifts_the_wait_and_the_callers_own_allocation_only():
     assert "pod team/train-0" in (await admission.confirm_idle()).detail  # as the ring inside the node asks
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("change", "words"),
     [

@@ -1,5 +1,6 @@
 """Whatever is broken, and wherever: no healthy node is blamed, and a broken one is."""
 
+import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -66,6 +67,7 @@ def test_a_broken_route_is_a_path_of_its_sender_and_no_node(cluster, am_sender):
     assert after_rounds(suspect, [partner]).faults == ([(Scope.PATH, "down")] if am_sender else [])
 
 
+@pytest.mark.slow
 @settings(max_examples=15)
 @given(st.integers(3, 6), st.data())
 def test_a_cut_leaf_is_a_domain_for_its_nodes_and_nothing_for_the_others(leaves, data):

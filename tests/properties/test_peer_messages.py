@@ -56,6 +56,7 @@ json_values = st.recursive(
 )
 
 
+@pytest.mark.slow
 @given(requests, json_values)
 def test_a_message_arrives_as_sent_also_with_a_field_of_a_later_release(request, novelty):
     sent = msgspec.to_builtins(request)

@@ -24,6 +24,7 @@ def plug(agent, chassis, name="leaf"):
     agent.service.update_node(NodeConfig(), {}, {RAIL: Switch(name, (chassis,))})
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("nodes", [16, 256])
 def test_every_agent_knows_its_leaf_before_the_first_round_at_a_cost_that_does_not_grow(nodes):
     complete, calls = mates.before_the_first_round(

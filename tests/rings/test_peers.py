@@ -64,6 +64,7 @@ def others_mtus(agent):
     return {peer.rails["rail0"].mtu for peer in agent.service.peer_configs().values()}
 
 
+@pytest.mark.slow
 @on_virtual_clock
 async def test_a_change_that_is_made_everywhere_is_not_compared_with_the_peers_past():
     async with site_of(16).running() as site:

@@ -87,6 +87,7 @@ async def test_only_the_cheapest_backend_is_checked():
         assert agent.more_probers[0].lanes_run == before[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("dead", "scope"), [([0], Scope.NODE), ([0, 1, 2], Scope.DOMAIN)])
 @on_virtual_clock
 async def test_nccl_goes_by_the_cheaper_lane_when_its_mates_run_jobs(dead, scope):

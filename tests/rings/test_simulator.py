@@ -12,6 +12,8 @@ from benchmarks.simulator.scenario import Layout
 from benchmarks.simulator.suite import SUITE, Bench
 from ringwatch.model.backends import NCCL
 
+pytestmark = pytest.mark.slow
+
 
 def play(case, layout, driver=whole_agents, seed=0, **options):
     return driver.play(case(layout, random.Random(seed), **options), seed)

@@ -23,6 +23,7 @@ def assert_right(score):
     assert (score.wrong, len(score.rounds), score.lapses, score.uncleared) == ([], score.due, 0, 0)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "gigabits", "directions"),
     [
@@ -36,12 +37,14 @@ def test_a_port_at_three_quarters_is_named_and_cleared(layout, gigabits, directi
     assert_right(slow_ports.play(layout, rates, rounds=TEN_MINUTES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("labelled", [False, True])
 def test_slow_ports_side_by_side_do_not_hide_each_other(labelled):
     rates = Rates(slow_ports=dict.fromkeys((2, 3, 4), (0.75, BOTH_WAYS)))
     assert_right(slow_ports.play(Layout(12, 1, labelled=labelled), rates, rounds=TEN_MINUTES))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("card", [25, 100])
 def test_a_slow_port_is_named_among_cards_of_two_rates(card):
     cards = {0: 25, 1: 25, 2: card}
@@ -49,6 +52,7 @@ def test_a_slow_port_is_named_among_cards_of_two_rates(card):
     assert_right(slow_ports.play(Layout(9, 1), rates, rounds=60))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("layout", "rates"),
     [
@@ -65,6 +69,7 @@ def test_what_is_no_fault_of_a_port_names_nobody(layout, rates):
     assert slow_ports.play(layout, rates).wrong == []
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("nodes", "labelled"), [(19, True), (19, False), (17, True)])
 def test_the_nodes_behind_slow_uplinks_are_not_named(nodes, labelled):
     layout = Layout(nodes, 1, labelled=labelled, shuffled=True)

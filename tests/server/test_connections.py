@@ -126,6 +126,7 @@ def is_ended(line):
     return bool(poll.poll(0))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("dawdler", "limit"),
     [

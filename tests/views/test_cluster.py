@@ -172,6 +172,7 @@ def test_outside_text_stays_text():
         assert "&lt;marquee" in page(cluster, query)
 
 
+@pytest.mark.slow
 def test_4096_nodes_with_shared_causes_make_a_few_entries_and_a_small_page():
     cluster = Simulated(4096, on_a_leaf=32)
     for n in range(2048):

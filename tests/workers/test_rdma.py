@@ -193,6 +193,7 @@ class TestHealthyRings:
         folded_label = 0xC000 | (FLOW_LABEL & 0x3FFF) ^ (FLOW_LABEL >> 14)
         assert {(each["traffic_class"], each["source_port"]) for each in packets()} == {(106, folded_label)}
 
+    @pytest.mark.soak  # test_gids.py has this on a tree
     def test_a_gid_that_moved_is_found(self, guest):
         guest.move_gid(1)
         assert_passed(ring_of(guest, 0, 1))
@@ -295,6 +296,7 @@ class TestLocalProblems:
         kept, lost = run_ring(nodes, plans)
         assert (kept["skip"], lost["skip"]["reason"]) == (None, "no_gid")
 
+    @pytest.mark.soak  # test_gids.py has this on a tree
     def test_an_absent_pkey(self, guest):
         assert "P_Key 0x8012 is not in" in Node(guest, 0, pkey=0x8012).opened()["errors"][RAIL]
 

@@ -159,6 +159,7 @@ async def test_what_singles_out_no_node_is_reported_but_drains_none(size, defect
         assert not any(map(exported, site.agents))
 
 
+@pytest.mark.slow
 @on_virtual_clock
 async def test_random_failures_blame_nobody():
     async with site_of(64, rails=4, noise=0.02).running() as site:
@@ -226,6 +227,7 @@ async def test_an_unknown_name_is_refused_unless_it_may_be_a_silent_members():
         assert [status_of([node]) for node in results] == [0, 3]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [RDMA, NCCL], ids=lambda backend: backend.name)
 @pytest.mark.parametrize("whole_job", [False, True], ids=["own node", "whole job"])
 @pytest.mark.parametrize("rails", [2, soak(4)])
@@ -327,6 +329,7 @@ async def repaired(site):
     return site.agents[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("backend", [RDMA, NCCL], ids=lambda backend: backend.name)
 @on_virtual_clock
 async def test_a_clean_soak_clears_the_nodes_link_findings(backend):
@@ -338,6 +341,7 @@ async def test_a_clean_soak_clears_the_nodes_link_findings(backend):
         assert [finding.cause for finding in result.cleared] == ["link_down", "port_flapping"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("mishap", "status"), [("cut", 1), ("blip", 3), ("error", 1), ("blind", 3), ("job", 3), ("late job", 3)]
 )
@@ -418,6 +422,7 @@ async def test_a_soak_keeps_away_from_a_partner_that_is_known_to_be_broken():
         assert status_of(await probe(site, 1, soak_seconds=120)) == 0
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("size", "defect", "rounds", "cause"),
     [
