@@ -79,7 +79,7 @@ class PartnerQuery:
         self._answers: dict[str, asyncio.Task[Profile | None]] = {}
 
     async def find_neighbours(self, rail: str) -> None:
-        """Search for the leaf's other nodes, if none is known. Older agents do not introduce themselves."""
+        """Search for the leaf's other nodes, if none is known, as when its keepers do not answer."""
         table = self._peer_table
         if table.leaf_mates(rail) or not table.cluster.place.domain(rail):
             return
