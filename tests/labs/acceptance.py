@@ -8,6 +8,7 @@ from tests.labs.agent import RINGWATCH, TOKEN, clean_environment
 from tests.labs.cluster import routed_cluster
 from tests.labs.dcgm import DcgmLab
 from tests.labs.local_ring import LocalRingLab
+from tests.labs.support import wait_for
 from tests.labs.sysfs import SysfsTree
 
 JOB = (4242, 500)
@@ -82,6 +83,12 @@ def spoil(agent):
 
 
 def wait_until_settled(cluster):
+    def rail_names(agent):
+        return frozenset(lane["rail"] for lane in agent.status()["lanes"])
+
+    cluster.wait_until_healthy()
+    # Each node names its rail after its leaf's subnet, until it has met another leaf.
+    wait_for(lambda: len(set(map(rail_names, cluster))) == 1, cluster.logs, timeout=90)
     cluster.wait_until_healthy()
     for agent in cluster:
         agent.wait_for(lambda metrics: metrics.series("neighbor_info"), "its switch")
