@@ -12,7 +12,7 @@ from tests.labs.agent import clean_environment
 from tests.labs.cluster import GpuHardware
 from tests.labs.nccl import install_libnccl
 from tests.labs.network import network
-from tests.labs.support import REPOSITORY, wait_for
+from tests.labs.support import REPOSITORY, soak, wait_for
 
 pytestmark = pytest.mark.lab
 
@@ -66,10 +66,6 @@ def first_cause(folder, net, *, ranks=(0, 1), victim=None, **variables):
     status, findings = run(folder / "log")
     assert status == (1 if findings else 0)
     return findings[0]["cause"] if findings else None
-
-
-def soak(*values):
-    return pytest.param(*values, marks=pytest.mark.soak)
 
 
 @pytest.mark.parametrize(

@@ -15,7 +15,6 @@ from ringwatch.api.messages import (
     MEMBERS_PATH,
     REPORT_PATH,
     STATUS_PATH,
-    SUMMARY_PATH,
     Members,
 )
 from ringwatch.config.values import Address
@@ -30,7 +29,6 @@ from ringwatch.model.jobs import JobState, JobStatus
 from ringwatch.model.rings import Member
 from ringwatch.model.snapshot import RailStatus
 from ringwatch.server.auth import offers_token
-from ringwatch.server.routes import _summary
 from ringwatch.views.report import node_activity, node_report
 from tests.labs.snapshots import lane, snapshot
 
@@ -171,7 +169,6 @@ class Simulated:
             REPORT_PATH: self.report,
             ACTIVITY_PATH: self.activity,
             STATUS_PATH: lambda n: self.snapshots[n],
-            SUMMARY_PATH: lambda n: _summary(self.snapshots[n]),
         }
 
         async def handle(request):

@@ -91,7 +91,12 @@ def accept(
     _check_writable(file)
     request = AcceptRequest(nodes=nodes or (), duration_seconds=duration)
     reply = run_on_agent(
-        agent, ACCEPT_PATH, request, AcceptReply, lambda progress: VERBS.get(progress.stage, "Testing")
+        agent,
+        ACCEPT_PATH,
+        request,
+        AcceptReply,
+        lambda progress: VERBS.get(progress.stage, "Testing"),
+        probe_token=False,  # `accept` needs the peers' token
     )
     results = report.worst_first(reply.nodes or ())
     is_written = _write(file, report.render(results, started=started, ended=time.time(), duration=duration))

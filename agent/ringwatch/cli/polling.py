@@ -31,13 +31,19 @@ STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
 
 
 def run_on_agent(
-    agent: AgentConnection, path: str, request: object, kind: type[Reply], verb: Callable[[Progress], str]
+    agent: AgentConnection,
+    path: str,
+    request: object,
+    kind: type[Reply],
+    verb: Callable[[Progress], str],
+    *,
+    probe_token: bool = True,
 ) -> Reply:
     """Start a run, show its progress with `verb`, and return its last reply. SIGINT and SIGTERM cancel it."""
     reply = talk_to_agent(
         agent,
         lambda client: _follow(client, agent.address, path, request, kind, _ProgressLine(verb)),
-        probe_token=kind is ProbeReply,  # `accept` needs the peers' token
+        probe_token=probe_token,
     )
     if reply.nodes is None:
         raise SettingsError(printable(reply.refusal))

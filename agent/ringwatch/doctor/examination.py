@@ -63,7 +63,7 @@ async def examine(
             async with asyncio.timeout(timeout):
                 await collectors.first_readings()
         readings, statuses = collectors.readings(), collectors.statuses()
-        gpus = readings.gpu.gpus if readings.gpu else ()
+        gpus = readings.gpus
         python, answer = await finding_software
         driver = await Inspector(python, timeout).cuda(cuda.first_gpu(gpus, environment))
         network, attempts = await reading_network, await dialling

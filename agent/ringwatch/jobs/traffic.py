@@ -71,7 +71,7 @@ class Traffic:
             return {f"{p.device}:{p.port}": _sum(receive_bytes(p), transmit_bytes(p)) for p in ports}
 
         def of_nvlinks() -> dict[str, int]:
-            links = {gpu.uuid: gpu.nvlinks for gpu in (readings.gpu.gpus if readings.gpu else ())}
+            links = {gpu.uuid: gpu.nvlinks for gpu in readings.gpus}
             return {
                 uuid: _sum(each.receive_bytes, each.transmit_bytes) for uuid, each in links.items() if each
             }
